@@ -1,0 +1,19 @@
+"""Evaluate every checkpoint of a model while it trains. `docs/python.md` covers these names."""
+
+from importlib import import_module
+from typing import Any
+
+# Resolved on first use, so that `orchestrator status` pays for none of them.
+_HOMES = {
+    "evaluate": "orchestrator.tools.oneoff",
+    "open_dump": "orchestrator.tools.recorded",
+    "OrchestratorError": "orchestrator.errors",
+    "UnknownWatchKeyError": "orchestrator.errors",
+}
+__all__ = ["OrchestratorError", "UnknownWatchKeyError", "evaluate", "open_dump"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

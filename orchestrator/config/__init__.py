@@ -1,0 +1,1 @@
+"""`orchestrator.toml`: its keys, how it is read, and job versions."""

@@ -1,0 +1,72 @@
+"""Turns the TOML document into a checked `Config`."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from orchestrator.config.document import read_document, state_dir
+from orchestrator.config.schema import Config, Job, Settings, Table
+from orchestrator.errors import UsageError, did_you_mean, short_list
+from orchestrator.layout import absolute
+
+T = TypeVar("T", bound=Table)
+
+
+def validated(schema: type[T], table: Any, place: str) -> T:
+    try:
+        return schema.model_validate(table)
+    except ValidationError as error:
+        problems: dict[str, str] = {}
+        for detail in error.errors():
+            # Pydantic names each branch of a union; users know only the key.
+            parts = [str(p) for p in detail["loc"] if p not in ("str", "int") and "[" not in str(p)]
+            key = ".".join(part for part in parts if not part.isdigit() and part != "default")
+            message = detail["msg"].removeprefix("Value error, ")
+            if detail["type"] == "missing":
+                message = "it is required; add it"
+            elif detail["type"] != "value_error":
+                message = f"{message[0].lower()}{message[1:]}, not {str(detail['input'])[:60]!r}"
+            problems.setdefault(key, f"{place}, key `{key}`: {message}" if key else f"{place}: {message}")
+        raise UsageError("\n".join(problems.values())) from None
+
+
+def _check_watch(place: str, job: Job, config: Config) -> None:
+    watched = absolute(job.watch, config.base)
+    if watched.is_file() or Path(f"{watched}.index").is_file():
+        raise UsageError(
+            f"{place}, key `watch`: {job.watch!r} is a file, not a directory; write "
+            f'watch = "{Path(job.watch).parent}" and include = ["{watched.name.removesuffix(".index")}"]'
+        )
+    if watched.is_relative_to(config.state.root):
+        raise UsageError(f"{place}, key `watch`: the state directory is never scanned; move `state_dir`")
+
+
+def load_config(path: Path, state_override: Path | None = None) -> Config:
+    path = absolute(path)
+    document = read_document(path)
+    for key in document.keys() - {"orchestrator", "jobs"}:
+        hint = did_you_mean(key, ["orchestrator", "jobs"], cutoff=0.7)
+        raise UsageError(f"{path}: unknown key {key!r}{hint or '; keys go under [orchestrator] or [jobs.NAME]'}")
+    tables = document.get("jobs")
+    if not isinstance(tables, dict) or not tables:
+        raise UsageError(f"{path} has no job; add a [jobs.NAME] table, or run `orchestrator init`")
+    settings = validated(Settings, document.get("orchestrator", {}), f"{path}: [orchestrator]")
+    state = state_dir(path.parent, settings.state_dir, settings.database, state_override)
+    config = Config(path, settings, {}, state)
+    for name, table in tables.items():
+        place = f"{path}: [jobs.{name}]"
+        if not isinstance(table, dict) or not name.strip():
+            raise UsageError(f"{path}: {name!r} is not inside a named job; write [jobs.NAME] above it")
+        config.jobs[name] = validated(Job, table, place)
+        _check_watch(place, config.jobs[name], config)
+    return config
+
+
+def choose_job(config: Config, name: str | None) -> str:
+    if name is None and len(config.jobs) == 1:
+        return next(iter(config.jobs))
+    if name not in config.jobs:
+        problem = "pass --job" if name is None else f"there is no job {name!r}"
+        raise UsageError(f"{config.path}: {problem}; its jobs are {short_list(config.jobs, 20)}")
+    return name

@@ -1,0 +1,113 @@
+"""A job's version: a hash of everything that its scores depend on."""
+
+import ast
+import glob
+import json
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from orchestrator.config.schema import KIND_KEYS, Job
+from orchestrator.layout import absolute, write_atomically
+from orchestrator.usercode import is_reference, module_of, source_file
+
+Stamp = tuple[int, int, int] | None
+_SCORING_KEYS = {"kind", "seed"}.union(*KIND_KEYS.values()) - {"cache"}
+
+
+def stamp(path: str | Path) -> Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def expand(pattern: str, base: Path) -> list[Path]:
+    """A path that exists as typed is not a glob, and neither is any leading part of it that exists."""
+    literal = absolute(pattern, base)
+    if not glob.has_magic(pattern) or literal.exists():
+        return [literal]
+    root = next(parent for parent in literal.parents if parent.exists())
+    matches = glob.glob(str(literal.relative_to(root)), root_dir=root, recursive=True)
+    return sorted(root / match for match in matches)
+
+
+def named_files(job: Job, base: Path) -> list[Path]:
+    references = [job.model, job.policy, job.build, job.entry, job.env, *job.metrics, *job.data.values()]
+    modules = [module_of(text) for text in references if text and is_reference(text)]
+    files = [source_file(module, base) for module in (*modules, *map(module_of, job.imports))]
+    patterns = [text for text in job.data.values() if not is_reference(text)]
+    for pattern in (*patterns, *job.depends_on, *filter(None, [job.vocabulary])):
+        for path in expand(pattern, base):
+            inside = (p for p in path.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
+            files += sorted(inside) if path.is_dir() else [path]
+    # Other arguments may be files that the command writes.
+    for position, argument in enumerate(job.command):
+        is_script = argument.endswith((".py", ".sh")) or (position == 0 and argument.startswith("."))
+        if is_script and "{" not in argument and not re.search(r"\s", Path(argument).name):
+            files.append(absolute(argument, base))
+    return [file for file in files if file is not None]
+
+
+def own_files(stamps: Iterable[tuple[str, Stamp]]) -> tuple[tuple[str, Stamp], ...]:
+    """Without installed packages, of which each machine of a cluster may have its own copy."""
+    return tuple(entry for entry in stamps if "/site-packages/" not in entry[0])
+
+
+@dataclass(frozen=True)
+class Version:
+    id: str
+    # How the files looked when they were hashed, so that a worker can tell that they have moved on.
+    stamps: tuple[tuple[str, Stamp], ...]
+
+    def is_current(self) -> bool:
+        return all(stamp(path) == seen for path, seen in self.stamps)
+
+
+class Versioner:
+    """Remembers digests in a file, so that large data is read once and not at every start."""
+
+    def __init__(self, memory: Path) -> None:
+        self._memory = memory
+        self._digests: dict[str, list] = {}
+        with suppress(OSError, ValueError, TypeError):
+            self._digests = dict(json.loads(memory.read_bytes()))
+
+    def version(self, job: Job, base: Path) -> Version:
+        # Defaults are left out, so that a release which adds a key keeps every version.
+        keys = job.model_dump(include=_SCORING_KEYS, exclude_defaults=True)
+        keys["metrics"] = sorted(job.metrics)
+        stamps = tuple((str(path), stamp(path)) for path in named_files(job, base))
+        contents = sorted((Path(path).name, self._digest(Path(path), seen)) for path, seen in stamps)
+        text = json.dumps([keys, contents], sort_keys=True, default=str)
+        return Version(xxhash.xxh3_64_hexdigest(text.encode()), own_files(stamps))
+
+    def _digest(self, path: Path, seen: Stamp) -> str:
+        if seen is None:
+            return "missing"
+        known = self._digests.get(str(path))
+        if known is None or tuple(known[0]) != seen:
+            try:
+                known = self._digests[str(path)] = [seen, _content_digest(path)]
+            except OSError:
+                return "unreadable"
+            with suppress(OSError):
+                write_atomically(self._memory, json.dumps(self._digests).encode())
+        return known[1]
+
+
+def _content_digest(path: Path) -> str:
+    if path.suffix == ".py":
+        with suppress(SyntaxError, ValueError, RecursionError):
+            return xxhash.xxh3_128_hexdigest(ast.unparse(ast.parse(path.read_bytes())).encode())
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()

@@ -1,0 +1,60 @@
+"""Expected errors. Their text is complete for a user, so they are shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OrchestratorError(Exception):
+    """A request could not be met."""
+
+    exit_status = 1
+
+
+class UsageError(OrchestratorError):
+    """Wrong arguments or a wrong config."""
+
+    exit_status = 2
+
+
+class JobError(OrchestratorError):
+    """The job cannot evaluate any checkpoint, so it is held until it is fixed."""
+
+
+class EvaluationError(OrchestratorError):
+    """This checkpoint cannot be scored, and trying again would not help."""
+
+
+class CrashError(OrchestratorError):
+    """This evaluation broke down, and another try may go better."""
+
+
+class UnknownWatchKeyError(OrchestratorError, LookupError):
+    """A dump holds nothing for that node, slot and debug op."""
+
+
+def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.5, most: int = 1) -> str:
+    near = difflib.get_close_matches(word, list(known), n=most, cutoff=cutoff)
+    return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def short_list(items: Iterable[object], most: int = 6) -> str:
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest
+
+
+def missing_extra(extra: str, package: str, purpose: str) -> str:
+    return (
+        f"{purpose} needs the `{extra}` extra: run `pip install {package}`, or "
+        f"`pip install '.[{extra}]'` in a checkout of checkpoint-orchestrator"
+    )
+
+
+def describe(error: BaseException, most: int = 600) -> str:
+    """One line for any exception. Libraries put the cause first or last, so long texts keep both ends."""
+    text = " ".join(str(error).split())
+    if isinstance(error, OrchestratorError):
+        return text
+    if len(text) > most:
+        text = f"{text[: most // 2]} … {text[-most // 2 :]}"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,112 @@
+"""Keeps processes off the GPU and within their cores, and ends them whole."""
+
+import math
+import os
+import platform
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+NO_GPU = {
+    "CUDA_VISIBLE_DEVICES": "-1",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "ROCR_VISIBLE_DEVICES": "-1",
+    "NVIDIA_VISIBLE_DEVICES": "void",
+    "JAX_PLATFORMS": "cpu",
+}
+_THREAD_VARIABLES = (
+    "TF_NUM_INTRAOP_THREADS",
+    "TF_NUM_INTEROP_THREADS",
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+
+
+def _cgroup_quotas(root: Path, membership: Path) -> Iterator[float]:
+    groups = [""]
+    with suppress(OSError):
+        groups += [line.split(":", 2)[2] for line in membership.read_text().splitlines()]
+    # A quota on any ancestor binds too.
+    for group in {parent for name in groups for parent in (Path(name), *Path(name).parents)}:
+        relative = str(group).lstrip("/")
+        with suppress(OSError, ValueError):
+            quota, period = (root / relative / "cpu.max").read_text().split()
+            yield int(quota) / int(period)
+        with suppress(OSError, ValueError):
+            folder = root / "cpu" / relative
+            if (allowed := int((folder / "cpu.cfs_quota_us").read_text())) > 0:
+                yield allowed / int((folder / "cpu.cfs_period_us").read_text())
+
+
+def usable_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.floor(min([cores, *_cgroup_quotas(root, membership)])))
+
+
+def worker_environment(threads: int) -> dict[str, str]:
+    return {
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        # TensorFlow leaves oneDNN off on many x86 processors, where it doubles the speed of convolutions.
+        **({"TF_ENABLE_ONEDNN_OPTS": "1"} if platform.machine() == "x86_64" else {}),
+        **os.environ,
+        **NO_GPU,
+        **dict.fromkeys(_THREAD_VARIABLES, str(threads)),
+        # Workers open only our own copies, and shared file systems often have no locks.
+        "HDF5_USE_FILE_LOCKING": "FALSE",
+        "KERAS_BACKEND": "tensorflow",
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+def end_group(leader: int) -> None:
+    """Kills a process group that we started, and those of its descendants that left the group."""
+    for process in descendants(leader):
+        with suppress(psutil.Error):
+            process.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def describe_exit(status: int | None) -> str:
+    if status is None:
+        return "ended unexpectedly"
+    if status >= 0:
+        return f"exited with status {status}"
+    with suppress(ValueError):
+        return f"was killed by signal {-status} ({signal.Signals(-status).name})"
+    return f"was killed by signal {-status}"
+
+
+def hide_gpus() -> None:
+    """For good: a training script that is imported for its model often picks a GPU as its first act."""
+
+    class Guarded(os._Environ):
+        def __setitem__(self, key: str, value: str) -> None:
+            super().__setitem__(key, NO_GPU.get(key, value))
+
+        def __delitem__(self, key: str) -> None:
+            if key not in NO_GPU:
+                super().__delitem__(key)
+
+        def clear(self) -> None:
+            for key in list(self):
+                del self[key]
+
+    os.environ.update(NO_GPU)
+    os.environ.__class__ = Guarded
+    # This also starts CUDA's driver while it sees no device, and hides plug-ins that ignore the variables.
+    if tensorflow := sys.modules.get("tensorflow"):
+        tensorflow.config.set_visible_devices(tensorflow.config.list_physical_devices("CPU"))
