@@ -1,0 +1,128 @@
+"""`PREFIX.index` with `PREFIX.data-*`: what Saver V2, `tf.train.Checkpoint` and SavedModels store."""
+
+import re
+import struct
+from collections import deque
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator import limits
+from orchestrator.checkpoints import wire
+from orchestrator.checkpoints.candidate import Incomplete, as_step
+
+OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_SCALAR_TYPES = {1: "<f", 2: "<d", 3: "<i", 9: "<q", 22: "<I", 23: "<Q"}
+# Strings and variants are summed in another way, which TensorFlow checks as it reads them.
+_OWN_CHECKSUM_TYPES = (7, 21)
+_COUNTERS = ("_iterations", "iterations", "iter")
+_OPTIMISER_DEPTH = 3
+
+
+class Entry(NamedTuple):
+    dtype: int
+    shard: int
+    offset: int
+    size: int
+    crc: int
+
+
+def _entry(data: bytes) -> Entry:
+    found = dict(wire.fields(data))
+    crc = int.from_bytes(found.get(6, b""), "little")
+    return Entry(found.get(1, 0), found.get(3, 0), found.get(4, 0), found.get(5, 0), crc)
+
+
+class Bundle:
+    """Opens only when the index is whole and every shard is as long as the index needs."""
+
+    def __init__(self, prefix: Path) -> None:
+        self._prefix = prefix
+        try:
+            with open(f"{prefix}.index", "rb") as file:
+                items = dict(wire.Table(file).items())
+            self._shards = dict(wire.fields(items.pop(b"")))[1]
+            self._entries = {wire.text(key): _entry(value) for key, value in items.items()}
+        except FileNotFoundError:
+            raise Incomplete(f"{prefix.name}.index is missing") from None
+        except (ValueError, KeyError) as error:
+            raise Incomplete(f"{prefix.name}.index is cut short or damaged ({error})") from None
+        ends: dict[int, int] = {}
+        for entry in self._entries.values():
+            ends[entry.shard] = max(ends.get(entry.shard, 0), entry.offset + entry.size)
+        for shard, end in ends.items():
+            path = self._shard(shard)
+            if not path.is_file():
+                raise Incomplete(f"{path.name} is missing")
+            if (size := path.stat().st_size) < end:
+                raise Incomplete(f"{path.name} has {size} of {end} bytes")
+
+    @property
+    def has_objects(self) -> bool:
+        return OBJECT_GRAPH in self._entries
+
+    def _shard(self, number: int) -> Path:
+        return Path(f"{self._prefix}.data-{number:05}-of-{self._shards:05}")
+
+    def _read(self, entry: Entry) -> bytes:
+        with self._shard(entry.shard).open("rb") as file:
+            file.seek(entry.offset)
+            return file.read(min(entry.size, limits.HEADER_BYTES))
+
+    def _scalar(self, key: str | None) -> float | None:
+        entry = self._entries.get(key or "")
+        layout = _SCALAR_TYPES.get(entry.dtype) if entry else None
+        if entry is None or layout is None or entry.size != struct.calcsize(layout):
+            return None
+        return struct.unpack(layout, self._read(entry))[0]
+
+    def _named(self, pattern: str) -> float | None:
+        matches = [key for key in self._entries if re.fullmatch(rf"(.*/)?({pattern})", key)]
+        return self._scalar(min(matches, key=len, default=None))
+
+    def step_and_rate(self) -> tuple[int | None, float | None]:
+        try:
+            if self.has_objects:
+                return self._from_objects()
+            step = self._named("global_step")
+            return as_step(self._scalar("step") if step is None else step), self._named("learning_rate|lr")
+        except (ValueError, IndexError, struct.error) as error:
+            raise Incomplete(f"its list of objects is damaged ({error})") from None
+
+    def _from_objects(self) -> tuple[int | None, float | None]:
+        """Follows the object graph, since a variable's key is only one of the paths that lead to it."""
+        stored = self._read(self._entries[OBJECT_GRAPH])
+        nodes = wire.repeated(stored[wire.varint(stored)[1] + 4 :], 1)
+
+        def children(node: int) -> dict[str, int]:
+            edges = (dict(wire.fields(edge)) for edge in wire.repeated(nodes[node], 1))
+            return {wire.text(edge.get(2, b"")): edge.get(1, 0) for edge in edges}
+
+        def value(edges: dict[str, int], *names: str) -> float | None:
+            attributes = (a for name in names if name in edges for a in wire.repeated(nodes[edges[name]], 2))
+            keys = (wire.text(key) for attribute in attributes for key in wire.repeated(attribute, 3))
+            return self._scalar(next(keys, None))
+
+        optimiser: dict[str, int] = {}
+        queue, seen = deque([(0, 0)]), {0}
+        while queue and not optimiser:
+            node, depth = queue.popleft()
+            edges = children(node)
+            if "inner_optimizer" in edges:
+                edges = children(edges["inner_optimizer"])
+            if value(edges, *_COUNTERS) is not None:
+                optimiser = edges
+            for name in sorted(edges, key=lambda name: name != "optimizer"):
+                if depth < _OPTIMISER_DEPTH and edges[name] not in seen:
+                    seen.add(edges[name])
+                    queue.append((edges[name], depth + 1))
+        step = value(children(0), "global_step", "step")
+        step = value(optimiser, *_COUNTERS) if step is None else step
+        return as_step(step), value(optimiser, "_learning_rate", "learning_rate")
+
+    def verify(self) -> None:
+        """Also catches an old index beside new data, as an overwrite leaves for a moment."""
+        for key, entry in self._entries.items():
+            if entry.size and entry.dtype not in _OWN_CHECKSUM_TYPES:
+                with self._shard(entry.shard).open("rb") as file:
+                    if wire.checksum(file, entry.offset, entry.size) != entry.crc:
+                        raise Incomplete(f"the checksum of {key} does not match")

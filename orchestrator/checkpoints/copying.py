@@ -1,0 +1,107 @@
+"""Copies a checkpoint and names its content, in one pass."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import xxhash
+
+from orchestrator.checkpoints import formats
+from orchestrator.checkpoints.candidate import Candidate, Facts, Incomplete, NotACheckpoint
+from orchestrator.checkpoints.listing import list_candidates
+from orchestrator.errors import OrchestratorError, short_list
+from orchestrator.layout import absolute
+from orchestrator.protocol import Checkpoint
+
+_CHUNK = 1 << 20
+
+
+class Changed(Exception):
+    """The files are no longer those of the candidate."""
+
+
+def read_through(
+    directory: Path, candidate: Candidate, target: Path | None, stopping: Callable[[], bool] = lambda: False
+) -> str:
+    """Returns the content's digest, and leaves a copy in `target` if there is one.
+
+    A hard link would be no copy: Keras truncates and rewrites the same inode.
+    """
+    digest, identifying = xxhash.xxh3_128(), set(candidate.identifying_files)
+    for file in candidate.files:
+        if file in identifying:
+            digest.update(b"%b\0%d\0" % (os.fsencode(file.name.removeprefix(candidate.name)), file.size))
+        if target:
+            (target / file.name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            source = (directory / file.name).open("rb", buffering=0)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Changed from None
+        with source, (target / file.name).open("wb") if target else nullcontext() as copy:
+            left = file.size
+            while left and (chunk := source.read(min(left, _CHUNK))):
+                if stopping():
+                    raise InterruptedError
+                left -= len(chunk)
+                if file in identifying:
+                    digest.update(chunk)
+                if copy:
+                    copy.write(chunk)
+    if not candidate.is_unchanged(directory):
+        raise Changed
+    return digest.hexdigest()
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """For our own copies, which nothing rewrites."""
+
+    def link(file: str, copy: str) -> None:
+        try:
+            os.link(file, copy)
+        except OSError:
+            shutil.copyfile(file, copy)
+
+    shutil.copytree(source, target, copy_function=link)
+
+
+def find_candidate(path: Path) -> Candidate:
+    """A checkpoint by its name, its prefix, or any of its files."""
+    try:
+        candidates = list_candidates(path.parent, lambda _: False)[0]
+        inside = list_candidates(path, lambda _: False)[0] if path.is_dir() else {}
+    except OSError as error:
+        raise OrchestratorError(f"cannot read {error.filename}: {error.strerror}") from None
+    owners = (candidate for candidate in candidates.values() if candidate.file(path.name))
+    if found := candidates.get(path.name) or next(owners, None):
+        return found
+    if path.is_dir():
+        raise OrchestratorError(f"{path} is a directory; name a checkpoint in it ({short_list(sorted(inside))})")
+    raise OrchestratorError(f"there is no checkpoint {path}; beside it are: {short_list(sorted(candidates))}")
+
+
+@contextmanager
+def snapshot(
+    path: Path, *, accept_opaque: bool = False, parent: Path | None = None
+) -> Iterator[tuple[Checkpoint, Candidate, Facts]]:
+    """A checked copy of one checkpoint, for the commands that work without a daemon."""
+    path = absolute(path)
+    if path.name.endswith(("saved_model.pb", "saved_model.pbtxt")):
+        path = path.parent
+    candidate = find_candidate(path)
+    with tempfile.TemporaryDirectory(prefix="orchestrator-", dir=parent) as folder:
+        try:
+            facts = formats.examine(path.parent, candidate, accept_opaque=accept_opaque)
+            read_through(path.parent, candidate, Path(folder))
+            formats.verify(Path(folder), candidate, facts.format)
+        except Incomplete as error:
+            raise OrchestratorError(f"{path} is incomplete or damaged: {error}") from None
+        except NotACheckpoint:
+            raise OrchestratorError(f"{path} is in no checkpoint format that can be read") from None
+        except Changed:
+            raise OrchestratorError(f"{path} changed while it was copied; try again") from None
+        except OSError as error:
+            raise OrchestratorError(f"cannot copy {path}: {error.strerror}") from None
+        yield Checkpoint(Path(folder, candidate.name), facts.format), candidate, facts

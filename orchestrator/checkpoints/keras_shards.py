@@ -1,0 +1,53 @@
+"""Keras 3 weights in shards: `NAME.weights.json` and `NAME_00000.weights.h5` onward.
+
+The writer rewrites the JSON after every shard, so a JSON that parses proves nothing. It does count
+each value before it starts the shard that will hold it, so until the end it claims more than is stored.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from orchestrator import limits
+from orchestrator.checkpoints import hdf5
+from orchestrator.checkpoints.candidate import Candidate, Facts, Incomplete
+from orchestrator.protocol import Format
+
+
+def _stored_bytes(node: Any) -> int:
+    if hasattr(node, "shape"):
+        return math.prod(node.shape) * node.dtype.itemsize
+    return sum(_stored_bytes(node[name]) for name in node)
+
+
+def read_manifest(path: Path) -> tuple[list[str], float]:
+    """The shards' names, and the bytes of all their values."""
+    try:
+        with path.open("rb") as file:
+            manifest = json.loads(file.read(limits.HEADER_BYTES))
+        entries = ([e] if isinstance(e, str) else e for e in manifest["weight_map"].values())
+        return sorted({str(name) for entry in entries for name in entry}), float(manifest["metadata"]["total_size"])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Incomplete(f"{path.name} is cut short or damaged") from None
+
+
+def examine(directory: Path, candidate: Candidate) -> Facts:
+    shards, claimed = read_manifest(directory / candidate.name)
+    stored, step, rate = 0, None, None
+    for shard in shards:
+        if candidate.file(shard) is None:
+            raise Incomplete(f"the shard {shard} is missing")
+        size = hdf5.require_closed(directory / shard)
+        with (directory / shard).open("rb") as file:
+            try:
+                stored += _stored_bytes(hdf5.open_root(hdf5.Window(file, 0, size)))
+            except Exception as error:
+                raise Incomplete(f"the shard {shard} is damaged ({error})") from None
+            found_step, found_rate = hdf5.read_optimiser_state(hdf5.Window(file, 0, size))
+        step, rate = found_step if step is None else step, found_rate if rate is None else rate
+    if not shards or stored < claimed:
+        raise Incomplete(f"its shards hold {stored} of {claimed:.0f} bytes")
+    manifest = candidate.file(candidate.name)
+    may_mix_two_saves = manifest is not None and any(f.mtime_ns > manifest.mtime_ns for f in candidate.files)
+    return Facts(Format.KERAS_SHARDS, step, rate, must_settle=may_mix_two_saves)

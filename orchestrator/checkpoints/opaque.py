@@ -1,0 +1,40 @@
+"""Files in formats that we cannot load, which `include` hands to a `command` or `python` job."""
+
+import json
+import zipfile
+from pathlib import Path
+
+from orchestrator import limits
+from orchestrator.checkpoints import keras_archive
+from orchestrator.checkpoints.candidate import Candidate, Facts, Incomplete, Layout
+from orchestrator.protocol import Format
+
+
+def _safetensors_length(path: Path) -> int:
+    with path.open("rb") as file:
+        header = int.from_bytes(file.read(8), "little")
+        try:
+            tensors = json.loads(file.read(min(header, limits.HEADER_BYTES)))
+            ends = [entry["data_offsets"][1] for name, entry in tensors.items() if name != "__metadata__"]
+            return 8 + header + max(ends, default=0)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return 8 + header if header <= limits.HEADER_BYTES else 0
+
+
+def _shows_its_end(path: Path, size: int) -> bool:
+    """Raises Incomplete where the file shows that its end is missing."""
+    with path.open("rb") as file:
+        is_zip = file.read(4) == keras_archive.MAGIC
+    if is_zip and not zipfile.is_zipfile(path):
+        raise Incomplete(f"{path.name} is a zip archive without its end")
+    length = _safetensors_length(path) if path.suffix == ".safetensors" and size >= 8 else 0
+    if length > size:
+        raise Incomplete(f"{path.name} has {size} of {length} bytes")
+    return is_zip or length == size
+
+
+def examine(directory: Path, candidate: Candidate) -> Facts:
+    if not candidate.size:
+        raise Incomplete("it is empty")
+    ended = [_shows_its_end(directory / file.name, file.size) for file in candidate.files]
+    return Facts(Format.OPAQUE, must_settle=candidate.layout is not Layout.FILE or not all(ended))

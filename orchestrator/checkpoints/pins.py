@@ -1,0 +1,210 @@
+"""Copies of checkpoints that wait for their evaluations, within a budget.
+
+Each pin is a folder with the files and a record of what they are. It appears by one rename, so a
+crash leaves either a whole pin, which the next daemon adopts, or a draft, which it deletes.
+"""
+
+import json
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import xxhash
+
+from orchestrator.checkpoints import formats
+from orchestrator.checkpoints.candidate import Candidate, Facts, FileState
+from orchestrator.checkpoints.copying import Changed, read_through
+from orchestrator.formatting import size
+from orchestrator.protocol import Format
+
+_DEFAULT_SHARE_OF_DISK = 0.2
+_SAVES_TO_LEAVE_ROOM_FOR = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """A complete checkpoint. Its identity is its run, its name and its content."""
+
+    run: str
+    directory: Path
+    candidate: Candidate
+    facts: Facts
+    digest: str
+
+    @property
+    def key(self) -> str:
+        return pin_key(self.run, self.candidate.name, self.digest)
+
+    def to_json(self) -> str:
+        return json.dumps([self.run, str(self.directory), self.candidate.to_json(), asdict(self.facts), self.digest])
+
+    @classmethod
+    def from_json(cls, text: str) -> "Found":
+        run, directory, candidate, facts, digest = json.loads(text)
+        facts = Facts(**facts | {"format": Format(facts["format"])})
+        return cls(run, Path(directory), Candidate.from_json(candidate), facts, digest)
+
+
+def pin_key(run: str, name: str, digest: str) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps([run, name, digest]).encode())
+
+
+class NoRoom(OSError):
+    """A copy would take space that the trainer needs."""
+
+
+@dataclass
+class _Pin:
+    found: Found
+    # A finished run's files stay where they are, so its pin may give way to a live run's.
+    evictable: bool
+    # Arrivals that the daemon has not seen yet; it must not release the pin under them.
+    unclaimed: int = 1
+    verified: bool = True
+
+
+class Pins:
+    def __init__(self, root: Path, budget: int | None, stopping: Callable[[], bool] = lambda: False) -> None:
+        self._root, self._stopping = root, stopping
+        self._lock = threading.Lock()
+        self._pins: dict[str, _Pin] = {}
+        self._used = self._copying = 0
+        root.mkdir(parents=True, exist_ok=True)
+        self._adopt_survivors()
+        self._default_budget = int((shutil.disk_usage(root).free + self._used) * _DEFAULT_SHARE_OF_DISK)
+        self.budget = budget
+
+    def _adopt_survivors(self) -> None:
+        for folder in self._root.iterdir():
+            with suppress(OSError, ValueError, TypeError, KeyError):
+                found = Found.from_json((folder / "found.json").read_text())
+                if found.key == folder.name:
+                    self._pins[found.key] = _Pin(found, evictable=False, verified=False)
+                    self._used += found.candidate.size
+                    continue
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def survivors(self) -> list[Found]:
+        with self._lock:
+            return sorted((pin.found for pin in self._pins.values()), key=lambda found: found.candidate.changed)
+
+    def files(self, key: str) -> Path:
+        return self._root / key / "files"
+
+    def held(self, key: str) -> Found | None:
+        pin = self._pins.get(key)
+        return pin.found if pin else None
+
+    def is_ready(self, key: str) -> bool:
+        pin = self._pins.get(key)
+        return pin is not None and pin.verified
+
+    def take(self, key: str) -> bool:
+        """Whether the pin is still ready. From then on only `release` removes it."""
+        with self._lock:
+            if pin := self._pins.get(key):
+                pin.evictable = False
+            return self.is_ready(key)
+
+    def claim(self, key: str) -> None:
+        """The daemon has recorded an arrival, and decides from now on when its pin goes."""
+        with self._lock:
+            if pin := self._pins.get(key):
+                pin.unclaimed = max(0, pin.unclaimed - 1)
+
+    def release(self, key: str) -> None:
+        with self._lock:
+            if key in self._pins and not self._pins[key].unclaimed:
+                self._remove(key)
+
+    def _remove(self, key: str) -> None:
+        self._used -= self._pins.pop(key).found.candidate.size
+        with suppress(OSError):
+            (self._root / key / "found.json").unlink()
+        shutil.rmtree(self._root / key, ignore_errors=True)
+
+    def _require_room(self, directory: Path, needed: int) -> None:
+        free = shutil.disk_usage(self._root).free - self._copying
+        shares_disk = directory.stat().st_dev == self._root.stat().st_dev
+        if free < needed * (1 + _SAVES_TO_LEAVE_ROOM_FOR * shares_disk):
+            raise NoRoom(f"only {size(max(free, 0))} is free in {self._root}, and the trainer's saves come first")
+
+    def _reserve(self, directory: Path, needed: int, *, live: bool, forced: bool) -> None:
+        with self._lock:
+            budget = self._default_budget if self.budget is None else self.budget
+            evictable = [key for key, pin in self._pins.items() if pin.evictable] if live and needed <= budget else []
+            while True:
+                try:
+                    self._require_room(directory, needed)
+                    if forced or self._used + self._copying + needed <= budget:
+                        break
+                    raise NoRoom("pin_budget is used up")
+                except NoRoom:
+                    if not evictable:
+                        raise
+                    found = self._pins[evictable.pop()].found
+                    if found.candidate.is_unchanged(found.directory):
+                        self._remove(found.key)
+            self._copying += needed
+
+    def pin(
+        self,
+        run: str,
+        directory: Path,
+        candidate: Candidate,
+        facts: Facts,
+        *,
+        live: bool,
+        forced: bool = False,
+    ) -> Found:
+        """Copies and verifies. Raises Changed, Incomplete, or OSError when there is no room for it."""
+        self._reserve(directory, candidate.size, live=live, forced=forced)
+        draft = None
+        try:
+            self._root.mkdir(parents=True, exist_ok=True)
+            draft = Path(tempfile.mkdtemp(prefix="draft-", dir=self._root))
+            digest = read_through(directory, candidate, draft / "files", self._stopping)
+            formats.verify(draft / "files", candidate, facts.format)
+            found = Found(run, directory, candidate, facts, digest)
+            (draft / "found.json").write_text(found.to_json())
+            draft.chmod(self._root.stat().st_mode & 0o7777)
+            self._install(draft, _Pin(found, evictable=not live and not forced))
+            return found
+        finally:
+            with self._lock:
+                self._copying -= candidate.size
+            if draft:
+                shutil.rmtree(draft, ignore_errors=True)
+
+    def _install(self, draft: Path, pin: _Pin) -> None:
+        key = pin.found.key
+        with self._lock:
+            if earlier := self._pins.get(key):
+                # File by file, since a worker may be reading the earlier copy. A `.meta` may be new.
+                for name in (*(f"files/{file.name}" for file in pin.found.candidate.files), "found.json"):
+                    (draft / name).replace(self._root / key / name)
+                self._used -= earlier.found.candidate.size
+                pin.evictable, pin.unclaimed = earlier.evictable, earlier.unclaimed + 1
+            else:
+                shutil.rmtree(self._root / key, ignore_errors=True)
+                draft.rename(self._root / key)
+            self._pins[key] = pin
+            self._used += pin.found.candidate.size
+
+    def verify_survivor(self, key: str) -> bool:
+        """Pins are not synced to disk, so one that outlived its daemon may have outlived a power cut too."""
+        if (pin := self._pins.get(key)) is None:
+            return False
+        with suppress(OSError, Changed):
+            files = (FileState.of(f.name, (self.files(key) / f.name).stat()) for f in pin.found.candidate.files)
+            copy = replace(pin.found.candidate, files=tuple(files))
+            pin.verified = read_through(self.files(key), copy, None) == pin.found.digest
+        if not pin.verified:
+            with self._lock:
+                if key in self._pins:
+                    self._remove(key)
+        return pin.verified

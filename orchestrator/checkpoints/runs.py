@@ -1,0 +1,56 @@
+"""Which directories a config watches."""
+
+from pathlib import Path
+
+from orchestrator.config.schema import Config
+from orchestrator.config.versions import expand
+from orchestrator.layout import absolute, run_name
+
+Runs = dict[str, tuple[Path, tuple[str, ...]]]
+
+
+def watched_directories(config: Config, job: str) -> list[Path]:
+    """A directory that is named in full counts before it exists."""
+    pattern = config.jobs[job].watch
+    matches = expand(pattern, config.base)
+    if matches != [absolute(pattern, config.base)]:
+        matches = [path for path in matches if path.is_dir()]
+    inside_state = f"{config.state.root}/"
+    return [path for path in matches if not f"{path}/".startswith(inside_state)]
+
+
+def find_runs(config: Config) -> Runs:
+    runs: Runs = {}
+    for job in config.jobs:
+        for directory in watched_directories(config, job):
+            name = run_name(directory, config.base)
+            runs[name] = directory, (*runs.get(name, (None, ()))[1], job)
+    return runs
+
+
+def nearest_existing(config: Config, job: str) -> Path:
+    """Where a new run of the job would first show."""
+    return next(path for path in absolute(config.jobs[job].watch, config.base).parents if path.is_dir())
+
+
+def unmatched(config: Config, job: str) -> str:
+    """What a job without runs waits for."""
+    pattern = config.jobs[job].watch
+    files = [path for path in expand(pattern, config.base) if path.is_file()]
+    hint = f" (it matches only files, such as {files[0].name}; watch their directory)" if files else ""
+    return f"a directory that matches {pattern}{hint}"
+
+
+def first_wait(config: Config, job: str) -> str:
+    """What a job waits for before any daemon has run."""
+    directories = watched_directories(config, job)
+    if not directories:
+        return unmatched(config, job)
+    name = run_name(directories[0], config.base)
+    if not directories[0].is_dir():
+        return f"the directory {name} to appear"
+    return (
+        "`orchestrator start`"
+        if any(any(path.iterdir()) for path in directories)
+        else f"the first checkpoint in {name}"
+    )
