@@ -1,0 +1,153 @@
+"""The writer's connection: opened, upgraded, and patient with a locked or full disk."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+from sqlalchemy import Connection, Engine, create_engine, event
+from sqlalchemy.exc import OperationalError
+from sqlalchemy.pool import StaticPool
+
+from orchestrator.errors import OrchestratorError, describe
+from orchestrator.layout import shipped
+from orchestrator.store import REVISION
+from orchestrator.store.reading import stored_revision, too_new
+
+T = TypeVar("T")
+_NETWORK_FILE_SYSTEMS = {
+    "nfs",
+    "nfs4",
+    "cifs",
+    "smb3",
+    "smbfs",
+    "afs",
+    "lustre",
+    "gpfs",
+    "beegfs",
+    "ceph",
+    "wekafs",
+}
+_NETWORK_FILE_SYSTEMS |= {
+    "panfs",
+    "fuse.sshfs",
+    "fuse.glusterfs",
+    "fuse.gcsfuse",
+    "fuse.s3fs",
+    "fuse.ceph-fuse",
+}
+_PASSING_ERRORS = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "PROTOCOL")
+_WAL_BYTES = 64_000_000
+
+
+def refuse_network_file_system(path: Path) -> None:
+    real = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    if mount and mount.fstype in _NETWORK_FILE_SYSTEMS:
+        raise OrchestratorError(
+            f"{path} is on a network file system ({mount.fstype}), where SQLite's WAL mode is unsafe; "
+            'under [orchestrator], set database = "/a/local/disk/results.db"'
+        )
+
+
+def make_engine(path: Path) -> Engine:
+    def connect() -> sqlite3.Connection:
+        # Without `isolation_level=None` the driver would commit in the middle of a migration.
+        return sqlite3.connect(path, isolation_level=None, timeout=1, check_same_thread=False)
+
+    engine = create_engine("sqlite://", creator=connect, poolclass=StaticPool)
+    event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+    return engine
+
+
+def migrate(connection: Connection, path: Path, revision: str | None, scripts: Path) -> None:
+    """All revisions in one transaction, so that a failure leaves the database as it was."""
+    from alembic import command
+    from alembic.config import Config
+    from alembic.script import ScriptDirectory
+
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(scripts).replace("%", "%%"))
+    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+    if revision is not None and revision not in known:
+        raise too_new(path, revision)
+    try:
+        with connection.begin():
+            command.upgrade(config, "head")
+    except Exception as error:
+        raise OrchestratorError(f"upgrading {path} failed, and was rolled back whole: {describe(error)}") from error
+
+
+class Database:
+    """`on_trouble` hears why a write must wait, and None once it went through. It raises to give up."""
+
+    def __init__(self, path: Path, on_trouble: Callable[[str | None], None]) -> None:
+        self._path, self._on_trouble = path, on_trouble
+        refuse_network_file_system(path)
+        revision = stored_revision(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._engine = make_engine(path)
+            self._connection = self._engine.connect()
+        except (OSError, OperationalError) as error:
+            raise OrchestratorError(f"cannot open {path}: {describe(error)}; check its directory") from None
+        self._driver: Any = self._connection.connection.driver_connection
+        try:
+            if revision != REVISION:
+                migrate(self._connection, path, revision, shipped("migrations"))
+            self._patiently(self._configure)
+        except BaseException:
+            self.close()
+            raise
+
+    def _configure(self) -> None:
+        if self._driver.execute("PRAGMA journal_mode = WAL").fetchone()[0] != "wal":
+            raise OrchestratorError(f"{self._path} cannot use WAL mode; set `database` to a file on a local disk")
+        # Only after migrations: with foreign keys on, rebuilding a table would delete its children.
+        self._driver.execute("PRAGMA foreign_keys = ON")
+        self._driver.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
+
+    def _patiently(self, action: Callable[[], T]) -> T:
+        troubled = False
+        while True:
+            try:
+                result = action()
+            except (OperationalError, sqlite3.OperationalError) as error:
+                cause = getattr(error, "orig", error)
+                if not any(word in getattr(cause, "sqlite_errorname", "") for word in _PASSING_ERRORS):
+                    raise
+                self._driver.rollback()
+                troubled = True
+                self._on_trouble(f"cannot write {self._path}: {cause}; evaluations wait until that clears")
+                time.sleep(0.25)
+            else:
+                if troubled:
+                    self._on_trouble(None)
+                return result
+
+    def write(self, change: Callable[[Connection], T], *, durable: bool = False) -> T:
+        """Runs `change` in one transaction, perhaps several times. `durable` also survives a power cut."""
+
+        def attempt() -> T:
+            self._driver.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            with self._connection.begin():
+                return change(self._connection)
+
+        return self._patiently(attempt)
+
+    def read(self, sql: str, *parameters: object) -> list[sqlite3.Row]:
+        """Takes no lock, so it can poll. Inside `write` it sees that transaction's changes."""
+        cursor = self._driver.cursor()
+        cursor.row_factory = sqlite3.Row
+
+        def fetch() -> list[sqlite3.Row]:
+            return cursor.execute(sql, parameters).fetchall()
+
+        return fetch() if self._driver.in_transaction else self._patiently(fetch)
+
+    def close(self) -> None:
+        self._connection.close()
+        self._engine.dispose()

@@ -1,0 +1,14 @@
+"""Reads back what an evaluation scored on each example."""
+
+import sqlite3
+from collections.abc import Callable
+
+from orchestrator.protocol import Outcomes
+
+
+def load_outcomes(read: Callable[..., list[sqlite3.Row]], evaluation_id: int) -> dict[tuple[str, str], Outcomes]:
+    rows = read("SELECT * FROM _outcomes WHERE evaluation_id = ?", evaluation_id)
+    return {
+        (row["dataset"], row["metric"]): Outcomes(row["examples"], row["count"], row["packed"], row["weights"])
+        for row in rows
+    }

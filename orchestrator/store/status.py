@@ -1,0 +1,101 @@
+"""What each job is doing, from the counts that triggers keep. The cost does not grow with the results."""
+
+import json
+import sqlite3
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.formatting import duration, epoch_seconds
+from orchestrator.store.reading import NEWEST_FIRST
+
+COUNTED = ("queued", "running", "done", "failed", "skipped", "cancelled")
+
+
+@dataclass
+class RunStatus:
+    track_id: int
+    name: str
+    counts: dict[str, int]
+    waiting_for: str | None
+    early_stop: str | None
+
+
+@dataclass
+class JobStatus:
+    name: str
+    state: str
+    waiting_for: str | None
+    summary: dict[str, Any] = field(default_factory=dict)
+    runs: list[RunStatus] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    next_tick_in: float | None = None
+    earlier_results: int = 0
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {state: sum(run.counts[state] for run in self.runs) for state in COUNTED}
+
+    def is_finished(self, run: RunStatus) -> bool:
+        return run.counts["done"] >= (self.summary.get("max_evaluations") or float("inf"))
+
+
+def _describe(job: JobStatus, row: sqlite3.Row, is_alive: bool) -> tuple[str, str | None]:
+    counts = job.counts
+    if row["paused"]:
+        return "paused", f"`orchestrator resume {job.name}`"
+    if row["held"]:
+        return "held", f"a fix: {row['held']}"
+    if job.runs and all(map(job.is_finished, job.runs)) and not counts["queued"]:
+        return "finished", None
+    if not is_alive:
+        has_backlog = counts["queued"] or counts["running"]
+        return "stopped", row["blocked_by"] or ("`orchestrator start`" if has_backlog else row["waiting_for"])
+    if counts["running"]:
+        return "running", None
+    if not counts["queued"]:
+        return "waiting", row["blocked_by"] or row["waiting_for"]
+    tick = "" if job.next_tick_in is None else f" or the next tick, in {duration(max(1, round(job.next_tick_in)))}"
+    return "queued", row["blocked_by"] or f"a free worker{tick}"
+
+
+def read_jobs(connection: sqlite3.Connection, *, is_alive: bool) -> list[JobStatus]:
+    jobs = []
+    for row in connection.execute("SELECT * FROM _jobs WHERE position IS NOT NULL ORDER BY position").fetchall():
+        job = JobStatus(row["name"], "", None, json.loads(row["summary"]), notes=json.loads(row["notes"] or "[]"))
+        query = (
+            "SELECT t.*, r.name, r.waiting_for FROM _tracks t JOIN _runs r ON "
+            "r.id = t.run_id WHERE job = ? ORDER BY r.name"
+        )
+        for track in connection.execute(query, [job.name]):
+            if track["version"] != row["version"]:
+                job.earlier_results += track["done"]
+                continue
+            counts = {state: track[state] for state in COUNTED}
+            if not is_alive:  # What a dead daemon left running will be queued again.
+                counts |= {"queued": counts["queued"] + counts["running"], "running": 0}
+            stop = track["early_stop"] and json.loads(track["early_stop"])["reason"]
+            job.runs.append(RunStatus(track["id"], track["name"], counts, track["waiting_for"], stop))
+        if is_alive and row["next_tick_at"]:
+            job.next_tick_in = max(0.0, epoch_seconds(row["next_tick_at"]) - time.time())
+        job.state, job.waiting_for = _describe(job, row, is_alive)
+        jobs.append(job)
+    return jobs
+
+
+def newest(connection: sqlite3.Connection, track_id: int, state: str, count: int = 1) -> list[sqlite3.Row]:
+    return connection.execute(
+        f"""SELECT e.*, c.name AS checkpoint FROM _evaluations e JOIN _checkpoints c ON c.id = e.checkpoint_id
+        WHERE e.track_id = ? AND e.state = ? ORDER BY {NEWEST_FIRST} LIMIT ?""",
+        [track_id, state, count],
+    ).fetchall()
+
+
+def last_reasons(connection: sqlite3.Connection, job: JobStatus, state: str, most: int = 3) -> list[dict[str, Any]]:
+    """The newest of each run, for the runs where that was most recent."""
+    rows = [(run, newest(connection, run.track_id, state)[0]) for run in job.runs if run.counts[state]]
+    rows.sort(key=lambda pair: pair[1]["finished_at"] or "", reverse=True)
+    return [
+        {"id": row["id"], "run": run.name, "checkpoint": row["checkpoint"], "reason": row["reason"]}
+        for run, row in rows[:most]
+    ]

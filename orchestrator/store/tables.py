@@ -1,0 +1,248 @@
+"""The tables. They are private: users get the views, which live in `migrations/` with the triggers."""
+
+from sqlalchemy import (
+    Boolean,
+    CheckConstraint,
+    Column,
+    Float,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+    text,
+)
+
+STATES = ("queued", "running", "done", "failed", "skipped", "cancelled")
+metadata = MetaData()
+
+
+def _owned_by(table: str, *, primary_key: bool = False) -> Column:
+    key = ForeignKey(f"_{table}s.id", ondelete="CASCADE")
+    return Column(f"{table}_id", Integer, key, nullable=False, primary_key=primary_key)
+
+
+def _counter(name: str) -> Column:
+    return Column(name, Integer, nullable=False, server_default="0")
+
+
+# One row: where the state directory is, so that stored paths survive a move.
+home = Table("_home", metadata, Column("path", Text, primary_key=True))
+
+jobs = Table(
+    "_jobs",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("version", Text, nullable=False),
+    # Its place in the config; NULL once it has been removed from there.
+    Column("position", Integer),
+    Column("summary", Text, nullable=False),
+    Column("paused", Boolean, nullable=False, server_default="0"),
+    Column("held", Text),
+    Column("waiting_for", Text),
+    Column("blocked_by", Text),
+    Column("notes", Text),
+    Column("next_tick_at", Text),
+)
+
+versions = Table(
+    "_versions",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("version", Text, primary_key=True),
+    Column("config", Text, nullable=False),
+    Column("created_at", Text, nullable=False),
+    Column("logits", Boolean),
+)
+
+runs = Table(
+    "_runs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("name", Text, nullable=False, unique=True),
+    Column("waiting_for", Text),
+)
+
+# One version of one job on one run. Triggers keep the counts, so that `status` never counts rows.
+tracks = Table(
+    "_tracks",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("job", Text, nullable=False),
+    Column("version", Text, nullable=False),
+    _owned_by("run"),
+    *(_counter(state) for state in STATES),
+    Column("early_stop", Text),
+    UniqueConstraint("job", "version", "run_id"),
+    sqlite_autoincrement=True,
+)
+
+checkpoints = Table(
+    "_checkpoints",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _owned_by("run"),
+    Column("name", Text, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("stored_step", Integer),
+    Column("learning_rate", Float),
+    # Its files and facts as JSON; NULL for one that could not be read.
+    Column("found", Text),
+    Column("present", Boolean, nullable=False),
+    Column("scan", Integer, nullable=False),
+    Column("modified", Float, nullable=False),
+    Column("discovered_at", Text, nullable=False),
+    UniqueConstraint("run_id", "name", "digest"),
+    Index("_checkpoints_present", "run_id", sqlite_where=text("present = 1")),
+    Index("_checkpoints_by_scan", "scan"),
+)
+
+evaluations = Table(
+    "_evaluations",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _owned_by("track"),
+    _owned_by("checkpoint"),
+    _counter("repeat"),
+    # With `step`, the order of "newest". They repeat the checkpoint's so that one index holds it.
+    Column("scan", Integer, nullable=False),
+    Column("modified", Float, nullable=False),
+    Column("step", Integer),
+    Column("step_source", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("cause", Text),
+    Column("reason", Text),
+    _counter("attempts"),
+    Column("started_at", Text),
+    Column("finished_at", Text),
+    Column("seconds", Float),
+    Column("cpu_seconds", Float),
+    Column("peak_rss_mb", Float),
+    Column("host", Text),
+    Column("phase", Text),
+    Column("progress_done", Float),
+    Column("progress_total", Float),
+    CheckConstraint(f"state IN {STATES}", name="known_state"),
+    CheckConstraint("state IN ('queued', 'running', 'done') OR reason IS NOT NULL", name="has_reason"),
+    Index("_exactly_once", "checkpoint_id", "track_id", "repeat", unique=True),
+    Index("_evaluations_in_order", "track_id", "state", "scan", "step", "modified"),
+    sqlite_autoincrement=True,
+)
+
+scores = Table(
+    "_scores",
+    metadata,
+    _owned_by("evaluation", primary_key=True),
+    Column("dataset", Text, primary_key=True),
+    Column("metric", Text, primary_key=True),
+    Column("value", Float),
+    # NULL for a repeat, which cannot be the best.
+    Column("ranked_in", Integer),
+    Index("_scores_ranked", "ranked_in", "dataset", "metric", "value"),
+)
+
+outcomes = Table(
+    "_outcomes",
+    metadata,
+    _owned_by("evaluation", primary_key=True),
+    Column("dataset", Text, primary_key=True),
+    Column("metric", Text, primary_key=True),
+    Column("examples", Text, nullable=False),
+    Column("count", Integer, nullable=False),
+    Column("packed", LargeBinary, nullable=False),
+    Column("weights", LargeBinary),
+)
+
+episodes = Table(
+    "_episodes",
+    metadata,
+    _owned_by("evaluation", primary_key=True),
+    Column("episode", Integer, primary_key=True),
+    Column("seed", Integer),
+    Column("reward", Float),
+    Column("length", Integer),
+    Column("seconds", Float),
+    Column("terminated", Boolean),
+    Column("truncated", Boolean),
+    sqlite_with_rowid=False,
+)
+
+phases = Table(
+    "_phases",
+    metadata,
+    _owned_by("evaluation", primary_key=True),
+    Column("phase", Text, primary_key=True),
+    Column("seconds", Float, nullable=False),
+    Column("peak_rss_mb", Float),
+)
+
+samples = Table(
+    "_samples",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _owned_by("evaluation"),
+    Column("at", Text, nullable=False),
+    Column("phase", Text, nullable=False),
+    Column("rss_mb", Float, nullable=False),
+    Column("cpu_percent", Float, nullable=False),
+    Index("_samples_by_evaluation", "evaluation_id"),
+)
+
+logs = Table(
+    "_logs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _owned_by("evaluation"),
+    Column("at", Text, nullable=False),
+    Column("level", Text, nullable=False),
+    Column("message", Text, nullable=False),
+    Index("_logs_by_evaluation", "evaluation_id"),
+    sqlite_autoincrement=True,
+)
+
+artifacts = Table(
+    "_artifacts",
+    metadata,
+    _owned_by("evaluation", primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("path", Text, nullable=False),
+)
+
+variables = Table(
+    "_variables",
+    metadata,
+    _owned_by("evaluation", primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("norm", Float),
+    Column("gradient_norm", Float),
+    Column("non_finite", Integer, nullable=False),
+)
+
+kept = Table(
+    "_kept",
+    metadata,
+    _owned_by("evaluation", primary_key=True),
+    _owned_by("track"),
+    Column("path", Text, nullable=False),
+    # The `best` setting that it was kept for. Only that setting may delete it.
+    Column("goal", Text, nullable=False),
+    Column("rank", Integer),
+    Column("metric", Text),
+    Column("value", Float),
+    Column("tied", Boolean),
+    Index("_kept_by_track", "track_id"),
+)
+
+commands = Table(
+    "_commands",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("action", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("succeeded", Boolean),
+    Column("answer", Text),
+    sqlite_autoincrement=True,
+)
