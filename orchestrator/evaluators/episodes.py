@@ -1,0 +1,131 @@
+"""Plays Gymnasium episodes in lockstep, with one batched model call for each step of them all."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from orchestrator import limits
+from orchestrator.config.schema import Job
+from orchestrator.errors import EvaluationError, JobError, describe
+from orchestrator.evaluators import Evaluator
+from orchestrator.evaluators.data.batch import FIXED_BATCH_SIZE, Batch
+from orchestrator.evaluators.policies import make_policy, stack_observations
+from orchestrator.evaluators.returned import summarise_episodes
+from orchestrator.job import Attempt
+from orchestrator.models.base import Model
+from orchestrator.models.loader import Loader
+from orchestrator.protocol import Episode
+from orchestrator.usercode import is_reference, load_callable
+
+_TRIAL_STEPS = 1000
+
+
+@dataclass(slots=True)
+class _Game:
+    index: int
+    env: Any
+    observation: Any
+    began_at_turn: int
+    began_at_share: float
+    reward: float = 0.0
+
+
+def _maker(job: Job, base: Path) -> Callable[[], Any]:
+    name = job.env or ""
+    # `package:Name-v0` is Gymnasium's own way to name an environment in a package.
+    if is_reference(name):
+        return load_callable(name, base)
+    try:
+        with gym.make(name) as env:
+            spec = env.spec
+    except gym.error.Error as error:
+        raise JobError(f"cannot make the environment {name!r}: {describe(error)}") from None
+    return lambda: gym.make(spec or name, disable_env_checker=True)
+
+
+class _Player:
+    def __init__(self, job: Job, base: Path) -> None:
+        self._job, self._make = job, _maker(job, base)
+        first, second = self._make(), self._make()
+        if not all(hasattr(first, name) for name in ("reset", "step", "action_space", "observation_space")):
+            raise JobError(f"{job.env} returned {first!r:.60}, not a Gymnasium environment")
+        self._is_shared = first.unwrapped is second.unwrapped if hasattr(first, "unwrapped") else first is second
+        self._space = first.observation_space
+        self._policy = make_policy(job, base, first.action_space)
+        self._sample = stack_observations(
+            [_reset(first, job.seed + i) for i in range(min(job.episodes, FIXED_BATCH_SIZE))]
+        )
+        for env in () if self._is_shared else (first, second):
+            env.close()
+        self._loader = Loader(job, base)
+
+    def __call__(self, attempt: Attempt) -> None:
+        with attempt.phase("restore"):
+            model = self._loader.load(attempt.task.checkpoint, self._sample, attempt.task.seed, attempt.log)
+        attempt.model, attempt.fixed_batches = (
+            model,
+            {"default": Batch.of(self._encoded(model, self._sample))},
+        )
+        attempt.result.episodes = self._play(model, attempt)
+        summarise_episodes(attempt.result)
+
+    def _encoded(self, model: Model, observations: Any) -> Any:
+        """A network over a discrete observation usually takes it one-hot."""
+        space, shape = self._space, model.inputs[0].shape
+        if isinstance(space, gym.spaces.Discrete) and shape is not None and shape[1:] == (space.n,) and space.n > 1:
+            return np.eye(space.n, dtype="float32")[observations - space.start]
+        return observations
+
+    def _play(self, model: Model, attempt: Attempt) -> list[Episode]:
+        """Every episode is played to its own end with its own seed, so short ones are not favoured."""
+        job, task = self._job, attempt.task
+        count = 1 if task.trial else job.episodes
+        max_steps = job.max_steps or (_TRIAL_STEPS if task.trial else limits.STEPS_PER_EPISODE + 1)
+        width = 1 if self._is_shared or model.remembers_inputs else job.lockstep
+        finished: dict[int, Episode] = {}
+        games: list[_Game] = []
+        # Each turn's time is shared among the episodes that took part in it.
+        turn, share, clock = 0, 0.0, time.perf_counter()
+        while len(finished) < count:
+            while len(games) < width and (index := len(finished) + len(games)) < count:
+                # A new environment each time, since a reset need not clear a wrapper's statistics.
+                env = self._make()
+                games.append(_Game(index, env, _reset(env, task.seed + index), turn, share))
+                model.reset_state()
+            observations = self._encoded(model, stack_observations([game.observation for game in games]))
+            actions = self._policy(model.predict(model.stage(observations)), len(games))
+            turn, ended = turn + 1, []
+            for game, action in zip(games, actions, strict=True):
+                game.observation, reward, terminated, truncated, _ = game.env.step(action)
+                game.reward += float(reward)
+                if terminated or truncated or turn - game.began_at_turn >= max_steps:
+                    ended.append((game, bool(terminated), bool(truncated or not terminated)))
+            share, clock = share + ((now := time.perf_counter()) - clock) / len(games), now
+            for game, terminated, truncated in ended:
+                if (length := turn - game.began_at_turn) > (job.max_steps or limits.STEPS_PER_EPISODE):
+                    raise EvaluationError(
+                        f"an episode did not end within {limits.STEPS_PER_EPISODE} steps; set `max_steps`"
+                    )
+                seed, seconds = task.seed + game.index, share - game.began_at_share
+                finished[game.index] = Episode(game.reward, length, seed, seconds, terminated, truncated)
+                if not self._is_shared:
+                    game.env.close()
+            games = [game for game in games if game.index not in finished] if ended else games
+            attempt.progress(len(finished), count)
+        return [finished[index] for index in range(count)]
+
+
+def _reset(env: Any, seed: int) -> Any:
+    started = env.reset(seed=seed)
+    if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], dict)):
+        raise JobError("the environment's reset must return (observation, info), as Gymnasium's does")
+    return started[0]
+
+
+def factory(job: Job, base: Path) -> Evaluator:
+    return _Player(job, base)

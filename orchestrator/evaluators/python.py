@@ -1,0 +1,50 @@
+"""A user's own factory."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.schema import Job
+from orchestrator.errors import EvaluationError, JobError
+from orchestrator.evaluators import Evaluator
+from orchestrator.evaluators.returned import add_scores, summarise_episodes
+from orchestrator.job import Attempt, Context
+from orchestrator.protocol import Checkpoint
+from orchestrator.usercode import import_module, load_callable, module_of
+
+_REMEMBERED_MODELS = 4
+
+
+def factory(job: Job, base: Path) -> Evaluator:
+    for name in job.imports:
+        import_module(module_of(name), base)
+    assert job.entry is not None
+    run = load_callable(job.entry, base)(**job.params)
+    if not callable(run):
+        raise JobError(f"{job.entry} returned {run!r:.60}; it must return the function that evaluates a checkpoint")
+    restorers: dict[int, Any] = {}
+
+    def restore(model: Any, checkpoint: Checkpoint) -> None:
+        # Only now, so that a job which never restores runs without TensorFlow.
+        from orchestrator.models.restoring import restorer_for
+
+        restorers[id(model)] = restorer = restorers.pop(id(model), None) or restorer_for(model, job)
+        if len(restorers) > _REMEMBERED_MODELS:
+            del restorers[next(iter(restorers))]
+        restorer(checkpoint)
+
+    def evaluate(attempt: Attempt) -> None:
+        def restore_now(model: Any) -> None:
+            restore(model, attempt.task.checkpoint)
+            attempt.model = model
+
+        metrics, result = run(Context(attempt, restore_now)), attempt.result
+        if result.episodes:
+            summarise_episodes(result)
+        if not isinstance(metrics, Mapping) and not (metrics is None and result.episodes):
+            raise EvaluationError(f"the job returned {metrics!r:.80}; it must return a dict from metric name to number")
+        add_scores(result, metrics or {})
+        if not result.scores and not any(attempt.task.artifacts.glob("*")):
+            raise EvaluationError("the job returned no metric, and recorded no episode or artifact")
+
+    return evaluate

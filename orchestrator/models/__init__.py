@@ -1,0 +1,1 @@
+"""Loads checkpoints into models, strictly. Only workers and one-off tools import this."""

@@ -1,0 +1,138 @@
+"""Turns each checkpoint into a restored model, and keeps models warm while their architecture stays the same."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+import xxhash
+
+from orchestrator.config.schema import Job
+from orchestrator.errors import EvaluationError, JobError
+from orchestrator.models import keras_whole, protos
+from orchestrator.models.base import Model
+from orchestrator.models.callable_model import CallableModel
+from orchestrator.models.differences import DoesNotFit
+from orchestrator.models.endpoints import signatures
+from orchestrator.models.graph_model import GraphModel
+from orchestrator.models.keras_files import KERAS_FORMATS, KerasFile, open_keras_file
+from orchestrator.models.restoring import Restorer
+from orchestrator.models.sessions import StoredGraph
+from orchestrator.models.stored_variables import NO_AVERAGES
+from orchestrator.protocol import Checkpoint, Format
+from orchestrator.usercode import import_module, load_callable, located, module_of
+
+_WARM_ARCHITECTURES = 4
+_NO_ARCHITECTURE = 'the checkpoint holds weights but no architecture; add model = "file.py:build" to the job'
+SAVER_FORMATS = (Format.SAVER_V1, Format.SAVER_V2)
+Log = Callable[[str], None]
+
+
+class Loader:
+    def __init__(self, job: Job, base: Path) -> None:
+        self._job = job
+        modules = [import_module(module_of(name), base) for name in job.imports]
+        self._builder = load_callable(job.builder, base) if job.builder else None
+        self._custom = keras_whole.custom_objects(modules)
+        self._warm: dict[str, Any] = {}
+
+    def _cached(self, key: str, create: Callable[[], Any]) -> Any:
+        entry = self._warm.pop(key, None) or create()
+        self._warm[key] = entry
+        if len(self._warm) > _WARM_ARCHITECTURES:
+            del self._warm[next(iter(self._warm))]
+        return entry
+
+    def load(self, checkpoint: Checkpoint, sample: Any, seed: int, log: Log) -> Model:
+        """`sample` is a batch of inputs, with which a model that needs it is built."""
+        if checkpoint.format in (*SAVER_FORMATS, Format.SAVED_MODEL):
+            model = self._from_graph(checkpoint, sample, seed, log)
+        elif self._builder:
+            model, restorer = self._cached("built", lambda: self._build(sample, log))
+            if restorer.restore(checkpoint):
+                model.recompile()
+        elif checkpoint.format in KERAS_FORMATS:
+            with open_keras_file(checkpoint) as stored:
+                model = self._from_keras_file(stored, sample, log)
+        else:
+            raise EvaluationError(_NO_ARCHITECTURE)
+        if isinstance(model, CallableModel):
+            model.log = log
+            model.begin(seed)
+        return model
+
+    def _build(self, sample: Any, log: Log) -> tuple[CallableModel, Restorer]:
+        assert self._builder is not None
+        try:
+            built = self._builder()
+        except Exception as error:
+            raise JobError(f"{self._job.builder} failed: {located(error)}") from error
+        if not callable(built):
+            raise JobError(f"{self._job.builder} returned {built!r:.60}; it must return the model")
+        model = CallableModel(built, self._job, sample, log)
+        model.build(sample)
+        return model, Restorer(built, self._job)
+
+    def _from_keras_file(self, stored: KerasFile, sample: Any, log: Log) -> CallableModel:
+        if stored.config is None:
+            raise EvaluationError(_NO_ARCHITECTURE)
+        job, key = self._job, keras_whole.architecture_key(stored)
+        if key in self._warm:
+            model, restorer = self._cached(key, tuple)
+            # Keras 2 converts some old layouts as it loads them, which only a whole load repeats.
+            with suppress(DoesNotFit):
+                if restorer.restore_keras(stored):
+                    model.recompile()
+                return model
+            del self._warm[key]
+        loaded = keras_whole.load_whole(stored, self._custom, trust=job.trust)
+        if "loss" in job.metrics:
+            keras_whole.compile_loss(loaded, stored, self._custom, trust=job.trust)
+        elif "gradients" in job.summaries:
+            with suppress(Exception):  # A diagnostic must not cost a score.
+                keras_whole.compile_loss(loaded, stored, self._custom, trust=job.trust)
+        model = CallableModel(loaded, job, sample, log)
+        model.loss_config = stored.compiled.get("loss")
+        weights = len(loaded.weights)
+        model.build(sample)
+        restorer = Restorer(loaded, job, check_names=False)
+        # Keras itself is strict about the old layout, unless the model has only now got its variables.
+        if stored.legacy_group is None or job.weights or len(loaded.weights) != weights or not weights:
+            restorer.restore_keras(stored)
+        return self._cached(key, lambda: (model, restorer))[0]
+
+    def graph(self, checkpoint: Checkpoint, seed: int) -> StoredGraph:
+        if self._builder and checkpoint.format is not Format.SAVED_MODEL:
+            builder = self._builder
+            return self._cached(f"graph {seed}", lambda: StoredGraph.build(builder, self._job, seed))
+        digest = xxhash.xxh3_128_hexdigest(protos.graph_file(checkpoint).read_bytes())
+        return self._cached(f"{digest} {seed}", lambda: StoredGraph.read(checkpoint, self._job, seed))
+
+    def _from_graph(self, checkpoint: Checkpoint, sample: Any, seed: int, log: Log) -> Model:
+        job, is_saved_model = self._job, checkpoint.format is Format.SAVED_MODEL
+        if is_saved_model and "loss" in job.metrics and (checkpoint.path / "keras_metadata.pb").exists():
+            return self._whole(
+                keras_whole.load_keras_saved_model(checkpoint.path, self._custom, trust=job.trust),
+                sample,
+                log,
+            )
+        stored = self.graph(checkpoint, seed)
+        if is_saved_model and stored.meta.HasField("object_graph_def") and not signatures(stored):
+            loaded = tf.saved_model.load(str(checkpoint.path))
+            if not callable(loaded):
+                raise EvaluationError(
+                    "the SavedModel has neither a signature nor a `__call__`; export it with `signatures`"
+                )
+            return self._whole(loaded, sample, log)
+        if stored.model is None:
+            stored.model = GraphModel(stored, job)
+            if stored.model.ops & set(protos.RANDOM_OPS):
+                log("the graph may draw random numbers; if that is dropout, switch it off with `feed`")
+        stored.model.restore(checkpoint)
+        return stored.model
+
+    def _whole(self, loaded: Any, sample: Any, log: Log) -> CallableModel:
+        if self._job.weights:
+            raise EvaluationError(NO_AVERAGES)
+        return CallableModel(loaded, self._job, sample, log)
