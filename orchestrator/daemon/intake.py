@@ -1,0 +1,219 @@
+"""Decides when each run is scanned, and does all copying, away from the daemon's thread."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from orchestrator.checkpoints.candidate import Candidate
+from orchestrator.checkpoints.events import FileEvents
+from orchestrator.checkpoints.fetching import Fetched, fetch
+from orchestrator.checkpoints.pins import Found, Pins
+from orchestrator.checkpoints.runs import Runs, find_runs, nearest_existing, unmatched
+from orchestrator.checkpoints.watcher import RunWatcher, Scanned
+from orchestrator.config.schema import Config
+from orchestrator.errors import describe
+
+_ONCE_INCOMPLETE_SECONDS = 5.0
+_CHANGING_SECONDS = 60.0
+# Quiet runs share this budget of `stat` calls. A new file still shows at once, in its directory's time.
+_QUIET_FILES_PER_SECOND = 150
+_LONGEST_QUIET_SECONDS = 120.0
+# A folder's event comes before its files do.
+_SECOND_LOOK_SECONDS = 0.3
+_LEAST_PAUSE_SECONDS = 0.02
+_LISTING_SECONDS_PER_FILE = 1e-4
+
+
+@dataclass(frozen=True)
+class Discovered:
+    runs: Runs
+    unmatched: dict[str, str]
+
+
+@dataclass
+class _Run:
+    watcher: RunWatcher
+    due_at: float = -math.inf
+    scanned_at: float = -math.inf
+    busy: bool = False
+    woken: bool = False
+    look: tuple[int, int] | None = None
+    configured: object = None
+
+
+class Intake:
+    def __init__(
+        self,
+        config: Config,
+        pins: Pins,
+        known: dict[str, dict[str, Candidate]],
+        post: Callable[[object], None],
+        *,
+        once: bool,
+    ) -> None:
+        self._config, self._pins, self._known, self._post, self._once = config, pins, known, post, once
+        self._changed = threading.Condition()
+        self._runs: dict[str, _Run] = {}
+        self._discovered = Discovered({}, {})
+        self._discover_at = -math.inf
+        self._generation, self._new_jobs, self._closed = object(), True, False
+        self._events = FileEvents(self._wake)
+        # A backlog of large files must not keep a live run's next checkpoint waiting.
+        self._live = ThreadPoolExecutor(4, "live")
+        self._backlog = ThreadPoolExecutor(2, "backlog")
+        self._thread = threading.Thread(target=self._schedule, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def configure(self, config: Config) -> None:
+        """Also has every run look again at what it passed over."""
+        with self._changed:
+            self._config, self._generation, self._new_jobs = config, object(), True
+            self._discover_at = -math.inf
+            self._changed.notify()
+
+    def forget(self, run: str) -> None:
+        with self._changed:
+            self._known.pop(run, None)
+            self._runs.pop(run, None)
+            self._discover_at = -math.inf
+            self._changed.notify()
+
+    def _wake(self, directories: set[Path]) -> None:
+        with self._changed:
+            for run in self._runs.values():
+                if run.watcher.directory in directories:
+                    run.woken, run.due_at = True, -math.inf
+            if directories - {run.watcher.directory for run in self._runs.values()}:
+                self._discover_at = min(self._discover_at, time.monotonic() + _LEAST_PAUSE_SECONDS)
+            self._changed.notify()
+
+    def _schedule(self) -> None:
+        while not self._closed:
+            if time.monotonic() >= self._discover_at:
+                self._discover_at = math.inf if self._once else time.monotonic() + self._config.settings.scan_interval
+                with suppress(OSError):
+                    self._discover()
+            with self._changed:
+                now, next_at = time.monotonic(), self._discover_at
+                for run in self._runs.values():
+                    # A trainer that logs into a huge directory must not keep us listing it.
+                    pause = max(_LEAST_PAUSE_SECONDS, run.watcher.entries * _LISTING_SECONDS_PER_FILE)
+                    start_at = math.inf if run.busy else max(run.due_at, run.scanned_at + pause)
+                    if start_at <= now and not self._closed:
+                        self._begin(run)
+                    else:
+                        next_at = min(next_at, start_at)
+                if not self._closed:
+                    self._changed.wait(min(next_at - now, 60))
+
+    def _discover(self) -> None:
+        with self._changed:
+            config, generation, at_start, self._new_jobs = (
+                self._config,
+                self._generation,
+                self._new_jobs,
+                False,
+            )
+        runs = find_runs(config)
+        matched = {job for _, jobs in runs.values() for job in jobs}
+        waiting = {job: unmatched(config, job) for job in config.jobs.keys() - matched}
+        # A directory that has gone stays a run of its jobs: its files must be seen to have gone.
+        for name, (directory, jobs) in self._discovered.runs.items():
+            if name not in runs and not directory.exists() and (jobs := tuple(j for j in jobs if j in config.jobs)):
+                runs[name] = directory, jobs
+        if (discovered := Discovered(runs, waiting)) != self._discovered or at_start:
+            self._discovered = discovered
+            self._post(discovered)
+        looks = {}
+        for directory in (
+            *(d for d, _ in runs.values()),
+            *(nearest_existing(config, job) for job in config.jobs),
+        ):
+            with suppress(OSError):
+                status = directory.stat()
+                looks[directory] = status.st_ino, status.st_mtime_ns
+        if not self._once:
+            self._events.follow({directory: look[0] for directory, look in looks.items()})
+        with self._changed:
+            self._runs = {name: self._runs.get(name) or self._new_run(name, runs[name][0], at_start) for name in runs}
+            for run in self._runs.values():
+                if run.look != (look := looks.get(run.watcher.directory)) or run.configured is not generation:
+                    run.look, run.due_at = look, -math.inf
+
+    def _new_run(self, name: str, directory: Path, at_start: bool) -> _Run:
+        known = self._known.pop(name, {})
+        return _Run(
+            RunWatcher(
+                name,
+                directory,
+                self._pins,
+                self._post,
+                self._config.state.root,
+                0,
+                [],
+                known,
+                at_start=at_start,
+            )
+        )
+
+    def _begin(self, run: _Run) -> None:
+        config, watcher = self._config, run.watcher
+        jobs = [config.jobs[job] for job in self._discovered.runs[watcher.run][1] if job in config.jobs]
+        if run.configured is not self._generation or jobs != watcher.jobs:
+            run.configured = self._generation
+            watcher.reconsider(jobs)
+        timeout = config.settings.incomplete_timeout
+        watcher.incomplete_timeout = min(timeout, _ONCE_INCOMPLETE_SECONDS) if self._once else timeout
+        run.due_at = time.monotonic() + _SECOND_LOOK_SECONDS if run.woken else math.inf
+        run.busy, run.woken = True, False
+        self._live.submit(self._advance, run, watcher.scan())
+
+    def _advance(self, run: _Run, scan: Iterator[bool]) -> None:
+        """One copy at a time, then to the back of the line, so that runs take turns."""
+        try:
+            live = next(scan, None)
+        except Exception as error:
+            live = None
+            self._post(Scanned(run.watcher.run, f"a scan that works ({describe(error)})", (), False, False))
+        with self._changed:
+            if self._closed:
+                return
+            if live is not None:
+                (self._live if live else self._backlog).submit(self._advance, run, scan)
+                return
+            run.busy, run.scanned_at = False, time.monotonic()
+            run.due_at = min(run.due_at, self._next_scan(run))
+            self._changed.notify()
+
+    def _next_scan(self, run: _Run) -> float:
+        due_at, interval = run.watcher.due_at, self._config.settings.scan_interval
+        if self._once and due_at is None:
+            return math.inf
+        if run.scanned_at - (run.watcher.last_change or -math.inf) > _CHANGING_SECONDS:
+            files = sum(other.watcher.entries for other in self._runs.values())
+            interval = max(interval, min(files / _QUIET_FILES_PER_SECOND, _LONGEST_QUIET_SECONDS))
+        return min(run.scanned_at + interval, math.inf if due_at is None else due_at)
+
+    def fetch(self, found: Found, forced: bool) -> None:
+        (self._live if forced else self._backlog).submit(lambda: self._post(self._fetch(found, forced)))
+
+    def _fetch(self, found: Found, forced: bool) -> Fetched:
+        directory = self._discovered.runs.get(found.run, (found.directory,))[0]
+        return fetch(self._pins, replace(found, directory=directory), forced=forced)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        if self._thread.is_alive():
+            self._thread.join()
+        self._events.close()
+        for pool in (self._live, self._backlog):
+            pool.shutdown(cancel_futures=True)
