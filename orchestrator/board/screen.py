@@ -1,0 +1,148 @@
+"""A whole frame of the board, and what the keys do to it. It needs no terminal."""
+
+import sqlite3
+import textwrap
+import time
+from collections.abc import Callable
+from functools import partial
+
+from rich.text import Text
+
+from orchestrator.board.detail import detail_lines
+from orchestrator.board.overview import Columns, Item, item_lines, remarks
+from orchestrator.board.widgets import fit, plain
+from orchestrator.errors import OrchestratorError
+from orchestrator.layout import StateDir
+from orchestrator.store.curves import Glance, detail_of, glance_at
+from orchestrator.store.lock import DaemonState, daemon_state
+from orchestrator.store.reading import open_database
+from orchestrator.store.status import COUNTED, JobStatus, read_jobs
+
+_MESSAGE_SECONDS = 5.0
+_LEAST_PREVIEW_HEIGHT = 8
+_MOVES = {"up": -1, "k": -1, "down": 1, "j": 1, "home": -(10**9), "g": -(10**9), "end": 10**9, "G": 10**9}
+
+
+def _header(daemon: DaemonState, jobs: list[JobStatus], width: int) -> list[Text]:
+    if daemon.running:
+        health = Text(f"● daemon {daemon.pid}", "green")
+    else:
+        health = Text("✕ the daemon has died", "bold red") if daemon.died else Text("○ no daemon is running", "yellow")
+    totals = {state: sum(job.counts[state] for job in jobs) for state in COUNTED}
+    shown = (
+        Text(f"{n} {state}", "red" if state == "failed" else "") for state, n in totals.items() if n or state == "done"
+    )
+    line = Text.assemble(("orchestrator  ", "bold"), health, "  ", Text(" · ").join(shown))
+    troubles = [
+        *daemon.troubles,
+        *(["`orchestrator start` takes up where it left off"] if daemon.died else []),
+    ]
+    wrapped = [part for trouble in troubles for part in textwrap.wrap(trouble, max(width, 20), max_lines=2)]
+    return [fit(line, width), *(fit(part, width, "red") for part in wrapped)]
+
+
+class Screen:
+    def __init__(self, state: StateDir, control: Callable[[str, str], None], quit_label: str = "quit") -> None:
+        self._state, self._control, self._quit_label = state, control, quit_label
+        self._items: list[Item] = []
+        self._selected = self._top = self._first_panel = 0
+        self._page = 1
+        self._is_open = False
+        self._message, self._message_at = "", 0.0
+
+    def tell(self, message: str) -> None:
+        self._message, self._message_at = message, time.monotonic()
+
+    def press(self, key: str) -> None:
+        move = (_MOVES | {"pageup": -self._page, "pagedown": self._page}).get(key, 0)
+        self._selected = max(0, min(self._selected + move, len(self._items) - 1))
+        if key == "enter":
+            self._is_open, self._first_panel = not self._is_open, 0
+        elif key == "escape":
+            self._is_open = False
+        elif key in ("left", "h", "right", "l", "tab"):
+            self._first_panel += -1 if key in ("left", "h") else 1
+        elif key in ("p", "r") and self._items:
+            job = self._items[self._selected][0]
+            self._control("retry" if key == "r" else "resume" if job.state == "paused" else "pause", job.name)
+
+    def frame(self, width: int, height: int) -> list[Text]:
+        daemon = daemon_state(self._state)
+        try:
+            with open_database(self._state.database) as connection:
+                jobs = read_jobs(connection, is_alive=daemon.running)
+                self._follow_selection([(job, run) for job in jobs for run in [*job.runs] or (None,)])
+                lines = _header(daemon, jobs, width)
+                lines += self._body(connection, width, height - len(lines) - 1) if self._items else []
+        except OrchestratorError as error:
+            lines = [
+                *_header(daemon, [], width),
+                *(fit(part, width, "dim") for part in textwrap.wrap(str(error), max(width, 20))),
+            ]
+        return [*lines[: height - 1], *[fit("", width)] * (height - 1 - len(lines)), self._footer(width)]
+
+    def _follow_selection(self, items: list[Item]) -> None:
+        """New runs may sort above the selected one."""
+        names = [(job.name, run and run.name) for job, run in items]
+        job, run = self._items[self._selected] if self._items else (None, None)
+        chosen = (job and job.name, run and run.name)
+        self._selected = names.index(chosen) if chosen in names else max(0, min(self._selected, len(items) - 1))
+        self._items = items
+
+    def _body(self, connection: sqlite3.Connection, width: int, height: int) -> list[Text]:
+        glances: dict[int, Glance] = {}
+
+        def glance(item: Item) -> Glance:
+            job, run = item
+            if run and run.track_id not in glances:
+                glances[run.track_id] = glance_at(connection, job, run)
+            return glances[run.track_id] if run else Glance()
+
+        columns, item = Columns.for_width(width, self._items), self._items[self._selected]
+        render = partial(item_lines, glance_at=glance, columns=columns, width=width)
+        if self._is_open:
+            lines = [
+                columns.heading(),
+                *(line for line in render(item, selected=True, with_job=True) if "└" not in line.plain[:3]),
+            ]
+            for text, style in (
+                *remarks(item[0], None, glance(item)),
+                *(remarks(*item, glance(item)) if item[1] else ()),
+            ):
+                lines += [fit(part, width, style) for part in textwrap.wrap(text, max(width, 20), max_lines=3)]
+        else:
+            # On a large terminal a long list still leaves room for the selected run's curves.
+            lines = [columns.heading(), *self._list(render, height - 1 if height < 36 else height * 2 // 3)]
+        room = height - len(lines)
+        if item[1] and (self._is_open or room >= _LEAST_PREVIEW_HEIGHT):
+            lines += detail_lines(detail_of(connection, item[1]), glance(item).metric, width, room, self._first_panel)
+        return lines
+
+    def _list(self, render: Callable[..., list[Text]], height: int) -> list[Text]:
+        """Only the runs in view are read."""
+        items = self._items
+        self._top = max(0, min(self._top, self._selected), self._selected - height + 1)
+        while True:
+            lines: list[Text] = []
+            last = self._top - 1
+            for index in range(self._top, len(items)):
+                with_job = index == self._top or items[index][0] is not items[index - 1][0]
+                block = render(items[index], selected=index == self._selected, with_job=with_job)
+                if lines and len(lines) + len(block) > height:
+                    break
+                lines, last = lines + block, index
+            if last >= self._selected:
+                self._page = max(1, last - self._top)
+                return lines
+            self._top += 1
+
+    def _footer(self, width: int) -> Text:
+        is_paused = bool(self._items) and self._items[self._selected][0].state == "paused"
+        keys = {"↑↓": "move", **({"←→": "metric", "esc": "back"} if self._is_open else {"enter": "open"})}
+        keys |= {"p": "resume" if is_paused else "pause", "r": "retry", "q": self._quit_label}
+        line = Text("  ").join(Text.assemble((key, "bold cyan"), " ", action) for key, action in keys.items())
+        if time.monotonic() - self._message_at < _MESSAGE_SECONDS:
+            note = plain(f"  {self._message}", "yellow")
+        else:
+            note = Text(f"{self._selected + 1} of {len(self._items)}" if self._items else "", "dim")
+        return fit(Text.assemble(line, fit(note, width - line.cell_len, right=True)), width)

@@ -1,0 +1,59 @@
+"""Data goes to standard output, and messages to standard error."""
+
+import csv
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from orchestrator.formatting import printable
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# Strings are matched too, so that the word inside one is left alone.
+_NOT_JSON = re.compile(r'"(?:[^"\\]|\\.)*"|(Infinity|NaN)')
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return "NaN" if math.isnan(value) else f"{value:.6g}"
+    return "" if value is None else value.hex() if isinstance(value, bytes) else printable(str(value))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Never wrapped or cut, so that it can be searched and pasted."""
+    from rich.cells import cell_len
+
+    rows = list(rows)
+    texts = [list(map(_cell, row)) for row in (columns, *rows)]
+    widths = [max(cell_len(row[index]) for row in texts) for index in range(len(columns))]
+    is_number = [any(isinstance(row[index], int | float) for row in rows) for index in range(len(columns))]
+    texts.insert(1, ["-" * width for width in widths])
+    for row in texts:
+        pads = (" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True))
+        print(
+            "  ".join(
+                pad + text if right else text + pad for text, pad, right in zip(row, pads, is_number, strict=True)
+            ).rstrip()
+        )
+
+
+def print_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    def guarded(value: Any) -> Any:
+        """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+        if isinstance(value, str) and value.startswith(_FORMULA_STARTS):
+            return f"'{value}"
+        return value.hex() if isinstance(value, bytes) else value
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(guarded, row) for row in (columns, *rows))
+
+
+def print_json(value: Any) -> None:
+    """Strict JSON: NaN is null, and infinity is 1e999, which parsers read as infinity."""
+    text = json.dumps(value, indent=2, default=bytes.hex)
+    print(_NOT_JSON.sub(lambda match: {"Infinity": "1e999", "NaN": "null"}.get(match[1], match[0]), text))

@@ -1,0 +1,1 @@
+"""Comparisons, plots and the HTML report, all from the database."""

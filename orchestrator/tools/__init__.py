@@ -1,0 +1,1 @@
+"""What works on one checkpoint or one project, without a daemon."""

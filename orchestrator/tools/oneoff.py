@@ -1,0 +1,112 @@
+"""One evaluation now, in a worker like the daemon's, with nothing stored."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from orchestrator.checkpoints.copying import snapshot
+from orchestrator.checkpoints.steps import resolve_step
+from orchestrator.config.loading import choose_job, load_config, validated
+from orchestrator.config.schema import Config, Job, Settings
+from orchestrator.config.versions import Version
+from orchestrator.errors import OrchestratorError
+from orchestrator.executors.local import threads_per_worker
+from orchestrator.executors.pool import WorkerPool
+from orchestrator.formatting import metric_label
+from orchestrator.layout import StateDir, absolute, run_name
+from orchestrator.protocol import Checkpoint, Failure, Format, Report, Result, Task
+
+
+@contextmanager
+def worker_pool(settings: Settings) -> Iterator[WorkerPool]:
+    with closing(WorkerPool(1, threads_per_worker(settings), settings.nice)) as pool:
+        yield pool
+
+
+def run_once(
+    pool: WorkerPool,
+    config: Config,
+    name: str,
+    path: Path | None,
+    *,
+    trial: bool = False,
+    artifacts: Path | None = None,
+) -> Report:
+    """Returns the last report, with every log line. Without a checkpoint, the job is only set up."""
+    job = config.jobs[name]
+    job = job if artifacts else job.model_copy(update={"summaries": [], "dump": []})
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestrator-")))
+        checkpoint, step, run = Checkpoint(scratch, Format.OPAQUE), None, ""
+        if path is not None:
+            checkpoint, candidate, facts = stack.enter_context(snapshot(path, accept_opaque=not job.loads_models))
+            step, run = (
+                resolve_step(job.step, candidate.name, facts.stored_step)[0],
+                run_name(absolute(path).parent, config.base),
+            )
+        draft = scratch / "artifacts"
+        task = Task(
+            0,
+            name,
+            job,
+            Version("", ()),
+            config.base,
+            run,
+            checkpoint,
+            step,
+            job.seed,
+            draft,
+            scratch,
+            None,
+            trial,
+            path is None,
+        )
+        news: list[Report] = []
+        # The worker's temporary files lie in this call's folder, so it serves no other.
+        stack.callback(pool.tidy, set())
+        report = pool.run(task, news.append, lambda: False)
+        report.logs[:0] = [line for earlier in news for line in earlier.logs]
+        if artifacts and draft.exists() and isinstance(report.outcome, Result):
+            shutil.copytree(draft, artifacts, dirs_exist_ok=True)
+        return report
+
+
+def scores_of(report: Report) -> dict[str, float]:
+    if isinstance(report.outcome, Failure):
+        raise OrchestratorError(report.outcome.reason)
+    assert report.outcome is not None
+    return {metric_label(*name): value for name, value in report.outcome.scores.items()}
+
+
+def evaluate(
+    checkpoint: str | os.PathLike[str],
+    job: str | None = None,
+    *,
+    config: str | os.PathLike[str] = "orchestrator.toml",
+    artifacts: str | os.PathLike[str] | None = None,
+    **keys: Any,
+) -> dict[str, float]:
+    """Scores one checkpoint with a job of the config, or with a job made of `keys`.
+
+    Given both, the keys replace the job's. Raises OrchestratorError with the reason for a failure.
+    """
+    keys = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in keys.items()}
+    if keys and job is None:
+        loaded, name, table = (
+            Config(absolute("orchestrator.toml"), Settings(), {}, StateDir(Path(), Path())),
+            "evaluate",
+            {"watch": "."},
+        )
+    else:
+        loaded = load_config(Path(config))
+        name = choose_job(loaded, job)
+        table = loaded.jobs[name].model_dump(exclude_unset=True, exclude={"best", "early_stop"})
+    loaded.jobs[name] = validated(Job, table | keys, "evaluate()")
+    with worker_pool(loaded.settings) as pool:
+        return scores_of(
+            run_once(pool, loaded, name, Path(checkpoint), artifacts=Path(artifacts) if artifacts else None)
+        )

@@ -1,0 +1,39 @@
+"""Finds what an evaluation's diagnostics left behind."""
+
+import os
+from pathlib import Path
+
+from orchestrator.config.document import locate_state
+from orchestrator.dumps import Dump
+from orchestrator.errors import OrchestratorError
+from orchestrator.layout import StateDir
+from orchestrator.store.reading import find_evaluation, open_database
+
+
+def find_artifact(state: StateDir, evaluation: str, name: str) -> Path | None:
+    with open_database(state.database) as connection:
+        query = "SELECT path FROM _artifacts WHERE evaluation_id = ? AND name = ?"
+        row = connection.execute(query, [find_evaluation(connection, evaluation)["id"], name]).fetchone()
+    return state.root / row[0] if row else None
+
+
+def dump_in(state: StateDir, evaluation: str) -> Dump:
+    if (path := find_artifact(state, evaluation, "dump")) is None:
+        raise OrchestratorError(
+            f"evaluation {evaluation} recorded no tensors; "
+            'add dump = ["REGEX"] to its job, and later evaluations will. '
+            "`orchestrator eval CHECKPOINT --artifacts DIR` records one now"
+        )
+    return Dump(path)
+
+
+def open_dump(
+    evaluation: int | str | os.PathLike[str],
+    *,
+    config: str | os.PathLike[str] = "orchestrator.toml",
+    state_dir: str | os.PathLike[str] | None = None,
+) -> Dump:
+    """The tensors that `dump` recorded, by an evaluation's id, by RUN@STEP, or by the path of a `dump.npz`."""
+    if str(evaluation).endswith(".npz"):
+        return Dump(Path(str(evaluation)))
+    return dump_in(locate_state(Path(config), Path(state_dir) if state_dir else None), str(evaluation))

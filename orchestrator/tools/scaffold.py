@@ -1,0 +1,159 @@
+"""Writes a first config from what lies in a directory."""
+
+import ast
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.errors import OrchestratorError, short_list
+from orchestrator.layout import run_name
+from orchestrator.tools.opening import open_checkpoint, plain_job
+from orchestrator.tools.survey import newest_checkpoint
+
+if TYPE_CHECKING:
+    from orchestrator.tools.contents import Contents
+
+_DEPTH = 3
+_MOST_DIRECTORIES = 2000
+_NOT_OURS = re.compile(r"^\.|^(venv|env|node_modules|__pycache__|site-packages|variables|assets)$")
+_DATA_SUFFIXES = (".npz", ".csv", ".tsv")
+_DATA_NAMES = ("val", "dev", "eval", "test")
+_BUILDER = re.compile(r"build|(build|create|make|get)_(\w+_)?(model|net|network)")
+
+
+@dataclass
+class Draft:
+    lines: list[str] = field(default_factory=lambda: ["[jobs.valid]"])
+    left_to_do: list[str] = field(default_factory=list)
+
+    def set(self, key: str, value: object, to_do: str | None = None, *, commented: bool = False) -> None:
+        if to_do:
+            self.lines.append(f"# To do: {' '.join(to_do.split())}")
+            self.left_to_do.append(f"`{key}`: {to_do}")
+        self.lines.append(f"{'# ' if commented else ''}{key} = {json.dumps(value, ensure_ascii=False)}")
+
+
+def _directories(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    for count, (parent, folders, names) in enumerate(os.walk(root)):
+        is_deep = len(Path(parent).relative_to(root).parts) >= _DEPTH or count > _MOST_DIRECTORIES
+        folders[:] = [] if is_deep else sorted(name for name in folders if not _NOT_OURS.search(name))
+        yield Path(parent), sorted(names)
+
+
+def _watch_pattern(runs: list[Path], base: Path) -> str:
+    """A `*` wherever the runs that lie as deep as the first differ."""
+    names = [Path(run_name(run, base)).parts or (".",) for run in runs if len(run.parts) == len(runs[0].parts)]
+    if len(names) == 1:
+        return str(Path(*names[0]))
+    return str(Path(*(glob.escape(parts[0]) if len(set(parts)) == 1 else "*" for parts in zip(*names, strict=True))))
+
+
+def _find_builder(files: list[Path], base: Path) -> str | None:
+    for path in (path for path in files if path.suffix == ".py"):
+        with suppress(OSError, SyntaxError, ValueError):
+            for node in ast.parse(path.read_bytes()).body:
+                if (
+                    isinstance(node, ast.FunctionDef)
+                    and _BUILDER.fullmatch(node.name)
+                    and len(node.args.args) == len(node.args.defaults)
+                ):
+                    return f"{run_name(path, base)}:{node.name}"
+    return None
+
+
+def _add_data(draft: Draft, files: list[Path], base: Path) -> Path | None:
+    found = [path for path in files if path.suffix in _DATA_SUFFIXES and not re.search("train|log|history", path.name)]
+    named = [path for word in _DATA_NAMES for path in found if word in path.name.lower()]
+    if not found:
+        draft.set(
+            "data",
+            "data/valid.npz",
+            'name the validation data: an .npz with x and y, a CSV, or "file.py:function"',
+        )
+        return None
+    chosen = (named or found)[0]
+    doubt = (
+        f"check this choice among {short_list(path.name for path in found)}" if not named and len(found) > 1 else None
+    )
+    draft.set("data", run_name(chosen, base), doubt)
+    if chosen.suffix != ".npz":
+        from orchestrator.evaluators.data.csv_layout import find_layout
+
+        header = []
+        with suppress(OrchestratorError, UnicodeError):
+            header = find_layout(chosen, None).header or []
+        label = next((name for name in header if name.lower() in ("y", "label", "target", "class")), None)
+        draft.set("label", label or -1, None if label else "check that the last column holds the labels")
+    return chosen
+
+
+def _classifies(contents: "Contents", data: Path | None) -> bool:
+    import numpy as np
+
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if data and data.suffix == ".npz":
+            with np.load(data, allow_pickle=False) as arrays:
+                labels = arrays["y"][:1000]
+            if (labels != np.round(labels)).any():
+                return False
+            if labels.min() >= 0 and labels.max() <= 1:
+                return True
+    shape = contents.outputs[0].shape if contents.outputs else None
+    return shape is None or (len(shape) > 1 and shape[-1] != 1)
+
+
+def _add_model(draft: Draft, contents: "Contents", files: list[Path], base: Path) -> None:
+    if not contents.has_architecture:
+        builder = _find_builder(files, base)
+        draft.set(
+            "model",
+            builder or "model.py:build",
+            None if builder else "the checkpoints hold only weights, so write a function that returns the model",
+        )
+    elif contents.problem and "trust" in contents.problem:
+        draft.set("trust", True, contents.problem, commented=True)
+    elif contents.problem:
+        draft.set("imports", ["layers.py"], contents.problem, commented=True)
+    elif contents.graph is not None:
+        from orchestrator.models.endpoints import find_endpoints
+
+        try:
+            find_endpoints(contents.graph, plain_job())
+        except OrchestratorError as error:
+            key, ports = ("output", contents.outputs) if "`output`" in str(error) else ("inputs", contents.inputs)
+            draft.set(key, ports[0].name if ports else "name:0", str(error), commented=True)
+    elif len(contents.outputs) > 1:
+        draft.set(
+            "output",
+            contents.outputs[0].name,
+            f"choose among {short_list(port.name for port in contents.outputs)}",
+        )
+
+
+def draft_config(directory: Path, base: Path) -> Draft:
+    walked = list(_directories(directory))
+    newest = {folder: found for folder, _ in walked if (found := newest_checkpoint(folder))}
+    runs = sorted(newest, key=lambda folder: -newest[folder].modified)
+    files = list(dict.fromkeys(folder / name for folder, names in (*_directories(base), *walked) for name in names))
+    draft = Draft()
+    if not runs:
+        watch = "runs/*" if directory == base else run_name(directory, base)
+        draft.set("watch", watch, f"no checkpoint was found in {directory}; check that the trainer saves here")
+        _add_data(draft, files, base)
+        draft.set("metrics", ["accuracy"])
+        return draft
+    draft.set("watch", _watch_pattern(runs, base))
+    with open_checkpoint(runs[0] / newest[runs[0]].name, plain_job(), base) as opened:
+        contents = opened.contents
+        draft.lines.insert(0, f"# The newest checkpoint's format: {contents.format}.")
+        data = _add_data(draft, files, base)
+        _add_model(draft, contents, files, base)
+        metrics = ["accuracy"] if _classifies(contents, data) else ["mae", "rmse"]
+    draft.set("metrics", metrics + ["loss"] * (contents.has_loss and len(contents.outputs) == 1))
+    return draft
