@@ -38,10 +38,7 @@ def pack(examples: str, values: np.ndarray, weights: np.ndarray | None = None) -
         packed = np.packbits(values.astype(bool)) if is_binary else values.astype("<f4")
     is_even = weights is None or (weights == weights[0]).all()
     return Outcomes(
-        examples,
-        len(values),
-        packed.tobytes(),
-        None if weights is None or is_even else weights.astype("<f4").tobytes(),
+        examples, len(values), packed.tobytes(), None if weights is None or is_even else weights.astype("<f4").tobytes()
     )
 
 

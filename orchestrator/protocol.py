@@ -93,6 +93,7 @@ class Fault(StrEnum):
     CHECKPOINT = "checkpoint"  # trying again would not help
     CRASH = "crash"  # tried again, up to `retries` times
     JOB = "job"  # the job is held
+    STALE = "stale"  # the job's files changed under it, so a new version is on its way
     INTERRUPTED = "interrupted"  # nothing was wrong with it: it goes back into the queue
 
 
@@ -100,6 +101,8 @@ class Fault(StrEnum):
 class Failure:
     fault: Fault
     reason: str
+    # Before the job was loaded, so no checkpoint can be to blame.
+    in_setup: bool = False
 
 
 @dataclass

@@ -103,7 +103,7 @@ def detail_lines(detail: Detail, headline: str, width: int, height: int, first_p
         return _row(scores, width, height) if height >= 3 else []
     roomy = height >= 30 and width >= 3 * _LEAST_PANEL_WIDTH
     resources = height // 4 + 1 if roomy else max(6, min(7, len(detail.phases) + 2))
-    log = 0 if height < 18 else max(5, height // 4)
+    log = 0 if height < 16 else max(4, height // 4)
     lines = _row(scores, width, height - resources - log) + _row(
         _resource_panels(detail, roomy=roomy), width, resources
     )

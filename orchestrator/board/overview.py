@@ -104,8 +104,7 @@ def job_line(job: JobStatus, metric: str, marker: Text, width: int) -> Text:
         facts.append(f"waiting for {job.waiting_for.partition(' or the next tick')[0]}")
     state = plain(job.state, STATE_STYLES.get(job.state, "dim"))
     return fit(
-        Text.assemble(marker, plain(job.name, "bold"), "  ", state, plain("  " + " · ".join(facts), "dim")),
-        width,
+        Text.assemble(marker, plain(job.name, "bold"), "  ", state, plain("  " + " · ".join(facts), "dim")), width
     )
 
 
@@ -146,13 +145,7 @@ def _run_line(job: JobStatus, run: RunStatus, glance: Glance, columns: Columns, 
 
 
 def item_lines(
-    item: Item,
-    glance_at: Callable[[Item], Glance],
-    columns: Columns,
-    width: int,
-    *,
-    selected: bool,
-    with_job: bool,
+    item: Item, glance_at: Callable[[Item], Glance], columns: Columns, width: int, *, selected: bool, with_job: bool
 ) -> list[Text]:
     job, run = item
     glance, lines = glance_at(item), []

@@ -33,10 +33,7 @@ def _header(daemon: DaemonState, jobs: list[JobStatus], width: int) -> list[Text
         Text(f"{n} {state}", "red" if state == "failed" else "") for state, n in totals.items() if n or state == "done"
     )
     line = Text.assemble(("orchestrator  ", "bold"), health, "  ", Text(" · ").join(shown))
-    troubles = [
-        *daemon.troubles,
-        *(["`orchestrator start` takes up where it left off"] if daemon.died else []),
-    ]
+    troubles = [*daemon.troubles, *(["`orchestrator start` takes up where it left off"] if daemon.died else [])]
     wrapped = [part for trouble in troubles for part in textwrap.wrap(trouble, max(width, 20), max_lines=2)]
     return [fit(line, width), *(fit(part, width, "red") for part in wrapped)]
 

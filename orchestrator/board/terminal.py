@@ -19,16 +19,7 @@ from orchestrator.board.screen import Screen
 _FRAME_SECONDS = 0.5
 _POLL_SECONDS = 0.1
 _KEY = re.compile(r"\x1b[\[O][\d;]*[~A-Za-z]|.", re.DOTALL)
-_NAMES = {
-    "A": "up",
-    "B": "down",
-    "C": "right",
-    "D": "left",
-    "H": "home",
-    "F": "end",
-    "1~": "home",
-    "4~": "end",
-}
+_NAMES = {"A": "up", "B": "down", "C": "right", "D": "left", "H": "home", "F": "end", "1~": "home", "4~": "end"}
 _NAMES |= {"5~": "pageup", "6~": "pagedown", "7~": "home", "8~": "end"}
 _SINGLE = {"\r": "enter", "\n": "enter", "\t": "tab", "\x1b": "escape", "\x7f": "escape", " ": "pagedown"}
 
@@ -74,10 +65,7 @@ def show(screen: Screen, should_stop: Callable[[], bool]) -> None:
     """Returns when `q` is pressed, or `should_stop` says so."""
     console, shown, drawn_at, size = Console(), None, 0.0, None
     # Each frame overwrites the last in place, and only when it differs, so nothing flickers.
-    with (
-        _keyboard() as sources,
-        Live(console=console, screen=True, auto_refresh=False, redirect_stderr=False) as live,
-    ):
+    with _keyboard() as sources, Live(console=console, screen=True, auto_refresh=False, redirect_stderr=False) as live:
         keys: list[str] = []
         while not should_stop() and "q" not in keys:
             for key in keys:

@@ -65,6 +65,7 @@ class _Pin:
     # Arrivals that the daemon has not seen yet; it must not release the pin under them.
     unclaimed: int = 1
     verified: bool = True
+    forced: bool = False
 
 
 class Pins:
@@ -127,52 +128,55 @@ class Pins:
             (self._root / key / "found.json").unlink()
         shutil.rmtree(self._root / key, ignore_errors=True)
 
-    def _require_room(self, directory: Path, needed: int) -> None:
-        free = shutil.disk_usage(self._root).free - self._copying
-        shares_disk = directory.stat().st_dev == self._root.stat().st_dev
-        if free < needed * (1 + _SAVES_TO_LEAVE_ROOM_FOR * shares_disk):
-            raise NoRoom(f"only {size(max(free, 0))} is free in {self._root}, and the trainer's saves come first")
+    @property
+    def _limit(self) -> int:
+        return self._default_budget if self.budget is None else self.budget
+
+    def is_over_budget(self, key: str) -> bool:
+        pin = self._pins.get(key)
+        return pin is not None and pin.forced and self._used > self._limit
 
     def _reserve(self, directory: Path, needed: int, *, live: bool, forced: bool) -> None:
-        with self._lock:
-            budget = self._default_budget if self.budget is None else self.budget
-            evictable = [key for key, pin in self._pins.items() if pin.evictable] if live and needed <= budget else []
-            while True:
-                try:
-                    self._require_room(directory, needed)
-                    if forced or self._used + self._copying + needed <= budget:
-                        break
-                    raise NoRoom("pin_budget is used up")
-                except NoRoom:
-                    if not evictable:
-                        raise
-                    found = self._pins[evictable.pop()].found
-                    if found.candidate.is_unchanged(found.directory):
-                        self._remove(found.key)
-            self._copying += needed
+        """Watched files are never touched under the lock, where a file server that hangs would stop the daemon."""
+        self._root.mkdir(parents=True, exist_ok=True)
+        shares_disk = directory.stat().st_dev == self._root.stat().st_dev
+        while True:
+            with self._lock:
+                free = max(0, shutil.disk_usage(self._root).free - self._copying)
+                has_room = free >= needed * (1 + _SAVES_TO_LEAVE_ROOM_FOR * shares_disk)
+                if has_room and (forced or self._used + self._copying + needed <= self._limit):
+                    self._copying += needed
+                    return
+                may_evict = live and needed <= self._limit
+                victim = (
+                    next((pin for pin in reversed(self._pins.values()) if pin.evictable), None) if may_evict else None
+                )
+            if victim is None:
+                raise NoRoom(
+                    "pin_budget is used up"
+                    if has_room
+                    else f"only {size(free)} is free in {self._root}, and the trainer's saves come first"
+                )
+            has_original = victim.found.candidate.is_unchanged(victim.found.directory)
+            with self._lock:
+                if has_original and victim.evictable and self._pins.get(victim.found.key) is victim:
+                    self._remove(victim.found.key)
+                victim.evictable = False
 
     def pin(
-        self,
-        run: str,
-        directory: Path,
-        candidate: Candidate,
-        facts: Facts,
-        *,
-        live: bool,
-        forced: bool = False,
+        self, run: str, directory: Path, candidate: Candidate, facts: Facts, *, live: bool, forced: bool = False
     ) -> Found:
         """Copies and verifies. Raises Changed, Incomplete, or OSError when there is no room for it."""
         self._reserve(directory, candidate.size, live=live, forced=forced)
         draft = None
         try:
-            self._root.mkdir(parents=True, exist_ok=True)
             draft = Path(tempfile.mkdtemp(prefix="draft-", dir=self._root))
             digest = read_through(directory, candidate, draft / "files", self._stopping)
             formats.verify(draft / "files", candidate, facts.format)
             found = Found(run, directory, candidate, facts, digest)
             (draft / "found.json").write_text(found.to_json())
             draft.chmod(self._root.stat().st_mode & 0o7777)
-            self._install(draft, _Pin(found, evictable=not live and not forced))
+            self._install(draft, _Pin(found, evictable=not live and not forced, forced=forced))
             return found
         finally:
             with self._lock:
@@ -188,7 +192,7 @@ class Pins:
                 for name in (*(f"files/{file.name}" for file in pin.found.candidate.files), "found.json"):
                     (draft / name).replace(self._root / key / name)
                 self._used -= earlier.found.candidate.size
-                pin.evictable, pin.unclaimed = earlier.evictable, earlier.unclaimed + 1
+                pin.evictable, pin.forced, pin.unclaimed = earlier.evictable, earlier.forced, earlier.unclaimed + 1
             else:
                 shutil.rmtree(self._root / key, ignore_errors=True)
                 draft.rename(self._root / key)

@@ -1,5 +1,6 @@
 """Which directories a config watches."""
 
+import os
 from pathlib import Path
 
 from orchestrator.config.schema import Config
@@ -14,7 +15,7 @@ def watched_directories(config: Config, job: str) -> list[Path]:
     pattern = config.jobs[job].watch
     matches = expand(pattern, config.base)
     if matches != [absolute(pattern, config.base)]:
-        matches = [path for path in matches if path.is_dir()]
+        matches = [path for path in matches if os.path.isdir(path)]
     inside_state = f"{config.state.root}/"
     return [path for path in matches if not f"{path}/".startswith(inside_state)]
 
@@ -30,13 +31,13 @@ def find_runs(config: Config) -> Runs:
 
 def nearest_existing(config: Config, job: str) -> Path:
     """Where a new run of the job would first show."""
-    return next(path for path in absolute(config.jobs[job].watch, config.base).parents if path.is_dir())
+    return next(path for path in absolute(config.jobs[job].watch, config.base).parents if os.path.isdir(path))
 
 
 def unmatched(config: Config, job: str) -> str:
     """What a job without runs waits for."""
     pattern = config.jobs[job].watch
-    files = [path for path in expand(pattern, config.base) if path.is_file()]
+    files = [path for path in expand(pattern, config.base) if os.path.isfile(path)]
     hint = f" (it matches only files, such as {files[0].name}; watch their directory)" if files else ""
     return f"a directory that matches {pattern}{hint}"
 

@@ -9,6 +9,7 @@ not assume that files appear whole, in order, or once:
    unchanged for long enough. If the original changes first, the copy was a half-way state.
 """
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -79,11 +80,12 @@ class Scanned:
 
     run: str
     waiting_for: str | None
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
     # Something is incomplete or settling, so a later scan has more to say.
-    undecided: bool
-    # Part of this scan's arrivals is still held back.
-    settling: bool
+    undecided: bool = False
+    # Some of one scan's arrivals are out and some held back, so its newest is not known yet.
+    is_split: bool = False
+    settling: bool = False
 
 
 @dataclass(frozen=True)
@@ -126,11 +128,13 @@ class RunWatcher:
     at_start: bool = False
     last_change: float | None = None
     entries: int = 0
+    is_unreadable: bool = False
     _unfinished: dict[str, _Unfinished] = field(default_factory=dict)
     _foreign: dict[str, tuple[Candidate, str]] = field(default_factory=dict)
     _held: deque[_Held] = field(default_factory=deque)
     # By name, the last whole version of what is now half deleted or half overwritten.
     _just_left: dict[str, Candidate] = field(default_factory=dict)
+    _released_seen_at: float | None = None
     _searched: tuple[list[str], str | None] = ([], None)
 
     def reconsider(self, jobs: list[Job]) -> None:
@@ -143,12 +147,14 @@ class RunWatcher:
     @property
     def due_at(self) -> float | None:
         """When a scan would have something to decide, even if nothing changes."""
+        if self.is_unreadable:
+            return None
         times = [u.recheck_at for u in self._unfinished.values() if not u.failed]
         return min([*times, *([self._held[0].until] if self._held else [])], default=None)
 
     def scan(self) -> Iterator[bool]:
         """Pauses before each copy, yielding whether the run is live, so that other runs get their turn."""
-        seen_at = time.monotonic()
+        seen_at, self.is_unreadable = time.monotonic(), False
         try:
             listing, folders = list_candidates(self.directory, lambda name: self._wanted(name, Format.OPAQUE))
             problem = None
@@ -156,8 +162,9 @@ class RunWatcher:
             listing, folders, problem = {}, [], f"the directory {self.run} to appear"
         except OSError as error:
             # Unreadable is not gone: a file server may be away for a moment.
+            self.is_unreadable = True
             self.emit(Listed(self.run, [], []))
-            self.emit(Scanned(self.run, f"{self.run} to be readable ({error.strerror})", (), False, False))
+            self.emit(Scanned(self.run, f"{self.run} to be readable ({error.strerror})"))
             return
         listing = {name: candidate for name, candidate in listing.items() if self._wanted(name)}
         self.entries = sum(len(candidate.files) for candidate in listing.values())
@@ -229,6 +236,7 @@ class RunWatcher:
                 raise Incomplete("it is changing")
         except NotACheckpoint as verdict:
             self._foreign[name] = candidate, str(verdict)
+            self._unfinished.pop(name, None)
         except Exception as error:  # Whatever a damaged file provokes must not stop the watching.
             self._postpone(candidate, str(error) if isinstance(error, Incomplete) else describe(error), now)
         else:
@@ -314,17 +322,25 @@ class RunWatcher:
     def _release_settled(self, listed_at: float) -> None:
         """Only a listing made after the wait shows that a checkpoint stood through it."""
         for held in [held for held in self._held if self._was_half_way(held.arrival.found)]:
-            self._held.remove(held)
-            if held.arrival.pinned:
-                self.emit(Abandoned(held.arrival.found.key))
+            self._abandon(held)
         while self._held and self._held[0].until <= listed_at:
+            self._released_seen_at = self._held[0].arrival.seen_at
             self.emit(self._held.popleft().arrival)
+
+    def close(self) -> None:
+        while self._held:
+            self._abandon(self._held[0])
+
+    def _abandon(self, held: _Held) -> None:
+        self._held.remove(held)
+        if held.arrival.pinned:
+            self.emit(Abandoned(held.arrival.found.key))
 
     def _summary(self, problem: str | None, folders: list[str]) -> Scanned:
         notes = [note for _, note in self._foreign.values() if note][:3]
         if folders != self._searched[0] or not self.known:
             self._searched = folders, deeper_checkpoint(self.directory, folders, self.state_root)
-        if any((self.directory / name).exists() for name in saved_model.GRAPH_FILES):
+        if any(os.path.exists(self.directory / name) for name in saved_model.GRAPH_FILES):
             notes.append(f"{self.run} is itself a SavedModel; watch the directory that holds it")
         elif deeper := self._searched[1]:
             notes.append(f"{self.run}/{deeper} is not a direct child of {self.run}; watch its own directory")
@@ -335,4 +351,5 @@ class RunWatcher:
             problem = f"{self._held[0].arrival.found.candidate.name} to stand unchanged"
         elif not self.known and not problem:
             problem = f"the first checkpoint in {self.run}"
-        return Scanned(self.run, problem, tuple(notes), bool(waiting or self._held), bool(self._held))
+        is_split = bool(self._held) and self._held[0].arrival.seen_at == self._released_seen_at
+        return Scanned(self.run, problem, tuple(notes), bool(waiting or self._held), is_split, bool(self._held))

@@ -36,10 +36,7 @@ def _plot_in_terminal(metric: str, series: dict[str, list[tuple[float, float]]])
         facts = f"  last {number(points[-1][1])}" + (f", {broken} not finite and not drawn" if broken else "")
         console.print(
             Text.assemble(
-                (symbol(index, colour=colour) * 2, COLOURS[index % len(COLOURS)]),
-                " ",
-                printable(label),
-                (facts, "dim"),
+                (symbol(index, colour=colour) * 2, COLOURS[index % len(COLOURS)]), " ", printable(label), (facts, "dim")
             )
         )
 

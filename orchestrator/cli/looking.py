@@ -103,10 +103,7 @@ def inspect(
     for title, found in ports.items():
         if found:
             print()
-            print_table(
-                [title, "type", "shape"],
-                ([p.name, p.dtype, str(p.shape).replace("None", "?")] for p in found),
-            )
+            print_table([title, "type", "shape"], ([p.name, p.dtype, str(p.shape).replace("None", "?")] for p in found))
 
 
 def graph(
@@ -152,13 +149,7 @@ def _statistics(array: Any) -> list[Any]:
     numbers = array.astype(float) if array.dtype.kind in "biuf" else np.empty(0)
     finite = numbers[np.isfinite(numbers)]
     measures = [float(measure(finite)) if finite.size else None for measure in (np.min, np.max, np.mean, np.std)]
-    return [
-        str(array.shape),
-        array.dtype.name,
-        *measures,
-        int(np.isnan(numbers).sum()),
-        int(np.isinf(numbers).sum()),
-    ]
+    return [str(array.shape), array.dtype.name, *measures, int(np.isnan(numbers).sum()), int(np.isinf(numbers).sum())]
 
 
 def tensors(
@@ -168,8 +159,7 @@ def tensors(
     debug_op: Annotated[str, typer.Option(metavar="OP")] = "DebugIdentity",
     device: Annotated[str | None, typer.Option(metavar="NAME")] = None,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Save as .npy; several runs are stacked."),
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Save as .npy; several runs are stacked.")
     ] = None,
     non_finite: Annotated[
         bool, typer.Option("--non-finite", help="Name the first node or layer whose output is not finite.")

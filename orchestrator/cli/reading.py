@@ -79,8 +79,7 @@ def print_status(state: StateDir, config: Path) -> None:
         remarks += [f"{job['name']}: {remark}" for remark in own]
     print()
     print_table(
-        ["job", *columns[1:-1], "waiting for"],
-        ([job[column] for column in columns] for job in snapshot["jobs"]),
+        ["job", *columns[1:-1], "waiting for"], ([job[column] for column in columns] for job in snapshot["jobs"])
     )
     if remarks:
         print("", *map(printable, remarks), sep="\n")

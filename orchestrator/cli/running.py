@@ -30,8 +30,7 @@ _DEMO_QUERY = "SELECT job, rank, step, metric, value, tied FROM best ORDER BY jo
 
 def start(
     once: Annotated[
-        bool,
-        typer.Option("--once", help="Evaluate what is there, then exit; with 1 if any of it stands failed."),
+        bool, typer.Option("--once", help="Evaluate what is there, then exit; with 1 if any of it stands failed.")
     ] = False,
     detach: Annotated[
         bool, typer.Option("--detach", help="Run in the background, and return once the daemon is up.")

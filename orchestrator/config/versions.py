@@ -12,11 +12,12 @@ from pathlib import Path
 
 import xxhash
 
-from orchestrator.config.schema import KIND_KEYS, Job
+from orchestrator.config.schema import KIND_KEYS, Config, Job
 from orchestrator.layout import absolute, write_atomically
 from orchestrator.usercode import is_reference, module_of, source_file
 
 Stamp = tuple[int, int, int] | None
+Stamps = tuple[tuple[str, Stamp], ...]
 _SCORING_KEYS = {"kind", "seed"}.union(*KIND_KEYS.values()) - {"cache"}
 
 
@@ -31,22 +32,31 @@ def stamp(path: str | Path) -> Stamp:
 def expand(pattern: str, base: Path) -> list[Path]:
     """A path that exists as typed is not a glob, and neither is any leading part of it that exists."""
     literal = absolute(pattern, base)
-    if not glob.has_magic(pattern) or literal.exists():
+    if not glob.has_magic(pattern) or os.path.exists(literal):
         return [literal]
-    root = next(parent for parent in literal.parents if parent.exists())
+    root = next(parent for parent in literal.parents if os.path.exists(parent))
     matches = glob.glob(str(literal.relative_to(root)), root_dir=root, recursive=True)
     return sorted(root / match for match in matches)
 
 
-def named_files(job: Job, base: Path) -> list[Path]:
-    references = [job.model, job.policy, job.build, job.entry, job.env, *job.metrics, *job.data.values()]
+def _files_in(folder: Path) -> list[Path]:
+    found = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".") and name != "__pycache__"]
+        found += [Path(parent, name) for name in names]
+    return sorted(found)
+
+
+def _named_files(job: Job, base: Path) -> list[Path]:
+    """In an order that does not follow the config's, but tells which file has which role."""
+    sources = [source for _, source in sorted(job.data.items())]
+    references = [job.model, job.policy, job.build, job.entry, job.env, *sorted(job.metrics), *sources]
     modules = [module_of(text) for text in references if text and is_reference(text)]
     files = [source_file(module, base) for module in (*modules, *map(module_of, job.imports))]
-    patterns = [text for text in job.data.values() if not is_reference(text)]
+    patterns = [text for text in sources if not is_reference(text)]
     for pattern in (*patterns, *job.depends_on, *filter(None, [job.vocabulary])):
         for path in expand(pattern, base):
-            inside = (p for p in path.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
-            files += sorted(inside) if path.is_dir() else [path]
+            files += _files_in(path) if os.path.isdir(path) else [path]
     # Other arguments may be files that the command writes.
     for position, argument in enumerate(job.command):
         is_script = argument.endswith((".py", ".sh")) or (position == 0 and argument.startswith("."))
@@ -55,7 +65,12 @@ def named_files(job: Job, base: Path) -> list[Path]:
     return [file for file in files if file is not None]
 
 
-def own_files(stamps: Iterable[tuple[str, Stamp]]) -> tuple[tuple[str, Stamp], ...]:
+def stamps_of(job: Job, config: Config) -> Stamps:
+    ours = f"{config.state.root}/", str(config.state.database)
+    return tuple((path, stamp(path)) for path in map(str, _named_files(job, config.base)) if not path.startswith(ours))
+
+
+def own_files(stamps: Iterable[tuple[str, Stamp]]) -> Stamps:
     """Without installed packages, of which each machine of a cluster may have its own copy."""
     return tuple(entry for entry in stamps if "/site-packages/" not in entry[0])
 
@@ -64,10 +79,10 @@ def own_files(stamps: Iterable[tuple[str, Stamp]]) -> tuple[tuple[str, Stamp], .
 class Version:
     id: str
     # How the files looked when they were hashed, so that a worker can tell that they have moved on.
-    stamps: tuple[tuple[str, Stamp], ...]
+    stamps: Stamps
 
-    def is_current(self) -> bool:
-        return all(stamp(path) == seen for path, seen in self.stamps)
+    def changed_file(self) -> str | None:
+        return next((path for path, seen in self.stamps if stamp(path) != seen), None)
 
 
 class Versioner:
@@ -79,12 +94,15 @@ class Versioner:
         with suppress(OSError, ValueError, TypeError):
             self._digests = dict(json.loads(memory.read_bytes()))
 
-    def version(self, job: Job, base: Path) -> Version:
+    def version(self, job: Job, config: Config) -> Version:
         # Defaults are left out, so that a release which adds a key keeps every version.
         keys = job.model_dump(include=_SCORING_KEYS, exclude_defaults=True)
         keys["metrics"] = sorted(job.metrics)
-        stamps = tuple((str(path), stamp(path)) for path in named_files(job, base))
-        contents = sorted((Path(path).name, self._digest(Path(path), seen)) for path, seen in stamps)
+        stamps, known = stamps_of(job, config), dict(self._digests)
+        contents = [(Path(path).name, self._digest(Path(path), seen)) for path, seen in stamps]
+        if self._digests != known:
+            with suppress(OSError):
+                write_atomically(self._memory, json.dumps(self._digests).encode())
         text = json.dumps([keys, contents], sort_keys=True, default=str)
         return Version(xxhash.xxh3_64_hexdigest(text.encode()), own_files(stamps))
 
@@ -97,8 +115,6 @@ class Versioner:
                 known = self._digests[str(path)] = [seen, _content_digest(path)]
             except OSError:
                 return "unreadable"
-            with suppress(OSError):
-                write_atomically(self._memory, json.dumps(self._digests).encode())
         return known[1]
 
 

@@ -30,11 +30,7 @@ _PENDING = f"SELECT e.*, c.found FROM {EVALUATIONS}"
 def _summary(job: Job) -> dict[str, Any]:
     """What readers need to know of a job, since they do not read the config."""
     summary = job.model_dump(include={"kind", "watch", "interval", "repeat", "summaries", *_POLICY})
-    return summary | {
-        "goal": job.goal and asdict(job.goal),
-        "metrics": job.metric_names,
-        "sets": list(job.data),
-    }
+    return summary | {"goal": job.goal and asdict(job.goal), "metrics": job.metric_names, "sets": list(job.data)}
 
 
 def _pending(row: Mapping[str, Any], seen_at: float = -math.inf) -> Pending:
@@ -42,16 +38,7 @@ def _pending(row: Mapping[str, Any], seen_at: float = -math.inf) -> Pending:
     order = row["scan"], -1 if step is None else step, row["modified"], row["id"]
     requested = row["cause"] == Cause.REQUESTED
     return Pending(
-        row["id"],
-        row["track_id"],
-        found.key,
-        found,
-        order,
-        step,
-        row["repeat"],
-        row["attempts"],
-        seen_at,
-        requested,
+        row["id"], row["track_id"], found.key, found, order, step, row["repeat"], row["attempts"], seen_at, requested
     )
 
 
@@ -96,6 +83,8 @@ class Admission:
             state = self._planner.jobs[name] = earlier.get(name) or JobState(job, versions[name])
             if (state.config, state.version.id) != (job, versions[name].id):
                 state.held, state.held_until, state.holds = None, -math.inf, 0
+                for pending in self._planner.queued(name):
+                    pending.crashes, pending.not_before = 0, -math.inf
             state.config, state.version = job, versions[name]
         self.reload(enrol=True)
 
@@ -134,11 +123,7 @@ class Admission:
                 for row in self._db.read(f"{_PENDING} WHERE e.track_id = ? AND e.state = 'queued'", track_id):
                     pending = _pending(dict(row))
                     if known := earlier.get(pending.id):
-                        known.step, known.order, known.requested = (
-                            pending.step,
-                            pending.order,
-                            pending.requested,
-                        )
+                        known.step, known.order, known.requested = (pending.step, pending.order, pending.requested)
                     planner.enqueue(known or pending)
         for pending in planner.running.values():
             if not self._db.read("SELECT 1 FROM _evaluations WHERE id = ? AND state = 'running'", pending.id):
@@ -153,7 +138,7 @@ class Admission:
     def _load_track(self, track_id: int, job: str, run: str) -> Track:
         track = Track(track_id, job, run, done=self._db.read("SELECT done FROM _tracks WHERE id = ?", track_id)[0][0])
         if newest := self._newest_done(track):
-            track.done_step = newest["step"]
+            track.done_step, track.done_order = newest["step"], _pending(newest).order
             if self._planner.jobs[job].config.repeat:
                 self._books.repeating[track_id] = Found.from_json(newest["found"]).key
         self._planner.add_track(track)
@@ -225,14 +210,14 @@ class Admission:
             owners = self._tracks(found.run)
             self._enqueue(self._db.write(lambda tx: [self._admit(tx, track, row, found) for track in owners]))
 
-    def adopt_survivors(self) -> None:
+    def adopt(self, survivors: list[Found]) -> None:
         """The last daemon may have died between making a pin and recording it."""
-        for found in self._books.pins.survivors():
-            is_there = found.candidate.is_unchanged(found.directory)
-            if not self._checkpoint_row(found) and not is_there:
-                if not found.facts.must_settle or found.facts.lacks_graph:
-                    self.arrived(Arrived(found, -math.inf), present=False)
-                    continue
+        for found in survivors:
+            is_new = not self._checkpoint_row(found)
+            if is_new and (not found.facts.must_settle or found.facts.lacks_graph):
+                self.arrived(Arrived(found, -math.inf), present=False)
+                continue
+            if is_new and not found.candidate.is_unchanged(found.directory):
                 reason = "it changed or was deleted before it was known to be complete"
                 self.missed(Missed(found.run, found.candidate, found.facts.stored_step, reason, False, -math.inf))
             self._books.pins.claim(found.key)

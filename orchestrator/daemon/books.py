@@ -32,7 +32,10 @@ class Books:
     failures: set[int] = field(default_factory=set)
 
     def release(self, key: str) -> None:
-        if key not in self.planner.needed and key not in self.to_keep and key not in self.repeating.values():
+        if key in self.to_keep or key in self.repeating.values():
+            return
+        # A copy made past the budget does not stay for a job that is far behind. That one copies it again.
+        if key not in self.planner.needed or (self.pins.is_over_budget(key) and not self.planner.is_imminent(key)):
             self.pins.release(key)
 
 

@@ -124,13 +124,16 @@ def request(state: StateDir, action: str, target: str) -> str:
 
 
 def _ask_daemon(connection: sqlite3.Connection, state: StateDir, action: str, target: str) -> str:
+    # A daemon that is starting clears the commands that an earlier one left.
+    while (daemon := daemon_state(state)).running and not daemon.ready:
+        time.sleep(0.03)
     command = connection.execute("INSERT INTO _commands (action, target) VALUES (?, ?)", [action, target]).lastrowid
     deadline = time.monotonic() + _ANSWER_SECONDS
     while True:
         is_late = time.monotonic() > deadline or not daemon_state(state).running
         succeeded, answer = connection.execute(
             "SELECT succeeded, answer FROM _commands WHERE id = ?", [command]
-        ).fetchone()
+        ).fetchone() or (False, "the daemon was restarted; try again")
         if succeeded:
             return answer
         if answer:

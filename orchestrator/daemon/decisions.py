@@ -23,10 +23,7 @@ from orchestrator.store.tables import tracks
 
 class Decisions:
     def __init__(
-        self,
-        books: Books,
-        fire: Callable[[str | list[str], dict[str, Any]], None],
-        export: Callable[[Track], None],
+        self, books: Books, fire: Callable[[str | list[str], dict[str, Any]], None], export: Callable[[Track], None]
     ) -> None:
         self._books, self._db, self._planner = books, books.db, books.planner
         self._fire, self._export = fire, export
@@ -163,12 +160,7 @@ class Decisions:
             self.warn(last_id, f"cannot write the stop signal: {error}")
         is_same_plateau = bool(earlier) and earlier["best"] == best_id
         was_told = is_same_plateau and earlier["told"]
-        record = {
-            "reason": reason,
-            "last": last_id,
-            "best": best_id,
-            "told": was_told or not self._is_old(found),
-        }
+        record = {"reason": reason, "last": last_id, "best": best_id, "told": was_told or not self._is_old(found)}
         self._db.write(lambda tx: tx.execute(update(tracks).filter_by(id=track.id), {"early_stop": json.dumps(record)}))
         if not is_same_plateau:
             self._books.say(f"early stop  {track.job}  {track.run}  {reason}")

@@ -11,15 +11,15 @@ from sqlalchemy import Connection, update
 from orchestrator.checkpoints.fetching import Fetched
 from orchestrator.daemon.books import Books, subject
 from orchestrator.daemon.decisions import Decisions
-from orchestrator.daemon.planner import Fetch, JobState, Pending, Start, Track
+from orchestrator.daemon.planner import Fetch, JobState, Pending, Start
+from orchestrator.daemon.retrying import Fate, judge
 from orchestrator.formatting import duration, metric_label, number, timestamp
 from orchestrator.protocol import Checkpoint, Failure, Fault, Report, Result, Task
 from orchestrator.store import catalogue, recording
 from orchestrator.store.catalogue import Cause, by_id
 from orchestrator.store.tables import versions
 
-_LONGEST_BACKOFF_SECONDS = 60.0
-_ROOM_RETRY_SECONDS = 2.0
+_ASIDE_SECONDS = 2.0
 _SCORES_IN_A_LINE = 8
 
 
@@ -109,7 +109,7 @@ class Dispatcher:
         for pending in [p for p in self._planner.queued() if p.key == key] if event.forced else ():
             pending.fetching, pending.lacks_room = False, event.no_room
             if event.no_room:
-                pending.not_before = self._clock() + _ROOM_RETRY_SECONDS
+                pending.not_before = self._clock() + _ASIDE_SECONDS
             elif event.damaged:
                 self._close_queued([pending], "failed", f"it is damaged: {event.damaged}", None)
             elif event.gone:
@@ -162,10 +162,10 @@ class Dispatcher:
                 return Failure(Fault.JOB, f"cannot store artifacts in {target}: {error.strerror}")
         return outcome
 
-    def _job_works(self, pending: Pending, result: Result | None = None) -> None:
+    def _job_works(self, pending: Pending, result: Result) -> None:
         job = self._job(pending)
-        job.held, job.holds = None, 0
-        if result and result.logits is not None:
+        job.held, job.holds, job.successes = None, 0, job.successes + 1
+        if result.logits is not None:
             job.logits = result.logits
 
     def _commit(self, pending: Pending, report: Report, result: Result, finished_at: str) -> None:
@@ -175,10 +175,7 @@ class Dispatcher:
         def store(tx: Connection) -> None:
             recording.add_result(tx, report, result, None if pending.repeat else track.id, finished_at)
             if result.logits is not None:
-                tx.execute(
-                    update(versions).filter_by(job=track.job, version=job.version.id),
-                    {"logits": result.logits},
-                )
+                tx.execute(update(versions).filter_by(job=track.job, version=job.version.id), {"logits": result.logits})
             if keeping:
                 keeping.record(tx)
 
@@ -195,47 +192,40 @@ class Dispatcher:
 
     def _fail(self, pending: Pending, report: Report, failure: Failure) -> None:
         track, job = self._planner.tracks[pending.track_id], self._job(pending)
-        may_retry = failure.fault is Fault.CRASH and pending.crashes < job.config.retries
-        is_final = failure.fault in (Fault.CHECKPOINT, Fault.CRASH) and not may_retry
-        # An attempt counts only if it got to try the checkpoint.
-        attempts = pending.attempts - (failure.fault in (Fault.JOB, Fault.INTERRUPTED))
+        verdict = judge(failure, pending, job, has_others=any(other.queue for other in job.tracks.values()))
+        was_tried = verdict.fate in (Fate.FAIL, Fate.RETRY)
+        is_news = was_tried or (verdict.fate is Fate.HOLD and job.held != failure.reason)
+        pending.attempts -= not was_tried
 
         def store(tx: Connection) -> None:
-            if is_final or may_retry:
+            if was_tried:
                 recording.add_usage(tx, report)
-            else:
+            elif is_news:
                 recording.add_news(tx, report)
-            if failure.fault is not Fault.INTERRUPTED:
+            if is_news:
                 recording.add_log(tx, pending.id, "error", failure.reason)
-            if is_final:
+            if verdict.fate is Fate.FAIL:
                 catalogue.close(tx, by_id(pending.id), "failed", failure.reason)
             else:
-                reason = None if failure.fault is Fault.INTERRUPTED else failure.reason
-                catalogue.requeue(tx, by_id(pending.id), reason, attempts=attempts)
+                reason = None if verdict.fate is Fate.REQUEUE else failure.reason
+                catalogue.requeue(tx, by_id(pending.id), reason, attempts=pending.attempts)
 
         self._db.write(store)
-        if is_final:
-            self._job_works(pending)
+        if verdict.fate is Fate.FAIL:
+            job.held = None
             self._books.say(f"failed  {self._subject(pending)}  {failure.reason}")
             self._decisions.failed(track, pending.id)
             return
-        if may_retry:
-            delay = min(2.0**pending.crashes, _LONGEST_BACKOFF_SECONDS)
-            pending.crashes, pending.not_before = pending.crashes + 1, self._clock() + delay
-            self._books.say(f"retry in {duration(delay)}  {self._subject(pending)}  {failure.reason}")
-        elif failure.fault is Fault.JOB:
-            self._hold(job, track, pending, failure.reason)
-        else:
-            pending.not_before = self._clock() + 0.5
+        due = self._clock() + verdict.delay
+        if verdict.fate is Fate.HOLD:
+            job.held, job.holds = failure.reason, job.holds + 1
+            job.held_until = due if self._retry_held_jobs else math.inf
+            # If this checkpoint may be to blame, the next trial goes to another.
+            due = -math.inf if failure.in_setup else due + _ASIDE_SECONDS
+        pending.not_before = due
         self._planner.enqueue(pending)
-
-    def _hold(self, job: JobState, track: Track, pending: Pending, reason: str) -> None:
-        is_news, job.held = job.held != reason, reason
-        delay = min(2.0 ** min(job.holds + 1, 10), _LONGEST_BACKOFF_SECONDS)
-        job.holds, job.held_until = (
-            job.holds + 1,
-            self._clock() + delay if self._retry_held_jobs else math.inf,
-        )
-        if is_news:
-            self._books.say(f"held  {track.job}  {reason}")
+        if verdict.fate is Fate.RETRY:
+            self._books.say(f"retry in {duration(verdict.delay)}  {self._subject(pending)}  {failure.reason}")
+        elif is_news:
+            self._books.say(f"held  {track.job}  {failure.reason}")
             self._decisions.held(track, pending.id)

@@ -1,6 +1,7 @@
 """Decides when each run is scanned, and does all copying, away from the daemon's thread."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ _LISTING_SECONDS_PER_FILE = 1e-4
 class Discovered:
     runs: Runs
     unmatched: dict[str, str]
+    problem: str | None = None
 
 
 @dataclass
@@ -66,6 +68,7 @@ class Intake:
         # A backlog of large files must not keep a live run's next checkpoint waiting.
         self._live = ThreadPoolExecutor(4, "live")
         self._backlog = ThreadPoolExecutor(2, "backlog")
+        self._due = ThreadPoolExecutor(2, "due")
         self._thread = threading.Thread(target=self._schedule, daemon=True)
 
     def start(self) -> None:
@@ -81,9 +84,13 @@ class Intake:
     def forget(self, run: str) -> None:
         with self._changed:
             self._known.pop(run, None)
-            self._runs.pop(run, None)
+            self._drop(run)
             self._discover_at = -math.inf
             self._changed.notify()
+
+    def _drop(self, name: str) -> None:
+        if (run := self._runs.pop(name, None)) and not run.busy:
+            run.watcher.close()
 
     def _wake(self, directories: set[Path]) -> None:
         with self._changed:
@@ -98,8 +105,11 @@ class Intake:
         while not self._closed:
             if time.monotonic() >= self._discover_at:
                 self._discover_at = math.inf if self._once else time.monotonic() + self._config.settings.scan_interval
-                with suppress(OSError):
+                try:
                     self._discover()
+                except Exception as error:
+                    self._discovered = replace(self._discovered, problem=f"cannot look for runs: {describe(error)}")
+                    self._post(self._discovered)
             with self._changed:
                 now, next_at = time.monotonic(), self._discover_at
                 for run in self._runs.values():
@@ -115,33 +125,31 @@ class Intake:
 
     def _discover(self) -> None:
         with self._changed:
-            config, generation, at_start, self._new_jobs = (
-                self._config,
-                self._generation,
-                self._new_jobs,
-                False,
-            )
+            config, generation, at_start, self._new_jobs = (self._config, self._generation, self._new_jobs, False)
         runs = find_runs(config)
         matched = {job for _, jobs in runs.values() for job in jobs}
         waiting = {job: unmatched(config, job) for job in config.jobs.keys() - matched}
         # A directory that has gone stays a run of its jobs: its files must be seen to have gone.
         for name, (directory, jobs) in self._discovered.runs.items():
-            if name not in runs and not directory.exists() and (jobs := tuple(j for j in jobs if j in config.jobs)):
+            if (
+                name not in runs
+                and not os.path.exists(directory)
+                and (jobs := tuple(j for j in jobs if j in config.jobs))
+            ):
                 runs[name] = directory, jobs
         if (discovered := Discovered(runs, waiting)) != self._discovered or at_start:
             self._discovered = discovered
             self._post(discovered)
         looks = {}
-        for directory in (
-            *(d for d, _ in runs.values()),
-            *(nearest_existing(config, job) for job in config.jobs),
-        ):
+        for directory in (*(d for d, _ in runs.values()), *(nearest_existing(config, job) for job in config.jobs)):
             with suppress(OSError):
                 status = directory.stat()
                 looks[directory] = status.st_ino, status.st_mtime_ns
         if not self._once:
             self._events.follow({directory: look[0] for directory, look in looks.items()})
         with self._changed:
+            for name in self._runs.keys() - runs.keys():
+                self._drop(name)
             self._runs = {name: self._runs.get(name) or self._new_run(name, runs[name][0], at_start) for name in runs}
             for run in self._runs.values():
                 if run.look != (look := looks.get(run.watcher.directory)) or run.configured is not generation:
@@ -151,21 +159,13 @@ class Intake:
         known = self._known.pop(name, {})
         return _Run(
             RunWatcher(
-                name,
-                directory,
-                self._pins,
-                self._post,
-                self._config.state.root,
-                0,
-                [],
-                known,
-                at_start=at_start,
+                name, directory, self._pins, self._post, self._config.state.root, 0, [], known, at_start=at_start
             )
         )
 
     def _begin(self, run: _Run) -> None:
         config, watcher = self._config, run.watcher
-        jobs = [config.jobs[job] for job in self._discovered.runs[watcher.run][1] if job in config.jobs]
+        jobs = [config.jobs[job] for job in self._discovered.runs.get(watcher.run, (0, ()))[1] if job in config.jobs]
         if run.configured is not self._generation or jobs != watcher.jobs:
             run.configured = self._generation
             watcher.reconsider(jobs)
@@ -180,14 +180,16 @@ class Intake:
         try:
             live = next(scan, None)
         except Exception as error:
-            live = None
-            self._post(Scanned(run.watcher.run, f"a scan that works ({describe(error)})", (), False, False))
+            live, run.watcher.is_unreadable = None, True
+            self._post(Scanned(run.watcher.run, f"a scan that works ({describe(error)})"))
         with self._changed:
             if self._closed:
                 return
             if live is not None:
                 (self._live if live else self._backlog).submit(self._advance, run, scan)
                 return
+            if self._runs.get(run.watcher.run) is not run:
+                run.watcher.close()
             run.busy, run.scanned_at = False, time.monotonic()
             run.due_at = min(run.due_at, self._next_scan(run))
             self._changed.notify()
@@ -202,7 +204,7 @@ class Intake:
         return min(run.scanned_at + interval, math.inf if due_at is None else due_at)
 
     def fetch(self, found: Found, forced: bool) -> None:
-        (self._live if forced else self._backlog).submit(lambda: self._post(self._fetch(found, forced)))
+        (self._due if forced else self._backlog).submit(lambda: self._post(self._fetch(found, forced)))
 
     def _fetch(self, found: Found, forced: bool) -> Fetched:
         directory = self._discovered.runs.get(found.run, (found.directory,))[0]
@@ -215,5 +217,5 @@ class Intake:
         if self._thread.is_alive():
             self._thread.join()
         self._events.close()
-        for pool in (self._live, self._backlog):
+        for pool in (self._live, self._backlog, self._due):
             pool.shutdown(cancel_futures=True)

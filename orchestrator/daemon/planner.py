@@ -29,6 +29,9 @@ class Pending:
     seen_at: float = -math.inf
     requested: bool = False
     crashes: int = 0
+    stale_tries: int = 0
+    # How many scores its job had when this last failed in a way that looked like the job's fault.
+    blamed_job_at: int | None = None
     not_before: float = -math.inf
     fetching: bool = False
     lacks_room: str | None = None
@@ -44,7 +47,9 @@ class Track:
     job: str
     run: str
     done: int = 0
+    # Of the newest that is done, which with several workers need not be the last to finish.
     done_step: int | None = None
+    done_order: tuple = ()
     queue: list[Pending] = field(default_factory=list)
     served: int = 0
     enrolled: bool = False
@@ -60,6 +65,7 @@ class JobState:
     held: str | None = None
     held_until: float = -math.inf
     holds: int = 0
+    successes: int = 0
     # The first tick is at start, and covers all that the first scans find.
     released_until: float = -math.inf
     service: float = 0.0
@@ -82,6 +88,12 @@ class Skip:
     reason: str
 
 
+def _drop(counter: Counter[str], key: str) -> None:
+    counter[key] -= 1
+    if counter[key] <= 0:
+        del counter[key]
+
+
 class Planner:
     def __init__(self) -> None:
         self.jobs: dict[str, JobState] = {}
@@ -90,6 +102,7 @@ class Planner:
         # Runs whose scan has more to bring, so their newest checkpoint is not known yet.
         self.arriving: set[str] = set()
         self.needed: Counter[str] = Counter()
+        self._in_use: Counter[str] = Counter()
         self._staged: set[Pending] = set()
         self._turn = 0
         self._service_now = 0.0
@@ -116,12 +129,20 @@ class Planner:
     def remove(self, pending: Pending) -> None:
         self.tracks[pending.track_id].queue.remove(pending)
         self._staged.discard(pending)
-        self.let_go(pending.key)
+        _drop(self.needed, pending.key)
 
     def let_go(self, key: str) -> None:
-        self.needed[key] -= 1
-        if self.needed[key] <= 0:
-            del self.needed[key]
+        _drop(self.needed, key)
+        _drop(self._in_use, key)
+
+    def is_imminent(self, key: str) -> bool:
+        """Whether a checkpoint is in use, or is next for a job that can run."""
+        tracks = (t for job in self.jobs.values() if not job.paused and not job.held for t in job.tracks.values())
+        return (
+            key in self._in_use
+            or any(track.queue and track.queue[0].key == key for track in tracks)
+            or any(pending.key == key for pending in self._staged)
+        )
 
     def stage(self, pending: Pending) -> None:
         pending.fetching = True
@@ -130,6 +151,7 @@ class Planner:
     def start(self, pending: Pending) -> None:
         self.remove(pending)
         self.needed[pending.key] += 1
+        self._in_use[pending.key] += 1
         self.running[pending.id] = pending
         track = self.tracks[pending.track_id]
         job = self.jobs[track.job]
@@ -149,7 +171,8 @@ class Planner:
         track.failed_last = not done
         if done:
             track.done += 1
-            track.done_step = track.done_step if pending.repeat else pending.step
+            if pending.order > track.done_order:
+                track.done_step, track.done_order = pending.step, pending.order
 
     def running_in(self, track: Track) -> list[Pending]:
         return [p for p in self.running.values() if p.track_id == track.id and not p.abandoned]
@@ -180,7 +203,7 @@ class Planner:
 
     def _is_next_in_line(self, pending: Pending, now: float) -> bool:
         track = self.tracks.get(pending.track_id)
-        if track is None or not self._may_run(self.jobs[track.job], now):
+        if track is None or pending not in track.queue or not self._may_run(self.jobs[track.job], now):
             return False
         return pending.fetching or self._next_in(self.jobs[track.job], track, now) is pending
 

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.config.loading import load_config
 from orchestrator.config.schema import Config
-from orchestrator.config.versions import Version, Versioner, named_files, stamp
+from orchestrator.config.versions import Version, Versioner, stamp, stamps_of
 from orchestrator.errors import OrchestratorError, describe
 
 _POLL_SECONDS = 0.5
@@ -20,48 +20,55 @@ class Reloaded:
 
 
 class Reloader:
+    """A file is taken once it has looked the same twice, so never while it is being saved."""
+
     def __init__(self, config: Config, post: Callable[[Reloaded], None]) -> None:
         self._post = post
         self._versioner = Versioner(config.state.root / "digests.json")
         self._stop = threading.Event()
-        self._loaded = self._look(config)
+        # By job, and under None for the config itself: how its files looked at the last poll, and when taken.
+        self._polled: dict[str | None, object] = {}
+        self._taken = self._look(config)
         self.current = Reloaded(config, self._versions(config))
 
     def _versions(self, config: Config) -> dict[str, Version]:
-        return {name: self._versioner.version(job, config.base) for name, job in config.jobs.items()}
+        return {name: self._versioner.version(job, config) for name, job in config.jobs.items()}
 
     @staticmethod
-    def _look(config: Config) -> list[tuple]:
-        files = (file for job in config.jobs.values() for file in named_files(job, config.base))
-        return [(path, stamp(path)) for path in (config.path, *files)]
+    def _look(config: Config) -> dict[str | None, object]:
+        return {None: stamp(config.path), **{name: stamps_of(job, config) for name, job in config.jobs.items()}}
 
     def start(self) -> None:
         threading.Thread(target=self._follow, daemon=True).start()
 
     def _follow(self) -> None:
-        previous = self._loaded
         while not self._stop.wait(_POLL_SECONDS):
             try:
-                look = self._look(self.current.config)
-            except OSError:
-                continue
-            # Twice the same, so that a file is not taken while it is being saved.
-            if look == previous != self._loaded:
-                self._loaded = look
-                self.current = self._reload()
-                self._post(self.current)
-            previous = look
+                updated = self._poll()
+            except Exception as error:
+                problem = f"the edited config is not in use, and the last good one runs on: {describe(error)}"
+                updated = replace(self.current, problem=problem)
+            if updated != self.current:
+                self.current = updated
+                self._post(updated)
 
-    def _reload(self) -> Reloaded:
-        config, problem = self.current.config, None
-        try:
+    def _poll(self) -> Reloaded:
+        config, earlier = self.current.config, self._polled
+        self._polled = self._look(config)
+        # Job by job, so that one whose file never stands still holds up no other.
+        changed = {
+            name: look for name, look in self._polled.items() if earlier.get(name) == look != self._taken.get(name)
+        }
+        if None in changed:
+            self._taken[None] = changed[None]
             edited = load_config(config.path, config.state.root)
             if edited.settings.state_dir != config.settings.state_dir or edited.state != config.state:
                 raise OrchestratorError("`state_dir` and `database` change only with a restart")
-            config = edited
-        except Exception as error:
-            problem = f"the edited config is not in use, and the last good one runs on: {describe(error)}"
-        return Reloaded(config, self._versions(config), problem)
+            self._taken = self._look(edited) | {None: changed[None]}
+            return Reloaded(edited, self._versions(edited))
+        self._taken |= changed
+        versions = {name: self._versioner.version(job, config) for name, job in config.jobs.items() if name in changed}
+        return replace(self.current, versions=self.current.versions | versions)
 
     def close(self) -> None:
         self._stop.set()

@@ -116,12 +116,14 @@ class Daemon:
         parts.callback(self._hooks.close, 0)
         parts.enter_context(closing(self._intake))
         parts.callback(self._closing.set)
+        survivors = pins.survivors()
+        # Pinning starts now, since hashing large data for the jobs' versions can take a while.
+        self._intake.start()
         reloader = parts.enter_context(closing(Reloader(config, post)))
-        self._configure(reloader.current)
-        self._admission.adopt_survivors()
+        self._configure(reloader.current, is_first=True)
+        self._admission.adopt(survivors)
         # A command that nobody waits for any more must not take effect now.
         db.write(lambda tx: tx.execute(commands.delete()))
-        self._intake.start()
         reloader.start()
 
     @staticmethod
@@ -132,7 +134,7 @@ class Daemon:
             known[found.run][found.candidate.name] = found.candidate
         return known
 
-    def _configure(self, event: Reloaded) -> None:
+    def _configure(self, event: Reloaded, *, is_first: bool = False) -> None:
         config, books = event.config, self._books
         self._trouble("config", event.problem)
         if executor_settings(config) != executor_settings(books.config):
@@ -144,7 +146,8 @@ class Daemon:
             self._say(f"reloaded  {config.path}")
         books.pins.budget, books.runs = config.settings.pin_budget, find_runs(config)
         self._admission.configure(config, event.versions)
-        self._intake.configure(config)
+        if not is_first:
+            self._intake.configure(config)
         is_new = not any(track.done for track in books.planner.tracks.values())
         self._executor.prepare(config, warm_up=is_new and not self._mode.once)
         self._waiting.scans.clear()
@@ -185,8 +188,10 @@ class Daemon:
                 self._active_at = time.monotonic()
             case Listed():
                 self._admission.listed(event)
+                if event.changed:
+                    self._active_at = time.monotonic()
             case Scanned():
-                if not event.settling:
+                if not event.is_split:
                     self._books.planner.arriving.discard(event.run)
                 self._waiting.scanned(event)
                 self._decisions.scanned()
@@ -197,7 +202,9 @@ class Daemon:
                 self._books.release(key)
             case Fetched():
                 self._dispatcher.fetched(event)
-            case Discovered(runs, unmatched):
+            case Discovered(runs, unmatched, problem):
+                self._trouble("search for runs", problem)
+                self._books.planner.arriving &= runs.keys()
                 for job in unmatched.keys() - self._waiting.unmatched.keys():
                     self._say(f"waiting  {job}  for {unmatched[job]}")
                 self._books.runs, self._waiting.unmatched, self._discovered = runs, unmatched, True
@@ -218,8 +225,7 @@ class Daemon:
         for row in db.read("SELECT id, action, target FROM _commands WHERE succeeded IS NULL ORDER BY id"):
             self._obey(*row)
         self._waiting.publish(
-            {name: self._ticks.next_at(name) for name in self._books.planner.jobs},
-            self._executor.waiting_for(),
+            {name: self._ticks.next_at(name) for name in self._books.planner.jobs}, self._executor.waiting_for()
         )
         if time.monotonic() - self._pruned_at > _PRUNE_SECONDS:
             self._pruned_at = time.monotonic()
@@ -228,10 +234,7 @@ class Daemon:
     def _obey(self, command_id: int, action: str, target: str) -> None:
         books = self._books
         try:
-            outcome = {
-                "succeeded": True,
-                "answer": controls.apply(books.db, books.config.state, action, target),
-            }
+            outcome = {"succeeded": True, "answer": controls.apply(books.db, books.config.state, action, target)}
             self._say(f"{action}  {outcome['answer']}")
         except OrchestratorError as error:
             outcome = {"succeeded": False, "answer": str(error)}
@@ -254,7 +257,8 @@ class Daemon:
             return False
         if self._mode.once:
             return not any(scans[run].undecided for run in books.runs)
-        return timeout is not None and time.monotonic() - self._active_at >= timeout
+        is_settling = any(scans[run].settling for run in books.runs)
+        return timeout is not None and not is_settling and time.monotonic() - self._active_at >= timeout
 
     def _repeats_to_come(self) -> bool:
         """Repeats that have an end keep an idle daemon going; endless ones would keep it for ever."""

@@ -96,13 +96,7 @@ def export(state: StateDir, track_id: int) -> None:
         ).fetchall()
         # Checkpoints without steps are numbered in order, unless those numbers could pass for others' steps.
         by_step = {row["step"]: row for row in rows if row["step"] is not None} or dict(enumerate(rows))
-        _write(
-            connection,
-            state,
-            state.tensorboard(track["name"], track["job"]),
-            sorted(by_step.items()),
-            summaries,
-        )
+        _write(connection, state, state.tensorboard(track["name"], track["job"]), sorted(by_step.items()), summaries)
 
 
 def _write(

@@ -58,15 +58,9 @@ class _Examination:
             self._attempt.log(f"the {what} failed, and the scores stand: {describe(error)}", "warning")
 
     def run(self) -> None:
-        wanted, is_suspect = (
-            self._job.summaries,
-            not all(map(math.isfinite, self._attempt.result.scores.values())),
-        )
+        wanted, is_suspect = (self._job.summaries, not all(map(math.isfinite, self._attempt.result.scores.values())))
         if self._job.kind == "graph" and wanted:
-            self._try(
-                "summaries of the graph's own",
-                lambda: self._probe.add_own_summaries(self._summaries["default"]),
-            )
+            self._try("summaries of the graph's own", lambda: self._probe.add_own_summaries(self._summaries["default"]))
         for name, add in (
             ("images", self._add_images),
             ("activations", self._add_activations),
@@ -123,8 +117,7 @@ class _Examination:
             raise Unsupported("`dump` matches no node or layer that ran; `orchestrator graph` shows their names")
         if left_out := write_dump(self._attempt.artifact("dump", ".npz"), tensors):
             self._attempt.log(
-                f"a dump holds {size(limits.DUMP_BYTES)} at most, so it lacks {short_list(left_out)}",
-                "warning",
+                f"a dump holds {size(limits.DUMP_BYTES)} at most, so it lacks {short_list(left_out)}", "warning"
             )
 
     def _trace(self) -> None:

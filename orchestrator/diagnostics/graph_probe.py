@@ -146,11 +146,17 @@ class _SessionProbe(Probe):
             if run.debug_op == IDENTITY and is_broken(run.value)
         )
         broken = {self._graph.get_operation_by_name(run.node): run.value for run in reversed(list(runs))}
-        chain = set(sorted(broken, key=lambda op: op._id)[-1:])
+        chain = self._ends(broken)
         while earlier := {tensor.op for op in chain for tensor in op.inputs if tensor.op in broken} - chain:
             chain |= earlier
         first = min(chain, key=lambda op: op._id, default=None)
         return None if first is None else (f"{first.name} ({first.type})", broken[first])
+
+    def _ends(self, broken: dict[Any, np.ndarray]) -> set[Any]:
+        """What the targets return, and what they add to a streaming metric's variables."""
+        sinks = [op for op in self._path if op.type.startswith("Assign")]
+        ends = {getattr(target, "op", target) for target in self._targets} | {op.inputs[1].op for op in sinks}
+        return ends & broken.keys()
 
     def graph_def(self, batch: Any) -> Any:
         return self._model.stored.graph_def
@@ -250,8 +256,7 @@ class _LoopProbe(_SessionProbe):
         except tf.errors.OpError as error:
             if len(tensors) == 1:
                 self._attempt.log(
-                    f"the summary {tensors[0].op.name} cannot be computed: {error.message.splitlines()[0]}",
-                    "warning",
+                    f"the summary {tensors[0].op.name} cannot be computed: {error.message.splitlines()[0]}", "warning"
                 )
             for tensor in tensors if len(tensors) > 1 else ():
                 self._merge(summary, session, [tensor])

@@ -107,9 +107,7 @@ class ObjectProbe(Probe):
         found: dict[str, np.ndarray] = {}
         inputs = {port.name for port in self._model.inputs}
         self._run(
-            batch,
-            lambda name: name not in inputs,
-            lambda run: found.update({} if run.slot else {run.node: run.value}),
+            batch, lambda name: name not in inputs, lambda run: found.update({} if run.slot else {run.node: run.value})
         )
         return found
 
@@ -122,9 +120,7 @@ class ObjectProbe(Probe):
     def first_non_finite(self, batch: Any) -> tuple[str, np.ndarray] | None:
         broken: list[Recorded] = []
         self._run(
-            batch,
-            lambda _: True,
-            lambda run: broken.extend([run] if not broken and is_broken(run.value) else []),
+            batch, lambda _: True, lambda run: broken.extend([run] if not broken and is_broken(run.value) else [])
         )
         if broken:
             return broken[0].node, broken[0].value

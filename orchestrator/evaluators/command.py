@@ -73,7 +73,10 @@ def factory(job: Job, base: Path) -> Evaluator:
         status, output, errors = _run(arguments, {**os.environ, "PATH": search_path})
         if status:
             last_line = errors.strip().rpartition("\n")[2]
-            raise CrashError(f"the command {describe_exit(status)}: {last_line}".removesuffix(": "))
+            kind = (
+                JobError if last_line.startswith(("ModuleNotFoundError", "ImportError", "SyntaxError")) else CrashError
+            )
+            raise kind(f"the command {describe_exit(status)}: {last_line}".removesuffix(": "))
         printed = last_json_object(output)
         if printed is None:
             raise EvaluationError(

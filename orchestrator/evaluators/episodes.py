@@ -67,10 +67,7 @@ class _Player:
     def __call__(self, attempt: Attempt) -> None:
         with attempt.phase("restore"):
             model = self._loader.load(attempt.task.checkpoint, self._sample, attempt.task.seed, attempt.log)
-        attempt.model, attempt.fixed_batches = (
-            model,
-            {"default": Batch.of(self._encoded(model, self._sample))},
-        )
+        attempt.model, attempt.fixed_batches = (model, {"default": Batch.of(self._encoded(model, self._sample))})
         attempt.result.episodes = self._play(model, attempt)
         summarise_episodes(attempt.result)
 

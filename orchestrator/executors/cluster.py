@@ -1,5 +1,6 @@
 """Evaluations on a Dask cluster. One thread keeps the connection, so the daemon never waits on the network."""
 
+import asyncio
 import logging
 import pickle
 import socket
@@ -16,7 +17,7 @@ from typing import Any
 from distributed import Client, LocalCluster, Security
 
 from orchestrator.config.schema import Config
-from orchestrator.config.versions import named_files, own_files, stamp
+from orchestrator.config.versions import own_files, stamps_of
 from orchestrator.errors import UsageError, describe
 from orchestrator.executors import remote
 from orchestrator.executors.local import threads_per_worker
@@ -120,13 +121,7 @@ class DaskExecutor:
             try:
                 free[address].warm.add(job)
                 flight.future = self._client.submit(
-                    remote.evaluate,
-                    self._lease,
-                    token,
-                    pickle.dumps(task),
-                    key=token,
-                    pure=False,
-                    workers=[address],
+                    remote.evaluate, self._lease, token, pickle.dumps(task), key=token, pure=False, workers=[address]
                 )
                 flight.future.add_done_callback(partial(self._landed, token))
             except Exception:
@@ -187,11 +182,7 @@ class DaskExecutor:
             )
         address = settings.scheduler or self._own_cluster.scheduler_address
         self._client = Client(
-            address,
-            timeout=_CALL_SECONDS / 2,
-            security=self._security,
-            set_as_default=False,
-            direct_to_workers=False,
+            address, timeout=_CALL_SECONDS / 2, security=self._security, set_as_default=False, direct_to_workers=False
         )
         self._client.subscribe_topic(self._lease.daemon, self._heard)
 
@@ -204,11 +195,19 @@ class DaskExecutor:
             client.close(timeout=_CALL_SECONDS / 2)
 
     def _run_on(self, addresses: list[str], function: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-        """One worker that hangs must not pass for a lost scheduler."""
-        with suppress(TimeoutError):
-            call = partial(self._client._run, function, *arguments, workers=addresses, on_error="return")
-            return self._client.sync(call, callback_timeout=_CALL_SECONDS) if addresses else {}
-        return {}
+        """A worker that hangs is left out of the answers, and holds up no other's."""
+        client, answers = self._client, dict[str, Any]()
+
+        async def ask(address: str) -> None:
+            with suppress(Exception):
+                call = client._run(function, *arguments, workers=[address], on_error="return")
+                answers.update(await asyncio.wait_for(call, _CALL_SECONDS))
+
+        async def ask_all() -> None:
+            await asyncio.gather(*map(ask, addresses))
+
+        client.sync(ask_all, callback_timeout=2 * _CALL_SECONDS)
+        return answers
 
     def _round(self) -> None:
         if self._client is None:
@@ -245,18 +244,12 @@ class DaskExecutor:
         if not due:
             return
         (marker := config.state.scratch / self._lease.daemon).touch()
-        files = own_files(
-            (str(path), stamp(path)) for job in config.jobs.values() for path in named_files(job, config.base)
-        )
+        files = own_files(entry for job in config.jobs.values() for entry in stamps_of(job, config))
         expected = remote.Expectations(marker, (config.base, config.state.pins), files, remote.package_versions())
         for address, problem in self._run_on(due, remote.check, expected).items():
             if isinstance(problem, BaseException):
                 problem = f"cannot run checkpoint-orchestrator ({describe(problem, 120)}); install it there"
-            members[address].problem, members[address].checked_at, members[address].checked_for = (
-                problem,
-                now,
-                config,
-            )
+            members[address].problem, members[address].checked_at, members[address].checked_for = (problem, now, config)
 
     def _keep_in_touch(self) -> None:
         while not self._closed:

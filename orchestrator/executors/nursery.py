@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 
+import psutil
+
 from orchestrator.processes import end_group, worker_environment
 
 _EXIT_SECONDS = 5.0
@@ -25,6 +27,7 @@ class Worker:
     lifeline: int
     # The pid, then the exit status.
     _told: list[int] = field(default_factory=list)
+    _process: psutil.Process | None = None
     orphaned: bool = False
     served: int = 0
     settled_rss_mb: float = 0.0
@@ -44,6 +47,9 @@ class Worker:
             news = os.read(self.lifeline, 64)
             self._told += map(int, news.split())
             self.orphaned = not news
+            if self._process is None and self.pid:
+                with suppress(psutil.Error):
+                    self._process = psutil.Process(self.pid)
 
     def await_exit(self, timeout: float = _EXIT_SECONDS) -> None:
         if self.pid is not None and self.exit_status is None:
@@ -51,8 +57,9 @@ class Worker:
 
     def end(self) -> None:
         self.listen()
-        # Once the server has reaped it, the pid may be someone else's, and its group is already ended.
-        if self.pid is not None and self.exit_status is None:
+        # Its pid may be someone else's by now, though never while its group has members.
+        is_ours = self._process is not None and (self._process.is_running() or not psutil.pid_exists(self._process.pid))
+        if self.pid is not None and self.exit_status is None and is_ours:
             end_group(self.pid)
         self.channel.close()
         self.await_exit()

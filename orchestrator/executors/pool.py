@@ -98,7 +98,7 @@ class WorkerPool:
             worker.served += 1
             reusable = supervision.worker_is_sound and not self._has_crept(worker, report.usage.rss_mb)
         except Exception as error:
-            failure = Failure(Fault.CRASH, f"could not run a worker: {describe(error)}")
+            failure = Failure(Fault.CRASH, f"could not run a worker: {describe(error)}", in_setup=True)
             report = Report(task.evaluation_id, socket.gethostname(), outcome=failure)
         if worker and not reusable:
             worker.end()

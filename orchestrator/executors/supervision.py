@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -14,19 +15,7 @@ from orchestrator.executors.capture import Capture
 from orchestrator.executors.nursery import Worker
 from orchestrator.formatting import MEGABYTE, duration, size, timestamp
 from orchestrator.processes import descendants, describe_exit
-from orchestrator.protocol import (
-    Answer,
-    Failure,
-    Fault,
-    LogLine,
-    Phase,
-    Progress,
-    Ready,
-    Report,
-    Result,
-    Sample,
-    Task,
-)
+from orchestrator.protocol import Answer, Failure, Fault, LogLine, Phase, Progress, Ready, Report, Result, Sample, Task
 
 _POLL_SECONDS = 0.1
 _NEWS_SECONDS = 0.5
@@ -53,7 +42,7 @@ class Supervision:
         self._cpu_seconds: float | None = None
         self._answer: Answer | None = None
         self._sources: list[Any] = [worker.channel, worker.output]
-        self.worker_is_sound = False
+        self._was_set_up = self.worker_is_sound = False
 
     def run(self) -> Report:
         failure = self._hand_over()
@@ -106,7 +95,7 @@ class Supervision:
             return Failure(Fault.CRASH, f"the worker crashed: it {describe_exit(status)}{hint}")
         match message:
             case Ready():
-                self._ready_at = time.monotonic()
+                self._ready_at, self._was_set_up = time.monotonic(), True
             case Phase(name):
                 self._phase = name
             case Progress():
@@ -172,8 +161,7 @@ class Supervision:
         if answer:
             report.outcome, report.usage = answer.outcome, answer.usage
             scoring_peak = max(
-                (peak for name, (_, peak) in answer.usage.phases.items() if name != "diagnostics"),
-                default=0.0,
+                (peak for name, (_, peak) in answer.usage.phases.items() if name != "diagnostics"), default=0.0
             )
             # A spike between two measurements counts too.
             if isinstance(answer.outcome, Result) and (excess := self._over_memory(scoring_peak)):
@@ -185,6 +173,8 @@ class Supervision:
             busy = 100 * answer.usage.cpu_seconds / max(report.seconds, 1e-3)
             if report.seconds < 2 * _NEWS_SECONDS or not report.samples:
                 report.samples.append(Sample(timestamp(), "evaluate", answer.usage.rss_mb, busy))
+        if isinstance(report.outcome, Failure) and not self._was_set_up:
+            report.outcome = replace(report.outcome, in_setup=True)
         report.peak_rss_mb = self._peak_mb or None
         is_fault_of_worker = isinstance(report.outcome, Failure) and report.outcome.fault is not Fault.CHECKPOINT
         self.worker_is_sound = not failure and not is_fault_of_worker

@@ -12,16 +12,7 @@ import tensorflow as tf
 from orchestrator.config.schema import Job
 from orchestrator.errors import EvaluationError
 from orchestrator.models import keras_loss, layers, protos
-from orchestrator.models.base import (
-    Ending,
-    Model,
-    Port,
-    Prediction,
-    arrange,
-    choose,
-    in_fixed_batches,
-    port_of,
-)
+from orchestrator.models.base import Ending, Model, Port, Prediction, arrange, choose, in_fixed_batches, port_of
 from orchestrator.models.compiling import Compiled
 
 
@@ -190,9 +181,7 @@ class CallableModel(Model):
         self._target_layout, self._want_outputs, self._in_use = layout, want_outputs, self._with_loss
         outputs, total, each = self._with_loss([*staged, *(t for t in tf.nest.flatten(targets) if t is not None)])
         return Prediction(
-            outputs if outputs is None else outputs.numpy(),
-            float(total),
-            each if each is None else each.numpy(),
+            outputs if outputs is None else outputs.numpy(), float(total), each if each is None else each.numpy()
         )
 
     def _by_test_step(self, staged: list[Any], y: Any, weights: Any, want_outputs: bool) -> Prediction:

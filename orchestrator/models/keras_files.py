@@ -127,10 +127,7 @@ def open_keras_file(checkpoint: Checkpoint) -> Iterator[KerasFile]:
                 )
                 roots = [stack.enter_context(h5py.File(shard, "r")) for shard in shards]
                 attributes = roots[0].attrs
-                config, compiled = (
-                    _parse(attributes.get("model_config")),
-                    _parse(attributes.get("training_config")),
-                )
+                config, compiled = (_parse(attributes.get("model_config")), _parse(attributes.get("training_config")))
                 stored = KerasFile(checkpoint, roots, config, compiled or {}, text(attributes.get("keras_version", "")))
         except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise EvaluationError(f"the checkpoint is damaged: {describe(error)}") from None

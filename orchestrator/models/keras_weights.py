@@ -90,9 +90,7 @@ class KerasWeights:
                 differences.missing.append(label)
                 continue
             differences.compare_shapes(
-                label,
-                dataset.shape,
-                np.shape(variable) if not layers.is_variable(variable) else variable.shape,
+                label, dataset.shape, np.shape(variable) if not layers.is_variable(variable) else variable.shape
             )
             if layer and self._check_names and path.endswith("/0") and "layers/" in path:
                 name = dataset.parent.attrs.get("name")

@@ -73,10 +73,7 @@ def _known_names(custom: dict[str, Any], packages: list[ModuleType]) -> set[str]
 
 
 def _load(package: ModuleType, stored: KerasFile, custom: dict[str, Any], trust: bool) -> Any:
-    path, options = (
-        stored.checkpoint.path,
-        {"custom_objects": custom, "compile": False, "safe_mode": not trust},
-    )
+    path, options = (stored.checkpoint.path, {"custom_objects": custom, "compile": False, "safe_mode": not trust})
     if path.is_dir():
         return package.models.load_model(str(path), **options)
     with with_suffix(path, ".keras" if stored.checkpoint.format is Format.KERAS_ARCHIVE else ".h5") as alias:

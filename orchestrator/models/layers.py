@@ -51,6 +51,5 @@ def owners(model: Any) -> dict[int, Any]:
 def assign(variable: Any, value: Any) -> None:
     target = variable._value if isinstance(variable, keras.Variable) else variable
     target.assign(
-        value.astype(target.dtype.as_numpy_dtype, copy=False) if hasattr(value, "astype") else value,
-        read_value=False,
+        value.astype(target.dtype.as_numpy_dtype, copy=False) if hasattr(value, "astype") else value, read_value=False
     )

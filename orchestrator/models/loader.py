@@ -113,9 +113,7 @@ class Loader:
         job, is_saved_model = self._job, checkpoint.format is Format.SAVED_MODEL
         if is_saved_model and "loss" in job.metrics and (checkpoint.path / "keras_metadata.pb").exists():
             return self._whole(
-                keras_whole.load_keras_saved_model(checkpoint.path, self._custom, trust=job.trust),
-                sample,
-                log,
+                keras_whole.load_keras_saved_model(checkpoint.path, self._custom, trust=job.trust), sample, log
             )
         stored = self.graph(checkpoint, seed)
         if is_saved_model and stored.meta.HasField("object_graph_def") and not signatures(stored):

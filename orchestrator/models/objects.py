@@ -130,8 +130,7 @@ def find_match(model: Any, stored: StoredVariables, key: str | None) -> Match:
     if fitting:
         return matches[next(iter(fitting.values()))]
     nearest = min(
-        matches,
-        key=lambda name: (-len(matches[name].variables), not name, TRAINING_STATE.search(name) is not None),
+        matches, key=lambda name: (-len(matches[name].variables), not name, TRAINING_STATE.search(name) is not None)
     )
     is_keras_2 = any("layer_with_weights" in name for name in stored.shapes) and layers.family(model) is layers.keras
     matches[nearest].differences.check(_KERAS_2_ADVICE if is_keras_2 else "")

@@ -44,10 +44,7 @@ def curves_figure(title: str, series: Series, kind: str, size: tuple[float, floa
         lines = []
         for points in series.values():
             lines += axes.plot(
-                *zip(*points, strict=True),
-                marker="o" if len(points) < 60 else None,
-                markersize=3,
-                linewidth=1.4,
+                *zip(*points, strict=True), marker="o" if len(points) < 60 else None, markersize=3, linewidth=1.4
             )
             for step in [step for step, value in points if not math.isfinite(value)][:200]:
                 axes.plot([step], [0.02], "x", color=lines[-1].get_color(), transform=axes.get_xaxis_transform())

@@ -79,11 +79,7 @@ def render_report(connection: sqlite3.Connection, *, is_alive: bool) -> str:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {
-        "number": formatting.number,
-        "duration": formatting.duration,
-        "size": formatting.size,
-    }
+    environment.filters |= {"number": formatting.number, "duration": formatting.duration, "size": formatting.size}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     sections = [_section(connection, job) for job in read_jobs(connection, is_alive=is_alive)]
     return template.render(

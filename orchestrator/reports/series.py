@@ -51,8 +51,5 @@ def read_curves(
 
 def labels(curves: list[Curve]) -> list[str]:
     """The run, and whatever else tells the curves apart."""
-    parts = [
-        "run",
-        *(part for part in ("job", "dataset") if len({getattr(curve, part) for curve in curves}) > 1),
-    ]
+    parts = ["run", *(part for part in ("job", "dataset") if len({getattr(curve, part) for curve in curves}) > 1)]
     return [" · ".join(getattr(curve, part) for part in parts) for curve in curves]

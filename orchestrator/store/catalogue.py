@@ -95,12 +95,7 @@ _ADD = insert(evaluations).returning(evaluations.c.id)
 def add_evaluation(tx: Connection, track_id: int, checkpoint: Any, step: tuple[int | None, str], **values: Any) -> int:
     """`checkpoint` is a mapping of its row. The unique index refuses a second row for the same question."""
     values = {"state": "queued", "track_id": track_id, "checkpoint_id": checkpoint["id"], **values}
-    values |= {
-        "scan": checkpoint["scan"],
-        "modified": checkpoint["modified"],
-        "step": step[0],
-        "step_source": step[1],
-    }
+    values |= {"scan": checkpoint["scan"], "modified": checkpoint["modified"], "step": step[0], "step_source": step[1]}
     return tx.execute(_ADD, values).scalar_one()
 
 

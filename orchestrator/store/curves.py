@@ -117,8 +117,7 @@ def detail_of(connection: sqlite3.Connection, run: RunStatus) -> Detail:
     curves: dict[str, list[tuple[float, float]]] = {}
     for index, row in enumerate(done):
         for dataset, metric, value in connection.execute(
-            "SELECT dataset, metric, value FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 12",
-            [row["id"]],
+            "SELECT dataset, metric, value FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 12", [row["id"]]
         ):
             point = index if row["step"] is None else row["step"], math.nan if value is None else value
             curves.setdefault(metric_label(dataset, metric), []).append(point)

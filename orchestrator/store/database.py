@@ -17,27 +17,8 @@ from orchestrator.store import REVISION
 from orchestrator.store.reading import stored_revision, too_new
 
 T = TypeVar("T")
-_NETWORK_FILE_SYSTEMS = {
-    "nfs",
-    "nfs4",
-    "cifs",
-    "smb3",
-    "smbfs",
-    "afs",
-    "lustre",
-    "gpfs",
-    "beegfs",
-    "ceph",
-    "wekafs",
-}
-_NETWORK_FILE_SYSTEMS |= {
-    "panfs",
-    "fuse.sshfs",
-    "fuse.glusterfs",
-    "fuse.gcsfuse",
-    "fuse.s3fs",
-    "fuse.ceph-fuse",
-}
+_NETWORK_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "lustre", "gpfs", "beegfs", "ceph", "wekafs"}
+_NETWORK_FILE_SYSTEMS |= {"panfs", "fuse.sshfs", "fuse.glusterfs", "fuse.gcsfuse", "fuse.s3fs", "fuse.ceph-fuse"}
 _PASSING_ERRORS = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "PROTOCOL")
 _WAL_BYTES = 64_000_000
 

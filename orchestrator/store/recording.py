@@ -44,11 +44,7 @@ def add_news(tx: Connection, report: Report, **values: Any) -> None:
 
 
 def add_usage(tx: Connection, report: Report, saving_seconds: float = 0.0, **values: Any) -> None:
-    usage = {
-        "seconds": report.seconds,
-        "cpu_seconds": report.usage.cpu_seconds,
-        "peak_rss_mb": report.peak_rss_mb,
-    }
+    usage = {"seconds": report.seconds, "cpu_seconds": report.usage.cpu_seconds, "peak_rss_mb": report.peak_rss_mb}
     add_news(tx, report, phase=None, **usage, **values)
     phases = (
         {"phase": phase, "seconds": seconds + saving_seconds * (phase == "save"), "peak_rss_mb": peak}
@@ -89,9 +85,5 @@ def add_result(tx: Connection, report: Report, result: Result, ranked_in: int | 
 
 
 def prune(tx: Connection) -> None:
-    for table, most in (
-        (tables.logs, limits.LOG_ROWS),
-        (tables.samples, limits.SAMPLE_ROWS),
-        (tables.commands, 100),
-    ):
+    for table, most in ((tables.logs, limits.LOG_ROWS), (tables.samples, limits.SAMPLE_ROWS), (tables.commands, 100)):
         tx.execute(delete(table).where(table.c.id <= select(func.max(table.c.id) - most).scalar_subquery()))

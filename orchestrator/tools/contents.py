@@ -54,10 +54,7 @@ def _keras_contents(checkpoint: Checkpoint, job: Job, base: Path) -> Contents:
             filter(None, ["Keras", stored.version, "model" if stored.config else "weights", f"({container})"])
         )
         contents = Contents(_NAMES.get(checkpoint.format, name), sorted(variables))
-        contents.has_architecture, contents.has_loss = (
-            stored.config is not None,
-            bool(stored.compiled.get("loss")),
-        )
+        contents.has_architecture, contents.has_loss = (stored.config is not None, bool(stored.compiled.get("loss")))
         if stored.config:
             try:
                 custom = keras_whole.custom_objects([import_module(module_of(name), base) for name in job.imports])

@@ -46,12 +46,7 @@ class Trainers:
             with (self._base / f"{name}.log").open("wb") as log:
                 command = [sys.executable, f"jobs/{name}.py", f"runs/{name}"]
                 self._processes[name] = subprocess.Popen(
-                    command,
-                    cwd=self._base,
-                    env=worker_environment(1),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
+                    command, cwd=self._base, env=worker_environment(1), stdin=subprocess.DEVNULL, stdout=log, stderr=log
                 )
 
     def wait(self) -> None:

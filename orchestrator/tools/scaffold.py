@@ -72,9 +72,7 @@ def _add_data(draft: Draft, files: list[Path], base: Path) -> Path | None:
     named = [path for word in _DATA_NAMES for path in found if word in path.name.lower()]
     if not found:
         draft.set(
-            "data",
-            "data/valid.npz",
-            'name the validation data: an .npz with x and y, a CSV, or "file.py:function"',
+            "data", "data/valid.npz", 'name the validation data: an .npz with x and y, a CSV, or "file.py:function"'
         )
         return None
     chosen = (named or found)[0]
@@ -130,9 +128,7 @@ def _add_model(draft: Draft, contents: "Contents", files: list[Path], base: Path
             draft.set(key, ports[0].name if ports else "name:0", str(error), commented=True)
     elif len(contents.outputs) > 1:
         draft.set(
-            "output",
-            contents.outputs[0].name,
-            f"choose among {short_list(port.name for port in contents.outputs)}",
+            "output", contents.outputs[0].name, f"choose among {short_list(port.name for port in contents.outputs)}"
         )
 
 

@@ -86,10 +86,10 @@ class Server:
 
     def handle(self, task: Task) -> None:
         attempt = Attempt(task, self._send)
-        outcome = self._score(attempt) if task.version.is_current() else None
+        outcome = self._score(attempt) if not (changed := task.version.changed_file()) else None
         # A score must not be filed under a version whose files it did not see.
-        if outcome is None or not task.version.is_current():
-            outcome = Failure(Fault.INTERRUPTED, "the job's files changed")
+        if outcome is None or (changed := task.version.changed_file()):
+            outcome = Failure(Fault.STALE, printable(f"{changed} keeps changing, and the job's scores depend on it"))
         if isinstance(outcome, Result) and attempt.wants_diagnostics and not task.trial:
             self._answer(Answer(deepcopy(outcome), attempt.usage(), final=False))
             with attempt.phase("diagnostics"):

@@ -10,15 +10,7 @@ import tensorflow as tf
 
 from orchestrator.config.schema import Job
 from orchestrator.errors import JobError
-from orchestrator.evaluators.data.batch import (
-    Parts,
-    Source,
-    arrays_in,
-    as_arrays,
-    batch_size,
-    common_length,
-    sliced,
-)
+from orchestrator.evaluators.data.batch import Parts, Source, arrays_in, as_arrays, batch_size, common_length, sliced
 from orchestrator.job import seed_everything
 from orchestrator.usercode import load_callable
 

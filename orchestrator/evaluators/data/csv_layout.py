@@ -36,9 +36,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 def _split(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     reader = csv.reader(
-        (line.strip() for line in lines) if delimiter == " " else lines,
-        delimiter=delimiter,
-        skipinitialspace=True,
+        (line.strip() for line in lines) if delimiter == " " else lines, delimiter=delimiter, skipinitialspace=True
     )
     try:
         for cells in reader:
@@ -105,7 +103,8 @@ def find_layout(path: Path, known_name: str | None) -> Layout:
     if not (rows := list(_split(lines, delimiter))):
         raise JobError("it holds no examples")
     widths = Counter(_used_width(cells) for _, cells in rows[len(rows) // 2 :])
-    width = max(widths, key=lambda candidate: (widths[candidate], candidate))
+    overall = Counter(_used_width(cells) for _, cells in rows)
+    width = max(widths, key=lambda candidate: (widths[candidate], overall[candidate], candidate))
     # A narrower row that holds the name is a title which mentions it.
     named = (
         i

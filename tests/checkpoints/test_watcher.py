@@ -1,0 +1,140 @@
+import os
+import shutil
+from collections import namedtuple
+
+import pytest
+
+from orchestrator.checkpoints import copying, formats
+from orchestrator.checkpoints.fetching import fetch
+from orchestrator.checkpoints.pins import Pins
+from orchestrator.checkpoints.watcher import Abandoned, Arrived, Missed, RunWatcher
+from orchestrator.config.schema import Job
+from tests.support import toy
+
+JOB = Job.model_validate({"watch": ".", "kind": "command", "command": ["true"], "include": "*"})
+
+
+class Rig:
+    def __init__(self, root, budget=None, name="run", pins=None):
+        self.run, self.events = root / name, []
+        self.run.mkdir()
+        self.pins = pins or Pins(root / "pins", budget)
+        self.watcher = RunWatcher(name, self.run, self.pins, self.events.append, root / "state", 600, [JOB])
+
+    def save(self, step, value=0, **more):
+        return toy.save(self.run / f"ckpt-{step}.safetensors", value, **more)
+
+    def scan(self, kind=Arrived, meanwhile=lambda: None):
+        self.events.clear()
+        for _ in self.watcher.scan():
+            meanwhile()
+        return [event for event in self.events if isinstance(event, kind)]
+
+
+@pytest.fixture
+def rig(tmp_path):
+    return Rig(tmp_path)
+
+
+def test_one_scan_is_in_step_order_and_nothing_is_read_twice(rig, monkeypatch):
+    for step in (10, 9, 100):
+        rig.save(step)
+    assert [event.found.candidate.name for event in rig.scan()] == [f"ckpt-{n}.safetensors" for n in (9, 10, 100)]
+    monkeypatch.setattr(formats, "examine", lambda *_, **__: pytest.fail("it was read again"))
+    assert rig.scan() == []
+
+
+def test_touching_keeps_the_identity_and_overwriting_changes_it(rig):
+    path = rig.save(1)
+    (first,) = rig.scan()
+    os.utime(path, (1, 1))
+    (touched,) = rig.scan()
+    rig.save(1, value=5)
+    (overwritten,) = rig.scan()
+    assert first.found.key == touched.found.key != overwritten.found.key
+    assert (rig.pins.files(first.found.key) / path.name).read_bytes() == toy.content(0)
+
+
+@pytest.mark.parametrize("fate", ["deleted", "overwritten"])
+def test_a_checkpoint_that_goes_mid_copy_is_reported_once(rig, fate):
+    path = rig.save(1)
+    (missed,) = rig.scan(Missed, path.unlink if fate == "deleted" else lambda: rig.save(1, size=9))
+    assert (missed.reason, missed.damaged) == (f"it was {fate} before it could be copied", False)
+    assert rig.scan(Missed) == []
+
+
+def test_a_file_that_grows_between_listing_and_judging_is_no_loss(rig, monkeypatch):
+    path, examine = rig.save(1), formats.examine
+    path.write_bytes(b"half")
+    with monkeypatch.context() as patch:
+        patch.setattr(formats, "examine", lambda *args, **options: (rig.save(1), examine(*args, **options))[1])
+        assert rig.scan(Missed | Arrived) == []
+    assert [type(event) for event in rig.scan(Missed | Arrived)] == [Arrived]
+
+
+def test_a_rename_into_place_is_no_loss(rig):
+    path = rig.save(1)
+    assert rig.scan(Missed, lambda: path.rename(path.with_name("ckpt-2.safetensors"))) == []
+    assert len(rig.scan()) == 1
+
+
+def test_a_copy_of_a_half_way_state_is_abandoned(rig):
+    rig.scan()
+    (rig.run / "model.pt").write_bytes(b"first half")
+    assert rig.scan() == []
+    (rig.run / "model.pt").write_bytes(b"first half, second half")
+    assert [type(event) for event in rig.scan(Abandoned | Arrived)] == [Abandoned]
+
+
+def test_over_the_budget_it_is_named_now_and_copied_at_its_turn(tmp_path):
+    rig = Rig(tmp_path, budget=1500)
+    paths = [rig.save(step, size=1000) for step in (1, 2, 3, 4)]
+    arrivals = rig.scan()
+    assert [arrival.pinned for arrival in arrivals] == [True, False, False, False]
+    os.utime(paths[1])
+    paths[2].unlink()
+    rig.save(4, value=1)
+    touched, deleted, overwritten = (fetch(rig.pins, arrival.found, forced=True) for arrival in arrivals[1:])
+    assert touched.pinned_anew
+    assert rig.pins.is_ready(arrivals[1].found.key)
+    assert "deleted" in deleted.gone
+    assert "overwritten" in overwritten.gone
+
+
+def test_a_live_run_pushes_out_a_finished_one(tmp_path):
+    finished = Rig(tmp_path, budget=1500)
+    os.utime(finished.save(1, size=1000), (1, 1))
+    (old,) = finished.scan()
+    live = Rig(tmp_path, name="live", pins=finished.pins)
+    live.save(1, size=1000)
+    (new,) = live.scan()
+    assert (old.pinned, live.pins.is_ready(old.found.key), live.pins.is_ready(new.found.key)) == (True, False, True)
+
+
+@pytest.mark.parametrize(("free", "pinned"), [(3900, False), (4900, True)])
+def test_pinning_leaves_room_for_three_more_saves(tmp_path, monkeypatch, free, pinned):
+    rig = Rig(tmp_path, budget=10**9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(free))
+    rig.save(1, size=1000)
+    (arrival,) = rig.scan()
+    assert arrival.pinned is pinned
+    assert bool(fetch(rig.pins, arrival.found, forced=True).no_room) is not pinned
+
+
+def test_a_pin_that_a_power_cut_damaged_is_not_used(rig, tmp_path):
+    path = rig.save(1, size=10)
+    (arrival,) = rig.scan()
+    (rig.pins.files(arrival.found.key) / path.name).write_bytes(bytes(path.stat().st_size))
+    (tmp_path / "pins" / "draft-x").mkdir()
+    after_restart = Pins(tmp_path / "pins", None)
+    assert not (tmp_path / "pins" / "draft-x").exists()
+    assert fetch(after_restart, arrival.found, forced=True).pinned_anew
+    assert (after_restart.files(arrival.found.key) / path.name).read_bytes() == path.read_bytes()
+
+
+def test_a_snapshot_is_a_copy_that_is_removed(rig):
+    path = rig.save(1)
+    with copying.snapshot(path, accept_opaque=True) as (checkpoint, _, _):
+        assert checkpoint.path.read_bytes() == path.read_bytes()
+        assert checkpoint.path.stat().st_ino != path.stat().st_ino
+    assert not checkpoint.path.exists()

@@ -1,0 +1,138 @@
+import json
+import math
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+from orchestrator.config.schema import EarlyStop, Goal
+from orchestrator.daemon.early_stop import Point, find_plateau
+from tests.support import toy
+from tests.support.project import wait_for
+
+BEST = 'best = { metric = "score", mode = "max", keep = 2 }'
+RECORD = json.dumps(["sh", "-c", "cat >> events"])
+
+
+def events(project):
+    path = project.root / "events"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def test_the_best_outlive_their_originals_restarts_and_nan(project):
+    project.toy_config(BEST)
+    paths = [project.save(step, value) for step, value in enumerate([1, 9, 3, 7, 7])]
+    project.once()
+    for path in paths:
+        path.unlink()
+    for step, value in enumerate([2, math.nan, math.inf], start=5):
+        project.save(step, value)
+    project.once()
+    rows = project.rows("SELECT rank, step, value, tied, path FROM best ORDER BY rank")
+    assert [row[:4] for row in rows] == [(1, 1, 9, None), (2, 3, 7, None)]
+    assert [Path(row[4]).read_bytes() for row in rows] == [toy.content(9), toy.content(7)]
+    assert (project.state / "best/run/toy/best.safetensors").read_bytes() == toy.content(9)
+    assert len(list((project.state / "kept").iterdir())) == 2
+
+
+def test_adding_or_changing_best_ranks_earlier_results_and_deletes_no_copy(project):
+    for step in range(5):
+        project.save(step)
+    for keys, steps in (("", []), (BEST, [4, 3]), (BEST.replace("max", "min"), [0, 1]), (BEST, [4, 3])):
+        project.toy_config(keys)
+        project.once()
+        assert project.column("SELECT step FROM best ORDER BY rank") == steps
+    assert len(list((project.state / "kept").iterdir())) == 4
+    assert project.column("SELECT count(*) FROM all_results") == [5]
+
+
+def test_tied_marks_what_cannot_be_told_from_the_first(project):
+    project.toy_config('best = { metric = "reward_mean" }')
+    for step, rewards in enumerate(([10, 20, 30, 41], [11, 19, 31, 39], [1, 10, 21, 30])):
+        project.save(step, do=f"for seed, reward in enumerate({rewards}): ctx.episode(reward, 1, seed=seed)")
+    project.once()
+    assert project.rows("SELECT step, tied FROM best ORDER BY rank") == [(0, 1), (1, 1), (2, 0)]
+    verdicts = [
+        json.loads(project.run("compare", "run@0", other, "--json").stdout)["metrics"][0]["verdict"]
+        for other in ("1", "run@1", "run@2")
+    ]
+    assert verdicts == ["tied", "tied", "A is better"]
+
+
+@pytest.mark.parametrize(
+    ("points", "open_steps", "length"),
+    [
+        ([(1, 5), (2, 5.05), (3, None)], [], 2),
+        ([(1, 5), (2, 4), (3, 6)], [], None),
+        ([(3, 5), (1, 3), (2, 4)], [], None),
+        ([(1, 5), (3, 4), (4, 4)], [2], None),
+        ([(1, 5), (2, 4), (3, 4), (3, 6)], [], None),
+    ],
+    ids=["within min_delta, and NaN", "improves", "late arrivals", "a gap", "the newer write"],
+)
+def test_patience_counts_in_step_order(points, open_steps, length):
+    series = [Point(index, *point) for index, point in enumerate(points)]
+    found = find_plateau(series, open_steps, Goal("default", "m", "max", 1), EarlyStop(patience=2, min_delta=0.1))
+    assert (found and found.length) == length
+
+
+def test_an_old_plateau_is_signalled_but_only_a_live_one_fires_the_hook_once(project):
+    project.toy_config(f"{BEST}\nearly_stop = {{ patience = 2 }}\non = {{ early_stop = {RECORD} }}")
+    for step, value in enumerate([5, 4, 4]):
+        project.save(step, value)
+    project.once()
+    assert json.loads((project.state / "signals/run/toy.json").read_text())["step"] == 2
+    assert events(project) == []
+    project.start()
+    for step in (3, 4):
+        project.save(step, 4)
+        project.await_count(step + 1)
+    project.run("stop")
+    assert [(event["event"], event["step"]) for event in events(project)] == [("early_stop", 3)]
+
+
+def test_a_backlog_that_recovers_gives_no_signal(project):
+    project.toy_config(f"{BEST}\nearly_stop = {{ patience = 2 }}")
+    for step, value in enumerate([5, 4, 4, 4, 6]):
+        project.save(step, value)
+    project.once()
+    assert not (project.state / "signals").exists()
+
+
+def test_hooks_reach_a_command_and_a_webhook(project):
+    received = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/hook"
+        project.toy_config(f'retries = 0\n{BEST}\non = {{ best = "{url}", failure = {RECORD} }}')
+        for step, value in enumerate([1, 0, 2]):
+            project.save(step, value)
+        project.save(3, do="1 / 0")
+        project.once(status=1)
+        server.shutdown()
+    first = {"event": "best", "run": "run", "job": "toy", "step": 0, "checkpoint": "ckpt-0.safetensors"}
+    assert received[0] == first | {"metrics": {"score": 1}, "reason": None, "evaluation_id": 1}
+    assert [event["step"] for event in received] == [0, 2]
+    assert [(event["event"], event["reason"][:17]) for event in events(project)] == [("failure", "ZeroDivisionError")]
+
+
+def test_a_slow_or_failing_hook_is_logged_and_blocks_nothing(project):
+    hooks = f'on = {{ result = ["sleep", "600"], best = ["{sys.executable}", "-c", "exit(\'no luck\')"] }}'
+    project.toy_config(f"{BEST}\n{hooks}", settings="hook_timeout = 3")
+    for step in range(3):
+        project.save(step)
+    project.start()
+    wait_for(lambda: project.column("SELECT count(*) FROM logs WHERE message LIKE '%ended after 3s%'") >= [1])
+    assert project.column("SELECT count(*) FROM results") == [3]
+    assert project.column("SELECT count(*) FROM logs WHERE message LIKE '%status 1: no luck'") >= [1]
+    project.run("stop")
+    assert project.processes() == []

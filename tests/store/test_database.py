@@ -1,0 +1,138 @@
+import shutil
+import sqlite3
+from collections import namedtuple
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import text
+
+from orchestrator.errors import OrchestratorError
+from orchestrator.layout import shipped
+from orchestrator.store import REVISION, catalogue, tables
+from orchestrator.store.database import Database, make_engine, migrate
+from orchestrator.store.reading import open_database
+
+RESULT = "run job dataset step checkpoint metric value is_nan evaluated_at evaluation_id"
+EPISODE = "run job step checkpoint episode seed reward length seconds terminated truncated evaluation_id"
+VIEWS = {
+    "results": RESULT,
+    "latest": RESULT,
+    "all_results": f"{RESULT} job_version",
+    "episodes": EPISODE,
+    "all_episodes": f"{EPISODE} job_version",
+    "evaluations": (
+        "id run job step step_source checkpoint state reason attempts discovered_at "
+        "started_at finished_at seconds cpu_seconds peak_rss_mb host"
+    ),
+    "best": "run job rank step checkpoint metric value tied path evaluation_id",
+    "resources": "evaluation_id at phase rss_mb cpu_percent",
+    "phases": "evaluation_id phase seconds peak_rss_mb",
+    "variables": "evaluation_id name norm gradient_norm non_finite",
+    "logs": "evaluation_id at level message",
+    "artifacts": "evaluation_id run job step name path",
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    Database(tmp_path / "results.db", print).close()
+    return tmp_path / "results.db"
+
+
+def dump(path):
+    with closing(sqlite3.connect(path)) as connection:
+        return list(connection.iterdump())
+
+
+def test_the_migrations_equal_the_models(path):
+    with make_engine(path).connect() as connection:
+        context = MigrationContext.configure(connection, opts={"compare_server_default": True})
+        assert compare_metadata(context, tables.metadata) == []
+    assert ScriptDirectory(str(shipped("migrations"))).get_current_head() == REVISION
+
+
+def test_the_views_have_their_promised_columns(path):
+    with open_database(path) as connection:
+        found = {
+            view: " ".join(c[0] for c in connection.execute(f"SELECT * FROM {view}").description) for view in VIEWS
+        }
+        assert connection.execute("PRAGMA journal_mode").fetchone()[0] == "wal"
+    assert found == VIEWS
+
+
+@pytest.mark.parametrize(
+    "fixture", sorted(Path(__file__).with_name("fixtures").glob("*.sql")), ids=lambda path: path.stem
+)
+def test_a_database_of_each_revision_opens_whole(tmp_path, fixture):
+    with closing(sqlite3.connect(tmp_path / "old.db")) as connection:
+        connection.executescript(fixture.read_text())
+        before = {
+            view: connection.execute(f"SELECT {VIEWS[view].replace(' ', ', ')} FROM {view}").fetchall()
+            for view in VIEWS
+        }
+    with closing(Database(tmp_path / "old.db", print)) as db:
+        for view, rows in before.items():
+            assert rows, f"the fixture has nothing in {view}"
+            assert list(map(tuple, db.read(f"SELECT {VIEWS[view].replace(' ', ', ')} FROM {view}"))) == rows
+
+
+def test_a_newer_database_is_refused_untouched(path):
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.execute("UPDATE alembic_version SET version_num = '9999'")
+    before = path.read_bytes()
+    for opening in (lambda: Database(path, print), lambda: open_database(path).__enter__()):
+        with pytest.raises(OrchestratorError, match="newer release"):
+            opening()
+    assert path.read_bytes() == before
+
+
+def test_a_failing_migration_is_rolled_back_whole(path, tmp_path):
+    scripts, before = shutil.copytree(shipped("migrations"), tmp_path / "migrations"), dump(path)
+    (scripts / "versions" / "9000_bad.py").write_text(
+        f"from alembic import op\nrevision, down_revision = '9000', '{REVISION}'\n"
+        "def upgrade():\n    op.execute('DROP VIEW results')\n    op.execute('CREATE TABLE half (x)')\n    1 / 0\n"
+    )
+    with make_engine(path).connect() as connection, pytest.raises(OrchestratorError, match="rolled back"):
+        migrate(connection, path, REVISION, scripts)
+    assert dump(path) == before
+
+
+def test_other_files_are_not_taken_over(tmp_path):
+    (tmp_path / "noise.db").write_bytes(b"not a database" * 100)
+    with closing(sqlite3.connect(tmp_path / "theirs.db")) as connection:
+        connection.execute("CREATE TABLE theirs (x)")
+    for name, message in (("noise.db", "move it away"), ("theirs.db", "other program")):
+        with pytest.raises(OrchestratorError, match=message):
+            Database(tmp_path / name, print)
+
+
+def test_a_network_file_system_is_refused(tmp_path, monkeypatch):
+    mount = namedtuple("Mount", "mountpoint fstype")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount("/", "ext4"), mount(str(tmp_path), "nfs4")])
+    with pytest.raises(OrchestratorError, match=r"network file system \(nfs4\).*set database"):
+        Database(tmp_path / "results.db", print)
+    assert not (tmp_path / "results.db").exists()
+
+
+def test_a_write_outlasts_a_full_disk_and_lands_once(path):
+    heard = []
+
+    def make_room(trouble):
+        heard.append(trouble)
+        db.read("PRAGMA max_page_count = 1000000")
+
+    def grow(tx):
+        catalogue.ensure_track(tx, "job", "version", "run")
+        tx.execute(text("INSERT INTO _commands (action, target) VALUES ('', zeroblob(500000))"))
+
+    with closing(Database(path, make_room)) as db:
+        db.read("PRAGMA max_page_count = 1")
+        db.write(grow)
+        assert "disk is full" in heard[0]
+        assert heard[1:] == [None]
+        assert tuple(db.read("SELECT (SELECT count(*) FROM _tracks), count(*) FROM _commands")[0]) == (1, 1)

@@ -1,0 +1,65 @@
+"""A worker's evaluator inside the test's own process, which spares each case the start of a daemon."""
+
+import tempfile
+from pathlib import Path
+from textwrap import dedent
+
+import numpy as np
+
+from orchestrator.checkpoints.copying import snapshot
+from orchestrator.config.loading import validated
+from orchestrator.config.schema import Job
+from orchestrator.config.versions import Version
+from orchestrator.diagnostics import diagnose
+from orchestrator.evaluators import create_evaluator
+from orchestrator.formatting import metric_label
+from orchestrator.job import Attempt
+from orchestrator.protocol import LogLine, Task
+
+
+class Scorer:
+    """Warm: it keeps its evaluator from call to call. Keys that hold arrays or source are written to files."""
+
+    def __init__(self, folder, *, arrays=None, source=None, **keys):
+        if arrays:
+            np.savez(folder / "data.npz", **arrays)
+            keys["data"] = "data.npz"
+        if source:
+            (folder / "own.py").write_text(
+                "import keras, numpy as np, tensorflow as tf\nv1 = tf.compat.v1\n" + dedent(source)
+            )
+        self._folder, self._job = folder, validated(Job, {"watch": ".", **keys}, "test")
+        self._evaluator, self._logits = create_evaluator(self._job, folder), None
+        self.logs = []
+
+    def __call__(self, path, seed=0):
+        self.artifacts = Path(tempfile.mkdtemp(dir=self._folder))
+        with snapshot(self._folder / path, parent=self._folder) as (checkpoint, _, _):
+            task = Task(
+                1,
+                "job",
+                self._job,
+                Version("", ()),
+                self._folder,
+                "run",
+                checkpoint,
+                1,
+                seed,
+                self.artifacts,
+                self._folder,
+                self._logits,
+            )
+            attempt = Attempt(task, lambda message: isinstance(message, LogLine) and self.logs.append(message.message))
+            with attempt.resources:
+                self._evaluator(attempt)
+                if attempt.wants_diagnostics:
+                    diagnose(attempt)
+        self.result, self._logits = attempt.result, attempt.result.logits
+        return {metric_label(*name): value for name, value in attempt.result.scores.items()}
+
+    def artifact(self, name):
+        return self.artifacts / self.result.artifacts[name]
+
+    def outputs(self, path):
+        self(path)
+        return np.load(self.artifact("predictions"))

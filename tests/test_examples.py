@@ -1,0 +1,116 @@
+"""The jobs in `jobs/`, and every block of code in the manual, run as they stand."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator.config.schema import Job, Settings
+from tests.support.project import ROOT, Project
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TRAIN = """
+import cartpole, digits, numpy, ocr, pendulum, queues, reverse, sevens
+digits.train("runs/digits", 3)
+sevens.train("runs/sevens", 4)
+cartpole.train("runs/cartpole", 400, 2)
+pendulum.train("runs/pendulum", 2)
+reverse.train("runs/reverse", 2)
+ocr.train("runs/ocr", 3)
+queues.train("runs/queues")
+numpy.savez("../data/valid.npz", **dict(zip("xy", digits.validation())))
+"""
+
+
+def blocks(language):
+    found = (
+        (page, re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)) for page in PAGES
+    )
+    return [pytest.param(code, id=f"{page.stem}-{index}") for page, codes in found for index, code in enumerate(codes)]
+
+
+def python(project, *arguments, folder=""):
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=project.root / folder, env=project.environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(scope="module")
+def trained(shared_project):
+    project, root = shared_project, shared_project.root
+    shutil.copytree(ROOT / "jobs", root / "jobs", ignore=shutil.ignore_patterns("runs", ".*"))
+    (root / "data").mkdir()
+    python(project, "-c", TRAIN, folder="jobs")
+    for run, place in (("digits", "runs"), ("cartpole", "agents"), ("queues", "graphs")):
+        shutil.copytree(root / "jobs/runs" / run, root / place / run)
+    for block in blocks("python"):
+        if name := re.match(r"# (\w+\.py)\n", block.values[0]):
+            project.write(name[1], block.values[0])
+    project.run("start", "--once", "--config", "jobs/examples.toml", "--state-dir", project.state)
+    return project
+
+
+@pytest.mark.slow
+def test_every_example_job_scores_its_model(trained):
+    latest = {
+        (job, dataset, metric): value
+        for job, dataset, metric, value in trained.rows("SELECT job, dataset, metric, value FROM latest")
+    }
+    assert trained.column("SELECT DISTINCT state FROM evaluations") == ["done"]
+    assert trained.column("SELECT message FROM logs WHERE level IN ('warning', 'error')") == []
+    assert latest["sevens", "valid_pos", "accuracy"] > 0.7 < latest["sevens", "valid_neg", "accuracy"]
+    assert latest["cartpole", "default", "reward_mean"] >= 8
+    assert -2000 < latest["pendulum", "default", "reward_mean"] < 0
+    assert latest["reverse", "default", "chrf"] > 20
+    assert latest["ocr", "default", "label_error_rate"] < 0.5
+    assert latest["queues", "default", "accuracy"] > 0.85
+    assert latest["noise", "default", "accuracy_at_0.1"] > latest["noise", "default", "accuracy_at_0.3"] > 0.5
+    assert latest["file_size", "default", "megabytes"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", blocks("toml"))
+def test_each_config_in_the_manual_runs(trained, config, tmp_path):
+    trained.config(config)
+    trained.run("start", "--once", "--state-dir", tmp_path)
+    counts = "SELECT count(*) > 0, (SELECT count(*) FROM logs WHERE level = 'warning') FROM results"
+    assert trained.run("query", counts, "--format", "csv", "--state-dir", tmp_path).stdout.splitlines()[1] == "1,0"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", [block for block in blocks("python") if not block.values[0].startswith("# ")])
+def test_each_program_in_the_manual_runs(trained, code):
+    python(trained, "-c", code)
+
+
+@pytest.mark.parametrize("sql", blocks("sql"))
+def test_each_query_in_the_manual_gives_rows(queryable, sql):
+    assert queryable.rows(sql)
+
+
+@pytest.fixture(scope="module")
+def queryable(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("queries") / "project") as project:
+        project.toy_config('retries = 0\nbest = { metric = "reward_mean" }')
+        for step in range(3):
+            project.save(
+                step, do="scores.update(accuracy=1 / ctx.step, loss=1); [ctx.episode(s, 1, seed=s) for s in (1, 2)]"
+            )
+        project.once(status=1)
+        yield project
+
+
+def test_every_key_is_in_the_manual_and_every_link_leads_somewhere():
+    text = "".join(page.read_text() for page in PAGES)
+    assert [key for key in (*Job.model_fields, *Settings.model_fields) if f"`{key}`" not in text] == []
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            path = page.parent / target if target else page
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+            assert path.exists()
+            assert not anchor or anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
