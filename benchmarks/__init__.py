@@ -1,0 +1,1 @@
+"""Speed and endurance, measured beside peers in the same run."""

@@ -258,7 +258,8 @@ VIEWS = {
         e.reason, e.attempts, c.discovered_at, e.started_at, e.finished_at, e.seconds, e.cpu_seconds,
         e.peak_rss_mb, e.host FROM _evaluations e {CURRENT}""",
     "best": f"""r.name AS run, t.job, x.rank, e.step, c.name AS checkpoint, x.metric, x.value, x.tied,
-        {HOME} AS path, x.evaluation_id FROM _kept {OWNER} {CURRENT} WHERE x.rank IS NOT NULL""",
+        {HOME} AS path, x.evaluation_id FROM _kept {OWNER} {CURRENT}
+        WHERE x.rank IS NOT NULL ORDER BY r.name, t.job, x.rank""",
     "resources": f"x.evaluation_id, x.at, x.phase, x.rss_mb, x.cpu_percent FROM _samples {OWNER} {CURRENT}",
     "phases": f"x.evaluation_id, x.phase, x.seconds, x.peak_rss_mb FROM _phases {OWNER} {CURRENT}",
     "variables": f"""x.evaluation_id, x.name, x.norm, x.gradient_norm, x.non_finite

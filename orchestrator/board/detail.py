@@ -96,7 +96,8 @@ def _row(panels: list[Panel], width: int, height: int) -> list[Text]:
 
 def detail_lines(detail: Detail, headline: str, width: int, height: int, first_panel: int = 0) -> list[Text]:
     """What does not fit is left out, the log first."""
-    scores = _score_panels(detail, headline) or [lambda w, h: boxed("scores", [Text(" none yet", "dim")], w, h)]
+    if not (scores := _score_panels(detail, headline)):
+        return _log(detail, width, height) if height >= 3 else []
     first_panel %= len(scores)
     scores = (scores[first_panel:] + scores[:first_panel])[: max(1, min(4, width // _LEAST_PANEL_WIDTH))]
     if height < 13 or width < 2 * _LEAST_PANEL_WIDTH:

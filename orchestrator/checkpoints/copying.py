@@ -55,8 +55,8 @@ def read_through(
     return digest.hexdigest()
 
 
-def link_tree(source: Path, target: Path) -> None:
-    """For our own copies, which nothing rewrites."""
+def link_tree(source: Path, target: Path, names: set[str] | None = None) -> None:
+    """For our own copies, which nothing rewrites. `names` limits what is taken from the top level."""
 
     def link(file: str, copy: str) -> None:
         try:
@@ -64,7 +64,10 @@ def link_tree(source: Path, target: Path) -> None:
         except OSError:
             shutil.copyfile(file, copy)
 
-    shutil.copytree(source, target, copy_function=link)
+    def others(folder: str, found: list[str]) -> set[str]:
+        return set(found) - names if names is not None and folder == str(source) else set()
+
+    shutil.copytree(source, target, copy_function=link, ignore=others)
 
 
 def find_candidate(path: Path) -> Candidate:

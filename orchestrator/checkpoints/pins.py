@@ -17,7 +17,7 @@ import xxhash
 
 from orchestrator.checkpoints import formats
 from orchestrator.checkpoints.candidate import Candidate, Facts, FileState
-from orchestrator.checkpoints.copying import Changed, read_through
+from orchestrator.checkpoints.copying import Changed, link_tree, read_through
 from orchestrator.formatting import size
 from orchestrator.protocol import Format
 
@@ -183,6 +183,19 @@ class Pins:
                 self._copying -= candidate.size
             if draft:
                 shutil.rmtree(draft, ignore_errors=True)
+
+    def pin_own_copy(self, found: Found, folder: Path) -> bool:
+        """From a kept copy, by links that take no time or space. Returns whether it is pinned."""
+        with suppress(OSError), tempfile.TemporaryDirectory(prefix="draft-", dir=self._root) as parent:
+            if found.key not in self._pins:
+                link_tree(
+                    folder,
+                    Path(parent, "pin", "files"),
+                    {file.name.partition("/")[0] for file in found.candidate.files},
+                )
+                Path(parent, "pin", "found.json").write_text(found.to_json())
+                self._install(Path(parent, "pin"), _Pin(found, evictable=False, unclaimed=0))
+        return found.key in self._pins
 
     def _install(self, draft: Path, pin: _Pin) -> None:
         key = pin.found.key

@@ -344,6 +344,10 @@ class RunWatcher:
             notes.append(f"{self.run} is itself a SavedModel; watch the directory that holds it")
         elif deeper := self._searched[1]:
             notes.append(f"{self.run}/{deeper} is not a direct child of {self.run}; watch its own directory")
+        if self._foreign and not self.known and any(not job.loads_models and not job.include for job in self.jobs):
+            notes.append(
+                f"{self.run}/{next(iter(self._foreign))} is in no format that we read; `include` hands it to the job"
+            )
         waiting = [u for u in self._unfinished.values() if not u.failed]
         if waiting:
             problem = f"{waiting[0].candidate.name} to be complete ({waiting[0].reason})"

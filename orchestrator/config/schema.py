@@ -79,6 +79,9 @@ class Table(BaseModel):
         lowered: dict[str, Any] = {}
         for key, value in table.items():
             if (name := key.strip().lower()) not in cls.model_fields:
+                for home, other in (("[orchestrator]", Settings), ("a job's table", Job)):
+                    if name in other.model_fields and cls in (Settings, Job):
+                        raise ValueError(f"unknown key {key!r} here; it belongs in {home}")
                 raise ValueError(f"unknown key {key!r}{did_you_mean(name, cls.model_fields, cutoff=0)}")
             if name in lowered:
                 raise ValueError(f"the key {name!r} is given twice; remove one")
@@ -163,6 +166,7 @@ KIND_KEYS: dict[str, set[str]] = {
     "python": _LOADING | {"entry", "params"},
     "command": {"command"},
 }
+_PLACEHOLDERS = ("checkpoint", "step", "run", "artifacts", "seed")
 _REQUIRED = {"dataset": "data", "episodes": "env", "python": "entry", "command": "command"}
 
 
@@ -240,6 +244,13 @@ class Job(Table):
             raise ValueError('write one source, or a table of named ones: { pos = "pos.npz", neg = "neg.npz" }')
         return {"default": data} if isinstance(data, str) else data
 
+    @field_validator("watch", mode="before")
+    @classmethod
+    def _one_pattern(cls, watch: Any) -> Any:
+        if isinstance(watch, list):
+            raise ValueError('write one directory or one glob, such as "runs/*", or a job for each')
+        return watch
+
     @field_validator("actions", mode="before")
     @classmethod
     def _actions_by_index(cls, actions: Any) -> Any:
@@ -286,6 +297,9 @@ class Job(Table):
         names = [metric_names.stored_name(metric) for metric in self.metrics]
         if twice := [name for name in names if names.count(name) > 1]:
             yield f"`metrics` has two named {twice[0]!r}; remove or rename one"
+        for word in re.findall(r"\{(\w+)\}", " ".join(self.command)):
+            if word not in _PLACEHOLDERS and (hint := did_you_mean(word, _PLACEHOLDERS, cutoff=0.85)):
+                yield f"`command` has {{{word}}}, which is no placeholder{hint}"
         if self.repeat and not self.interval:
             yield "`repeat` evaluates at every tick, so it needs an `interval` above 0"
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -206,7 +207,8 @@ class Admission:
 
     def _enrol_pinned(self, found: Found) -> None:
         """A pin still exists, even if its original does not."""
-        if row := self._checkpoint_row(found):
+        is_unwatched = found.run not in self._books.runs and os.path.isdir(found.directory)
+        if not is_unwatched and (row := self._checkpoint_row(found)):
             owners = self._tracks(found.run)
             self._enqueue(self._db.write(lambda tx: [self._admit(tx, track, row, found) for track in owners]))
 
@@ -246,8 +248,36 @@ class Admission:
         )
         ids = self._db.write(lambda tx: [self._admit(tx, track, dict(r), Found.from_json(r["found"])) for r in rows])
         self._pin_in_background(self._enqueue(ids))
+        self._inherit(track)
         track.enrolled = True
         self._on_enrolled(track)
+
+    def _inherit(self, track: Track) -> None:
+        """Of the checkpoints that only earlier versions saw, kept ones still exist, and unscored ones get a row."""
+        rows = self._db.read(
+            """SELECT c.*, max(k.evaluation_id) AS kept FROM _tracks ours
+            JOIN _tracks t ON t.job = ours.job AND t.run_id = ours.run_id AND t.id != ours.id
+            JOIN _evaluations e ON e.track_id = t.id JOIN _checkpoints c ON c.id = e.checkpoint_id
+            LEFT JOIN _kept k ON k.evaluation_id = e.id
+            WHERE ours.id = ? AND NOT c.present AND c.found IS NOT NULL
+            AND NOT EXISTS (SELECT 1 FROM _evaluations WHERE checkpoint_id = c.id AND track_id = ours.id)
+            GROUP BY c.id HAVING kept OR NOT max(e.state = 'done') ORDER BY c.scan, c.id""",
+            track.id,
+        )
+        for row in map(dict, rows):
+            self._inherit_one(track, row, Found.from_json(row["found"]))
+
+    def _inherit_one(self, track: Track, row: dict[str, Any], found: Found) -> None:
+        books, reason = self._books, "it was gone before this version of the job could evaluate it"
+        exists = bool(row["kept"]) and books.pins.pin_own_copy(found, books.config.state.kept / str(row["kept"]))
+
+        def admit(tx: Connection) -> int | None:
+            if (queued := self._admit(tx, track, row, found)) and not exists:
+                catalogue.close(tx, by_id(queued), "skipped", reason, Cause.GONE)
+            return queued if exists else None
+
+        self._enqueue([self._db.write(admit)])
+        books.release(found.key)
 
     def arrived(self, event: Arrived, *, present: bool = True) -> None:
         found, candidate = event.found, event.found.candidate

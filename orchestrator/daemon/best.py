@@ -80,7 +80,8 @@ class Ranking:
         link = state.best_link(self.track.run, self.track.job)
         try:
             if self.first is None:
-                if link.is_symlink():
+                # Until a new version has a best of its own, the stable path keeps working.
+                if self.goal is None and link.is_symlink():
                     link.unlink()
             else:
                 link.parent.mkdir(parents=True, exist_ok=True)

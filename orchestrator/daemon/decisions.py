@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import update
@@ -45,8 +46,21 @@ class Decisions:
         for evaluation_id, found in best.missing_copies(self._books, track, goal) if goal else ():
             self._books.to_keep.setdefault(found.key, []).append((track.id, evaluation_id))
             self._books.fetch(found, True)
+        if not self._recorded_stop(track):
+            self._withdraw_signal(track)  # It may be another version's.
         self._consider_stopping(track)
         self._export(track)
+
+    def _recorded_stop(self, track: Track) -> dict[str, Any]:
+        return json.loads(self._db.read("SELECT early_stop FROM _tracks WHERE id = ?", track.id)[0][0] or "{}")
+
+    def _record_stop(self, track: Track, record: dict[str, Any] | None) -> None:
+        values = {"early_stop": record and json.dumps(record)}
+        self._db.write(lambda tx: tx.execute(update(tracks).filter_by(id=track.id), values))
+
+    def _withdraw_signal(self, track: Track) -> None:
+        with suppress(OSError):
+            self._books.config.state.signal(track.run, track.job).unlink()
 
     def copy_is_ready(self, found: Found) -> None:
         for track_id, evaluation_id in self._books.to_keep.pop(found.key, ()):
@@ -141,13 +155,19 @@ class Decisions:
         goal = self._planner.jobs[track.job].config.goal
         if goal is None or (plateau := self._plateau(track)) is None:
             return
-        earlier = json.loads(self._db.read("SELECT early_stop FROM _tracks WHERE id = ?", track.id)[0][0] or "{}")
+        earlier = self._recorded_stop(track)
         last_id, best_id = plateau.last.evaluation_id, plateau.best and plateau.best.evaluation_id
+        if not plateau.is_too_long:
+            if earlier and best_id and best_id > earlier["last"]:
+                self._record_stop(track, None)
+                self._withdraw_signal(track)
+                self._books.say(f"improved  {track.job}  {track.run}  its stop signal is withdrawn")
+            return
         found = Found.from_json(self._db.read(f"SELECT c.found FROM {EVALUATIONS} WHERE e.id = ?", last_id)[0][0])
         if self._is_old(found) and track.run in self._planner.arriving:
             self._undecided.add(track.id)
             return
-        if earlier.get("last") == last_id:
+        if earlier.get("last") == last_id and self._books.config.state.signal(track.run, track.job).exists():
             return
         since = f" since step {plateau.best.step}" if plateau.best and plateau.best.step is not None else ""
         reason = f"{goal.metric} has not improved for {counted(plateau.length, 'evaluation')}{since}"
@@ -161,7 +181,7 @@ class Decisions:
         is_same_plateau = bool(earlier) and earlier["best"] == best_id
         was_told = is_same_plateau and earlier["told"]
         record = {"reason": reason, "last": last_id, "best": best_id, "told": was_told or not self._is_old(found)}
-        self._db.write(lambda tx: tx.execute(update(tracks).filter_by(id=track.id), {"early_stop": json.dumps(record)}))
+        self._record_stop(track, record)
         if not is_same_plateau:
             self._books.say(f"early stop  {track.job}  {track.run}  {reason}")
         if record["told"] and not was_told:

@@ -16,9 +16,12 @@ class Point:
 
 @dataclass(frozen=True)
 class Plateau:
+    """The evaluations since the last improvement."""
+
     best: Point | None
     last: Point
     length: int
+    is_too_long: bool
 
 
 def find_plateau(
@@ -37,4 +40,4 @@ def find_plateau(
             best, merit, length = point, goal.merit(point.value), 0
         else:
             length += 1
-    return Plateau(best, points[-1], length) if length >= rule.patience else None
+    return Plateau(best, points[-1], length, length >= rule.patience) if points else None

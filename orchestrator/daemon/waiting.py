@@ -1,17 +1,20 @@
 """Tells the database what each job and run is waiting for, since readers see nothing else."""
 
 import json
+import math
 from typing import Any
 
 from sqlalchemy import update
 
 from orchestrator.checkpoints.watcher import Scanned
 from orchestrator.daemon.books import Books
-from orchestrator.formatting import storable, timestamp
+from orchestrator.daemon.planner import JobState
+from orchestrator.formatting import counted, storable, timestamp
 from orchestrator.store import catalogue
 from orchestrator.store.tables import runs
 
 _NOTES_PER_JOB = 5
+_RECENT = 20
 
 
 class Waiting:
@@ -42,6 +45,11 @@ class Waiting:
             waiting_for, notes = self.of_job(name)
             heads = (track.queue[0] for track in job.tracks.values() if track.queue)
             no_room = next((pending.lacks_room for pending in heads if pending.lacks_room), None)
+            if unpinned := self._unpinned(job):
+                notes.append(
+                    f"{counted(unpinned, 'waiting checkpoint')} without a copy, which "
+                    "the trainer could still delete; see pin_budget"
+                )
             values = {
                 "held": job.held,
                 "waiting_for": waiting_for,
@@ -51,6 +59,11 @@ class Waiting:
             }
             if values != self._written.get(name):
                 self._write(name, values)
+
+    def _unpinned(self, job: JobState) -> int:
+        """Among each run's newest few, which are the ones that a live trainer is about to delete."""
+        recent = (pending for track in job.tracks.values() for pending in track.queue[-_RECENT:])
+        return sum(pending.seen_at > -math.inf and not self._books.pins.held(pending.key) for pending in recent)
 
     def _write(self, name: str, values: dict[str, Any]) -> None:
         self._books.db.write(lambda tx: catalogue.update_job(tx, name, **values))

@@ -184,6 +184,7 @@ class DaskExecutor:
         self._client = Client(
             address, timeout=_CALL_SECONDS / 2, security=self._security, set_as_default=False, direct_to_workers=False
         )
+        self._stream = self._client.scheduler_comm
         self._client.subscribe_topic(self._lease.daemon, self._heard)
 
     def _disconnect(self, why: str) -> None:
@@ -212,7 +213,8 @@ class DaskExecutor:
     def _round(self) -> None:
         if self._client is None:
             self._connect()
-        if self._client.status != "running":
+        # A client that has reconnected by itself has lost its tasks and its subscription.
+        if self._client.status != "running" or self._client.scheduler_comm is not self._stream:
             raise ConnectionError("the connection was lost")
         threads = self._client.sync(self._client.scheduler.ncores, workers=None, callback_timeout=_CALL_SECONDS * 2)
         per_slot = self._lease.threads if self._config.settings.scheduler else 1

@@ -68,14 +68,16 @@ def _fit_type(array: np.ndarray, port: Port) -> np.ndarray:
     return fitted
 
 
-def arrange(x: Any, ports: Sequence[Port], names: list[str] | dict[str, str]) -> list[np.ndarray]:
-    """One array for each port. `names` is the job's `inputs`."""
+def arrange(x: Any, ports: Sequence[Port], names: list[str] | dict[str, str], *, ordered: bool) -> list[np.ndarray]:
+    """One array for each port. `names` is the job's `inputs`. Ports that go only by name are not `ordered`."""
     wanted = [port.name for port in ports]
     if isinstance(x, dict):
         given = {names.get(key, key) if isinstance(names, dict) else key: value for key, value in x.items()}
     else:
         values = list(x) if isinstance(x, tuple) else [x]
-        order = list(names.values() if isinstance(names, dict) else names) or wanted
+        order = list(names.values() if isinstance(names, dict) else names) or (
+            wanted if ordered or len(wanted) == 1 else []
+        )
         given = dict(zip(order, values, strict=True)) if len(order) == len(values) else {}
     given = {str(name).removesuffix(":0"): value for name, value in given.items()}
     if len(ports) == len(given) == 1 and not (names and not isinstance(x, dict)):
@@ -86,7 +88,7 @@ def arrange(x: Any, ports: Sequence[Port], names: list[str] | dict[str, str]) ->
         offered = short_list(x) if isinstance(x, dict) else f"{len(x) if isinstance(x, tuple) else 1} unnamed"
         raise EvaluationError(
             f"the model's inputs are {short_list(ports, 12)}, but the data has {offered}; "
-            f'set `inputs` to a table from data key to input, as in {{ x = "{wanted[0]}" }}'
+            "set `inputs` to their names in the order of the data, or to a table from data key to name"
         )
     return [_fit_type(_fit_shape(array, port), port) for array, port in zip(arrays, ports, strict=True)]
 

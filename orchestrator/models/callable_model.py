@@ -40,10 +40,13 @@ def _inputs_like(x: Any, renames: list[str] | dict[str, str]) -> tuple[Any, list
     return structure, [Port(name, None, dtype) for name, dtype in zip(names, types, strict=True)]
 
 
-def _takes_training(model: Any) -> bool:
+def _inference_options(model: Any) -> dict[str, bool]:
+    if layers.family(model):
+        return {"training": False}
     with suppress(TypeError, ValueError):
-        return bool(layers.family(model)) or "training" in inspect.signature(model.__call__).parameters
-    return False
+        parameters = inspect.signature(model.__call__).parameters
+        return {name: False for name in ("training", "is_training", "train") if name in parameters}
+    return {}
 
 
 class CallableModel(Model):
@@ -52,12 +55,12 @@ class CallableModel(Model):
             raise EvaluationError(f"the model is a {type(model).__name__}, which cannot be called")
         self.object, self._job, self.log = model, job, log
         self._structure, self.inputs = _declared_inputs(model) or _inputs_like(sample, job.inputs)
-        self._options = {"training": False} if _takes_training(model) else {}
+        self._options = _inference_options(model)
         self.loss_config: Any = getattr(model, "loss", None)
         self._output_shapes: dict[tuple, Any] = {}
         self._fixed_batch = self.inputs[0].shape[0] if self.inputs[0].shape else None
         self._target_layout: Any = None
-        self._want_outputs = True
+        self._want_outputs, self._was_padded = True, False
         self.recompile()
 
     def build(self, sample: Any) -> None:
@@ -94,7 +97,15 @@ class CallableModel(Model):
             tf.random.set_seed(seed)
         self.reset_state()
 
+    def _refuse_odd_batch(self, is_odd: bool) -> None:
+        if is_odd and self._stateful:
+            raise EvaluationError(
+                f"the model keeps state for batches of {self._fixed_batch}; "
+                f"set batch_size = {self._fixed_batch}, with `max_examples` a multiple of it"
+            )
+
     def reset_state(self) -> None:
+        self._was_padded = False
         for layer in self._stateful:
             layer.reset_states()
 
@@ -108,7 +119,10 @@ class CallableModel(Model):
 
     def stage(self, x: Any) -> list[Any]:
         names = self._job.inputs if self.inputs[0].shape is not None or isinstance(x, dict) else []
-        return [tf.convert_to_tensor(array) for array in arrange(x, self.inputs, names)]
+        return [
+            tf.convert_to_tensor(array)
+            for array in arrange(x, self.inputs, names, ordered=not isinstance(self._structure, dict))
+        ]
 
     def packed(self, tensors: list[Any]) -> Any:
         return tf.nest.pack_sequence_as(self._structure, tensors)
@@ -137,9 +151,15 @@ class CallableModel(Model):
     def predict(self, staged: list[Any]) -> np.ndarray:
         self._in_use = self._forward
         if self._fixed_batch and self._fixed_batch != len(staged[0]):
-            return in_fixed_batches(
-                lambda arrays: self.predict([tf.constant(a) for a in arrays]), staged, self._fixed_batch
-            )
+            # Padding moves a stateful layer on, so only the last batch may need any.
+            self._refuse_odd_batch(self._was_padded)
+            self._was_padded = False
+            try:
+                return in_fixed_batches(
+                    lambda arrays: self.predict([tf.constant(a) for a in arrays]), staged, self._fixed_batch
+                )
+            finally:
+                self._was_padded = len(staged[0]) % self._fixed_batch != 0
         return self._forward(staged).numpy()
 
     def stage_targets(self, staged: list[Any], y: Any, weights: np.ndarray | None) -> Any:
@@ -173,6 +193,7 @@ class CallableModel(Model):
 
     def predict_with_loss(self, staged: list[Any], targets: Any, *, want_outputs: bool) -> Prediction:
         y, weights = targets
+        self._refuse_odd_batch(self._fixed_batch not in (None, len(staged[0])))
         if keras_loss.has_own_test_step(self.object):
             return self._by_test_step(staged, y, weights, want_outputs)
         layout = tf.nest.map_structure(lambda tensor: tensor is not None, targets)
@@ -197,6 +218,8 @@ class CallableModel(Model):
     def labels_for_output(self, y: Any) -> Any:
         """Of labels for several outputs, those for the one that is scored."""
         names, wanted = list(getattr(self.object, "output_names", None) or ()), self._job.output or ""
+        if isinstance(y, dict) and wanted not in y and wanted.isdecimal() and int(wanted) < len(names):
+            wanted = names[int(wanted)]
         if isinstance(y, dict) and wanted in y:
             return y[wanted]
         if isinstance(y, tuple) and (wanted in names or wanted.isdecimal()):

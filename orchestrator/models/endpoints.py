@@ -10,12 +10,12 @@ from orchestrator.config.schema import Job
 from orchestrator.errors import EvaluationError, short_list
 from orchestrator.models.base import choose, port_of
 from orchestrator.models.sessions import VARIABLE_OPS, StoredGraph, upstream
+from orchestrator.models.switches import inference_switches
 
 TRAINING_SCOPE = re.compile(
     r"(^|/)(gradients|gradient_tape|save|init|report_uninitialized_variables|Adam|Momentum|RMSProp|RMSprop|Adagrad"
     r"|Adadelta|Ftrl|SGD|GradientDescent|Initializer|ExponentialMovingAverage|beta\d_power|saver_filename)(_\d+)?(/|$)"
 )
-_MODE_SWITCH = re.compile(r"train|learning_phase", re.IGNORECASE)
 _VERDICTS = ("ArgMax", "TopKV2", "InTopK", "InTopKV2", "HistogramSummary")
 _ACTIVATIONS = ("Softmax", "Sigmoid", "BiasAdd", "Add", "AddV2", "MatMul", "Tanh", "Identity")
 
@@ -50,7 +50,7 @@ def output_candidates(graph: Any, given: list[Any]) -> tuple[list[Any], bool]:
     data = {tensor.name for tensor in (*given, *filter(_is_data, placeholders(graph.get_operations())))}
     wanted, pure = {tensor.name for tensor in given}, {}
     for op in graph.get_operations():
-        if TRAINING_SCOPE.search(op.name):
+        if TRAINING_SCOPE.search(op.name) or op.type in ("Shape", "ShapeN", "Size", "Rank"):
             continue
         feeding = (frozenset([t.name]) if t.name in data else sources.get(t.op, frozenset()) for t in op.inputs)
         sources[op] = frozenset().union(*feeding)
@@ -115,13 +115,6 @@ def _from_signature(stored: StoredGraph, job: Job) -> tuple[dict[str, Any], dict
         for side in (signature.inputs, signature.outputs)
     )
     return inputs, outputs
-
-
-def inference_switches(ops: Any, fed: Any) -> dict[Any, bool]:
-    """A switch that is left at its default would score a model in training mode."""
-    switches = (op.outputs[0] for op in ops if op.type == "PlaceholderWithDefault" and _MODE_SWITCH.search(op.name))
-    taken = {tensor.name for tensor in fed}
-    return {tensor: False for tensor in switches if tensor.dtype == tf.bool and tensor.name not in taken}
 
 
 def find_endpoints(stored: StoredGraph, job: Job) -> Endpoints:

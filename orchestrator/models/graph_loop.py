@@ -10,8 +10,8 @@ import tensorflow as tf
 from orchestrator.config.schema import Job
 from orchestrator.errors import EvaluationError, JobError, short_list
 from orchestrator.models import protos
-from orchestrator.models.endpoints import inference_switches
 from orchestrator.models.sessions import StoredGraph, upstream
+from orchestrator.models.switches import inference_switches
 from orchestrator.protocol import Checkpoint
 
 _INPUT_OPS = ("QueueDequeue", "IteratorGetNext", "ReaderRead", "PyFunc", "EagerPyFunc")

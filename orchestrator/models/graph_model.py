@@ -11,6 +11,7 @@ from orchestrator.models import protos
 from orchestrator.models.base import Ending, Model, arrange, in_fixed_batches, port_of
 from orchestrator.models.endpoints import find_endpoints
 from orchestrator.models.sessions import StoredGraph, first_cause, upstream
+from orchestrator.models.switches import refuse_training_variables
 from orchestrator.protocol import Checkpoint
 
 
@@ -29,7 +30,6 @@ class GraphModel(Model):
         self._fixed_batch = self.inputs[0].shape[0] if self.inputs[0].shape else None
         self._keeps_state = bool(stored.start_ops())
         self.session: Any = None
-        self.checkpoint: Checkpoint | None = None
 
     @property
     def is_pure(self) -> bool:
@@ -44,14 +44,14 @@ class GraphModel(Model):
         self.stored.restore(self.session, checkpoint)
         if is_new and self._keeps_state:
             self.stored.start(self.session, checkpoint, self.endpoints.constants)
-        self.checkpoint = checkpoint
+        refuse_training_variables(self.session, self.path)
 
     def close(self) -> None:
         if self.session is not None:
             self.session.close()
 
     def stage(self, x: Any) -> list[Any]:
-        return arrange(x, self.inputs, self._job.inputs)
+        return arrange(x, self.inputs, self._job.inputs, ordered=self.stored.built is not None)
 
     def feeds(self, staged: list[Any]) -> dict[Any, Any]:
         return dict(zip(self.endpoints.inputs.values(), staged, strict=True)) | self.endpoints.constants

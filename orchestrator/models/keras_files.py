@@ -17,7 +17,6 @@ from orchestrator.checkpoints import keras_archive
 from orchestrator.checkpoints.keras_shards import read_manifest
 from orchestrator.errors import EvaluationError, describe
 from orchestrator.formatting import size
-from orchestrator.models.differences import TRAINING_STATE
 from orchestrator.protocol import Checkpoint, Format
 
 KERAS_FORMATS = (Format.KERAS_ARCHIVE, Format.KERAS_HDF5, Format.KERAS_SHARDS)
@@ -84,9 +83,6 @@ class KerasFile:
                 elif path.count("/") < 200:
                     groups.append((f"{path}/", child))
         return found
-
-    def weights(self) -> dict[str, Any]:
-        return {path: array for path, array in self.arrays().items() if not TRAINING_STATE.search(path)}
 
 
 def _parse(content: str | bytes | None) -> Any:

@@ -97,14 +97,15 @@ class KerasWeights:
                 differences.compare_names(None if name is None else text(name), layer.name, type(layer).__name__)
             pairs.append((variable, dataset))
         differences.unexpected = sorted(
-            p for p in arrays.keys() - self._expected.keys() if not self._is_for_training(p)
+            p for p in arrays.keys() - self._expected.keys() if not self._is_for_training(p, arrays[p])
         )
         differences.check()
         return pairs
 
-    def _is_for_training(self, path: str) -> bool:
+    def _is_for_training(self, path: str, array: Any) -> bool:
         owner = getattr(self._model, path.partition("/")[0], None)
-        return bool(TRAINING_STATE.search(path)) or layers.is_training_object(owner)
+        is_kernel = array.ndim > 1 and "optimi" not in path and not path.startswith("metrics")
+        return bool(TRAINING_STATE.search(path) and not is_kernel) or layers.is_training_object(owner)
 
     def _pair_by_position(self, group: Any) -> list[tuple[Any, Any]]:
         """The old layout lists the layers that have weights, in order, and then the model's own weights."""

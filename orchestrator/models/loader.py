@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import xxhash
 
@@ -36,6 +37,7 @@ class Loader:
         self._builder = load_callable(job.builder, base) if job.builder else None
         self._custom = keras_whole.custom_objects(modules)
         self._warm: dict[str, Any] = {}
+        self._agreeing: set[str] = set()
 
     def _cached(self, key: str, create: Callable[[], Any]) -> Any:
         entry = self._warm.pop(key, None) or create()
@@ -52,6 +54,8 @@ class Loader:
             model, restorer = self._cached("built", lambda: self._build(sample, log))
             if restorer.restore(checkpoint):
                 model.recompile()
+            if checkpoint.format in KERAS_FORMATS and ".weights." not in checkpoint.path.name:
+                self._compare_with_stored(model, checkpoint, sample)
         elif checkpoint.format in KERAS_FORMATS:
             with open_keras_file(checkpoint) as stored:
                 model = self._from_keras_file(stored, sample, log)
@@ -73,6 +77,28 @@ class Loader:
         model = CallableModel(built, self._job, sample, log)
         model.build(sample)
         return model, Restorer(built, self._job)
+
+    def _compare_with_stored(self, built: CallableModel, checkpoint: Checkpoint, sample: Any) -> None:
+        """Weights that fit say nothing of activations or vocabularies, but a whole-model file does."""
+        with open_keras_file(checkpoint) as stored:
+            if stored.config is None or (key := keras_whole.architecture_key(stored)) in self._agreeing:
+                return
+            try:
+                theirs = self._from_keras_file(stored, sample, lambda _: None)
+                outputs = [model.predict(model.stage(sample)) for model in (theirs, built)]
+            except Exception:  # It is often because the stored model cannot be loaded that a job has `model`.
+                outputs = []
+            self._warm.pop(key, None)
+        is_comparable = outputs and theirs.is_pure and built.is_pure and outputs[0].dtype.kind == "f"
+        if is_comparable and (
+            outputs[0].shape != outputs[1].shape
+            or not np.allclose(outputs[0], outputs[1], rtol=2e-2, atol=1e-2, equal_nan=True)
+        ):
+            raise EvaluationError(
+                f"the architecture in the file gives other outputs than {self._job.builder} with "
+                "the same weights; remove `model` to use the file's own"
+            )
+        self._agreeing.add(key)
 
     def _from_keras_file(self, stored: KerasFile, sample: Any, log: Log) -> CallableModel:
         if stored.config is None:

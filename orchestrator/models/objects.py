@@ -15,6 +15,9 @@ from orchestrator.models import layers
 from orchestrator.models.differences import TRAINING_STATE, Differences
 from orchestrator.models.stored_variables import NO_AVERAGES, StoredVariables
 
+_LAYER_WEIGHTS = {"kernel", "_kernel", "embeddings", "_embeddings", "gamma"}
+_SEARCH_DEPTH = 3
+_UNSAVED = " (which tf.train.Checkpoint cannot reach, as in a list under Keras 3; save a .weights.h5 file)"
 _KERAS_2_ADVICE = ". Keras 2 wrote it, so build the model with tf_keras (the `keras2` extra)"
 
 
@@ -58,7 +61,9 @@ def _stored_below(stored: StoredVariables, start: int, only: set[str] | None) ->
         for name, child in _children(stored, node := queue.popleft()).items():
             names = _children(stored, child).keys()
             is_for_training = (
-                names & {"_iterations", "iter"} or names >= {"total", "count"} or TRAINING_STATE.search(name)
+                names & {"_iterations", "iter"}
+                or names >= {"total", "count"}
+                or (TRAINING_STATE.search(name) and not names & _LAYER_WEIGHTS)
             )
             if child not in found and not is_for_training and (only is None or node != start or name in only):
                 found[child] = f"{found[node]}/{name}".lstrip("/")
@@ -94,7 +99,11 @@ def _match(model: Any, stored: StoredVariables, start: int) -> Match:
             differences.compare_names(["", *attribute.full_name.split("/")][-2], layer.name, type(layer).__name__)
     untracked = [weight for weight in layers.weights_of(model) if id(weight) not in ours]
     held = {id(getattr(thing, "_value", None)) for thing, _ in match.variables}
-    differences.missing += [layers.variable_name(w) for w in untracked if id(w) not in held and layers.family(model)]
+    held |= {
+        id(weight) for layer in layers.all_layers(model) if layers.is_training_object(layer) for weight in layer.weights
+    }
+    unsaved = [layers.variable_name(w) for w in untracked if id(w) not in held and layers.family(model)]
+    differences.missing += [name + _UNSAVED * (index == 0) for index, name in enumerate(unsaved)]
     # A `tf.train.Checkpoint` of the user's own names all that it wants from the root.
     only = set(tf.train.TrackableView.children(model)) if isinstance(model, tf.train.Checkpoint) else None
     used = {node for _, node in match.variables}
@@ -108,6 +117,32 @@ def _match(model: Any, stored: StoredVariables, start: int) -> Match:
     return match
 
 
+def _is_whole_model(stored: StoredVariables, node: int) -> bool:
+    """Deep inside a holder, a lone layer that fits may be one part of a larger model."""
+    return not _children(stored, node).keys() & _LAYER_WEIGHTS
+
+
+def _containers(stored: StoredVariables, level: dict[str, int]) -> dict[str, int]:
+    """These objects, and those inside the ones that are mere holders, with no variable or layer list of their own."""
+    found = dict(level)
+    for _ in range(_SEARCH_DEPTH - 1):
+        edges = {path: _children(stored, node) for path, node in level.items() if not TRAINING_STATE.search(path)}
+        is_model = {
+            path: any(
+                name.startswith(("_", "layer", "keras_api")) or _variable(stored, node) for name, node in inner.items()
+            )
+            for path, inner in edges.items()
+        }
+        level = {
+            f"{path}/{name}": node
+            for path, inner in edges.items()
+            if not is_model[path]
+            for name, node in inner.items()
+        }
+        found |= level
+    return found
+
+
 def find_match(model: Any, stored: StoredVariables, key: str | None) -> Match:
     roots = {name: node for name, node in _children(stored, 0).items() if not _variable(stored, node)}
     if key is not None:
@@ -118,10 +153,12 @@ def find_match(model: Any, stored: StoredVariables, key: str | None) -> Match:
             raise EvaluationError(f"the checkpoint has no {key!r}; set `checkpoint_key` to one of: {short_list(roots)}")
         places = {key: node}
     else:
-        places = {"": 0} | ({} if isinstance(model, tf.train.Checkpoint) else roots)
+        places = {"": 0} | ({} if isinstance(model, tf.train.Checkpoint) else _containers(stored, roots))
     matches = {name: _match(model, stored, node) for name, node in places.items()}
     fitting = {
-        frozenset(n for _, n in m.variables): name for name, m in matches.items() if not m.differences and m.variables
+        frozenset(n for _, n in m.variables): name
+        for name, m in matches.items()
+        if not m.differences and m.variables and ("/" not in name or key or _is_whole_model(stored, m.node))
     }
     if len(fitting) > 1:
         raise EvaluationError(

@@ -133,7 +133,9 @@ class StoredGraph:
             session.run(saver.restore_op_name, {saver.filename_tensor_name: stored.prefix})
         except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
             raise EvaluationError(f"the variables do not fit the stored graph: {first_cause(error)}") from error
-        if self._job.weights == "ema":
+        if self._job.weights == "ema" and None in self._saved.values():
+            restore_by_name(session, stored, ema=True)  # Only the variables know how they are partitioned.
+        elif self._job.weights == "ema":
             averages = {op: found for name, op in self._saved.items() if op and (found := stored.average_of(name))}
             if not averages:
                 raise EvaluationError(NO_AVERAGES)

@@ -78,5 +78,9 @@ def open_variables(checkpoint: Checkpoint) -> Iterator[StoredVariables]:
     with plain_prefix(checkpoint) as prefix:
         try:
             yield StoredVariables(prefix)
+        except tf.errors.UnimplementedError as error:
+            raise EvaluationError(
+                "a Saver V1 checkpoint with partitioned variables restores only from its .meta graph"
+            ) from error
         except tf.errors.DataLossError as error:
             raise EvaluationError(f"the checkpoint is damaged: {describe(error)}") from None

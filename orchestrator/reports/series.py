@@ -24,16 +24,21 @@ def read_curves(
     run: str | None = None,
     dataset: str | None = None,
 ) -> list[Curve]:
-    """By step; checkpoints without one are numbered in order. `run` may be a glob."""
+    """By step; checkpoints without one are numbered in order, unless others have one. `run` may be a glob."""
     curves: dict[tuple[str, str, str], Curve] = {}
+    stepped = set()
     rows = connection.execute(
         """SELECT run, job, dataset, step, value FROM results WHERE metric = ? AND job = coalesce(?, job)
-        AND dataset = coalesce(?, dataset) ORDER BY run, job, dataset, step, evaluation_id""",
+        AND dataset = coalesce(?, dataset) ORDER BY run, job, dataset, step NULLS LAST, evaluation_id""",
         [metric, job, dataset],
     )
     for row in rows:
         if run is None or run == row["run"] or fnmatchcase(row["run"], run):
             points = curves.setdefault(tuple(row)[:3], Curve(row["run"], row["job"], row["dataset"], [])).points
+            if row["step"] is not None:
+                stepped.add(tuple(row)[:3])
+            elif tuple(row)[:3] in stepped:
+                continue
             points.append(
                 (
                     len(points) if row["step"] is None else row["step"],

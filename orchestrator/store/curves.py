@@ -115,7 +115,7 @@ def glance_at(connection: sqlite3.Connection, job: JobStatus, run: RunStatus) ->
 def detail_of(connection: sqlite3.Connection, run: RunStatus) -> Detail:
     done = newest(connection, run.track_id, "done", _CURVE_POINTS)[::-1]
     curves: dict[str, list[tuple[float, float]]] = {}
-    for index, row in enumerate(done):
+    for index, row in enumerate([row for row in done if row["step"] is not None] or done):
         for dataset, metric, value in connection.execute(
             "SELECT dataset, metric, value FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 12", [row["id"]]
         ):

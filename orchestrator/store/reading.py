@@ -129,6 +129,9 @@ def find_evaluation(connection: sqlite3.Connection, text: str, job: str | None =
             'orchestrator query "SELECT id, run, job, step, state FROM evaluations"'
         )
     if len(rows) > 1:
-        choices = ", ".join(f"{row['id']} (job {row['job']}, {row['checkpoint']})" for row in rows[:20])
+        choices = ", ".join(
+            f"{row['id']} (job {row['job']}, {row['checkpoint']}{', a repeat' * (row['repeat'] > 0)})"
+            for row in rows[:20]
+        )
         raise OrchestratorError(f"{text} is ambiguous; give one of these ids: {choices}")
     return rows[0]

@@ -1,6 +1,7 @@
 """What each job is doing, from the counts that triggers keep. The cost does not grow with the results."""
 
 import json
+import re
 import sqlite3
 import time
 from dataclasses import dataclass, field
@@ -76,6 +77,9 @@ def read_jobs(connection: sqlite3.Connection, *, is_alive: bool) -> list[JobStat
                 counts |= {"queued": counts["queued"] + counts["running"], "running": 0}
             stop = track["early_stop"] and json.loads(track["early_stop"])["reason"]
             job.runs.append(RunStatus(track["id"], track["name"], counts, track["waiting_for"], stop))
+        job.runs.sort(
+            key=lambda run: [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", run.name)]
+        )
         if is_alive and row["next_tick_at"]:
             job.next_tick_in = max(0.0, epoch_seconds(row["next_tick_at"]) - time.time())
         job.state, job.waiting_for = _describe(job, row, is_alive)

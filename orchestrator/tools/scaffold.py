@@ -144,7 +144,10 @@ def draft_config(directory: Path, base: Path) -> Draft:
         _add_data(draft, files, base)
         draft.set("metrics", ["accuracy"])
         return draft
-    draft.set("watch", _watch_pattern(runs, base))
+    others = [run_name(run, base) for run in runs if len(run.parts) != len(runs[0].parts)]
+    draft.set(
+        "watch", _watch_pattern(runs, base), f"add jobs for the checkpoints in {short_list(others)}" if others else None
+    )
     with open_checkpoint(runs[0] / newest[runs[0]].name, plain_job(), base) as opened:
         contents = opened.contents
         draft.lines.insert(0, f"# The newest checkpoint's format: {contents.format}.")

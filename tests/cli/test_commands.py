@@ -165,7 +165,8 @@ def test_a_command_job_runs_without_a_shell_a_gpu_or_priority(project):
         pathlib.Path(artifacts, "note.txt").write_text(run)
         print('{"progress": 0.5}')
         found = {"size": os.path.getsize(checkpoint), "step": int(step), "nice": os.nice(0), "split": "valid"}
-        print(json.dumps(found | {name: int(os.environ[name]) for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")}, indent=1))
+        found |= {name: int(os.environ[name]) for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")}
+        print(json.dumps(found, indent=1))
         print("bye")
         """,
     )

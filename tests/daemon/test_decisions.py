@@ -75,7 +75,7 @@ def test_tied_marks_what_cannot_be_told_from_the_first(project):
 def test_patience_counts_in_step_order(points, open_steps, length):
     series = [Point(index, *point) for index, point in enumerate(points)]
     found = find_plateau(series, open_steps, Goal("default", "m", "max", 1), EarlyStop(patience=2, min_delta=0.1))
-    assert (found and found.length) == length
+    assert (found.length if found.is_too_long else None) == length
 
 
 def test_an_old_plateau_is_signalled_but_only_a_live_one_fires_the_hook_once(project):
@@ -91,6 +91,22 @@ def test_an_old_plateau_is_signalled_but_only_a_live_one_fires_the_hook_once(pro
         project.await_count(step + 1)
     project.run("stop")
     assert [(event["event"], event["step"]) for event in events(project)] == [("early_stop", 3)]
+    project.save(5, 6)
+    project.once()
+    assert (project.job()["early_stops"], (project.state / "signals/run/toy.json").exists()) == ({}, False)
+
+
+def test_a_new_version_scores_the_kept_copies_and_accounts_for_what_was_never_scored(project):
+    project.toy_config(f"retries = 0\n{BEST}")
+    paths = [project.save(1, 9), project.save(2, 1), project.save(3, do="1 / 0"), project.save(4, 5)]
+    project.once(status=1)
+    for path in paths[:3]:
+        path.unlink()
+    project.write("toy_job.py", toy.JOB + "EDITED = True")
+    project.once()
+    assert project.states() == {1: "done", 3: "skipped", 4: "done"}
+    assert (project.state / "best/run/toy/best.safetensors").read_bytes() == toy.content(9)
+    assert project.pins() == []
 
 
 def test_a_backlog_that_recovers_gives_no_signal(project):

@@ -19,7 +19,9 @@ def queue(rows):
 
 def queued(): return metrics(queue({BATCHES}))
 def weighted(): return metrics(queue({BATCHES}), queue([1, 0, 0, 1]))
-def iterated(): return metrics(v1.data.make_initializable_iterator(tf.data.Dataset.from_tensor_slices(tf.constant({BATCHES}))).get_next())
+def iterated():
+    batches = tf.data.Dataset.from_tensor_slices(tf.constant({BATCHES}))
+    return metrics(v1.data.make_initializable_iterator(batches).get_next())
 def endless(): return metrics(tf.constant(1.0))
 
 def unreadable():

@@ -11,6 +11,7 @@ from tests.support.inprocess import Scorer
 from tests.support.models import save_identity
 
 WORDS = ["</s>", "the", "cat", "sat", "on", "a", "mat", "naïve", "dog", "ran"]
+PLAIN = "\n".join(WORDS).encode()
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.integers(1, 10, (23, 12))
 LABELS[np.arange(23), RANDOM.integers(6, 12, 23)] = 0
@@ -33,7 +34,7 @@ def expected(references, hypotheses):
     } | {kind.replace("L", "_l"): np.mean([each[kind].fmeasure for each in rouge]) for kind in rouge[0]}
 
 
-def scorer(folder, vocabulary="\n".join(WORDS).encode(), metrics=("bleu",), arrays=None, **keys):
+def scorer(folder, vocabulary=PLAIN, metrics=("bleu",), arrays=None, **keys):
     (folder / "words.txt").write_bytes(vocabulary)
     save_identity(folder / "m.keras", (12, 10))
     arrays = {"x": np.eye(10)[GUESSES], "y": LABELS} | (arrays or {})

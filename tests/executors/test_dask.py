@@ -19,13 +19,7 @@ pytestmark = pytest.mark.slow
 
 
 def evaluators(project):
-    found = []
-    for process in project.processes():
-        try:
-            found += [process] if "orchestrator.worker" in process.cmdline() else []
-        except psutil.Error:
-            continue
-    return found
+    return project.processes("orchestrator.worker")
 
 
 def test_each_kind_gives_the_same_results_as_on_the_local_executor(project):

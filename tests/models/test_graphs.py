@@ -1,4 +1,5 @@
 import shutil
+import tomllib
 
 import numpy as np
 import pytest
@@ -84,7 +85,7 @@ def test_what_is_ambiguous_or_unfed_is_listed(tmp_path):
     save_with(tmp_path / "m", define)
     with pytest.raises(EvaluationError, match=r"`output` to one of: .*policy:0 .*value:0 .*`inputs` are: x:0"):
         predictor(tmp_path)("m")
-    with pytest.raises(EvaluationError, match='feed = { "keep_prob:0" = 1.0 }'):
+    with pytest.raises(EvaluationError, match=r'feed = { "keep_prob:0" = 1.0 }'):
         predictor(tmp_path, output="policy:0")("m")
     with pytest.raises(EvaluationError, match="did you mean 'value'"):
         predictor(tmp_path, output="valeu:0")("m")
@@ -149,3 +150,36 @@ def test_a_saved_model_gets_its_table_from_its_assets(tmp_path):
     (tmp_path / "words.txt").unlink()
     predict = predictor(tmp_path, np.array(["c", "a", "z"]))
     assert predict.outputs("m").tolist() == predict.outputs("m").tolist() == [2, 0, -1]
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        lambda x: tf.nn.dropout(x, 1 - v1.placeholder_with_default(0.5, (), name="keep")),
+        lambda x: tf.where(v1.placeholder_with_default(True, (), name="phase"), 2 * x, x),
+        lambda x: tf.where(v1.Variable(True, name="mode"), 2 * x, x),
+    ],
+)
+def test_a_switch_that_may_be_training_mode_must_be_fed(tmp_path, switch):
+    def define():
+        tf.identity(switch(v1.placeholder(tf.float32, (None, 4)) * v1.Variable(1.0)), name="y")
+
+    save_with(tmp_path / "m", define)
+    with pytest.raises(EvaluationError, match="may be training mode") as caught:
+        predictor(tmp_path, output="y")("m")
+    advised = tomllib.loads(str(caught.value).partition("as in ")[2])
+    np.testing.assert_allclose(predictor(tmp_path, output="y", **advised).outputs("m"), X)
+
+
+def test_unnamed_data_is_not_guessed_onto_named_inputs(tmp_path):
+    module = tf.Module()
+    module.gap = tf.function(lambda user, item: user - item, input_signature=[tf.TensorSpec((None, 1))] * 2)
+    tf.saved_model.save(module, str(tmp_path / "m"), signatures=module.gap)
+    keys = {
+        "source": "def data():\n    return (np.full((3, 1), 5), np.ones((3, 1))), None",
+        "data": "own.py:data",
+        "metrics": ["mean"],
+    }
+    with pytest.raises(EvaluationError, match="set `inputs`"):
+        Scorer(tmp_path, **keys)("m")
+    assert Scorer(tmp_path, inputs=["user", "item"], **keys)("m") == {"mean": 4}

@@ -269,7 +269,7 @@ def test_without_the_extra_keras_3_reads_only_what_it_reads_rightly(tmp_path, mo
 
 
 def test_weights_alone_ask_for_a_model(tmp_path):
-    with pytest.raises(EvaluationError, match='add model = "file.py:build"'):
+    with pytest.raises(EvaluationError, match=r'add model = "file.py:build"'):
         predictor(tmp_path)(save(classifier(), tmp_path, "m.weights.h5"))
 
 
@@ -292,3 +292,34 @@ def test_ctx_restore_is_strict_and_refuses_a_model_that_is_not_built(tmp_path):
     assert built("root")["sum"] == pytest.approx(np.sum(model.weights[0].numpy()), abs=1e-6)
     with pytest.raises(EvaluationError, match="not built"):
         unbuilt("root")
+
+
+def test_a_builder_that_computes_something_else_than_the_file_fails(tmp_path):
+    predict = predictor(tmp_path, model="own.py:build", source=BUILDER.replace("relu", "tanh"))
+    with pytest.raises(EvaluationError, match="gives other outputs"):
+        predict(save(classifier(), tmp_path, "m.keras"))
+
+
+def test_a_model_is_found_inside_a_holder_and_a_layer_named_like_a_metric_is_not_exempt(tmp_path):
+    model = classifier()
+    tf.train.Checkpoint(agent=tf.train.Checkpoint(policy=model)).write(str(tmp_path / "nested"))
+    np.testing.assert_allclose(
+        predictor(tmp_path, model="own.py:build", source=BUILDER).outputs("nested"), model(X), rtol=1e-5
+    )
+    larger = defined(SUBCLASS, "Net")()
+    larger.distance_metric = keras.layers.Dense(2)
+    larger(X), larger.distance_metric(X), larger.compile("sgd", "mse")
+    for name in ("ckpt", "m.weights.h5"):
+        with pytest.raises(EvaluationError, match="unexpected in the checkpoint: distance_metric"):
+            predictor(tmp_path, model="own.py:Net", source=SUBCLASS)(save(larger, tmp_path, name))
+
+
+def test_a_stateful_model_is_never_padded_in_mid_stream(tmp_path):
+    x = np.ones((8, 3, 1), "float32")
+    model = keras.Sequential([keras.Input(batch_shape=(2, 3, 1)), keras.layers.SimpleRNN(2, stateful=True)])
+    predict, path = predictor(tmp_path, x), save(model, tmp_path, "m.keras")
+    expected = model.predict(x, batch_size=2, verbose=0)
+    for _ in range(2):
+        np.testing.assert_allclose(predict.outputs(path), expected, atol=1e-5)
+    with pytest.raises(EvaluationError, match="set batch_size = 2"):
+        predictor(tmp_path, x, batch_size=3)(path)

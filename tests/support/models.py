@@ -9,7 +9,8 @@ X = np.random.default_rng(0).normal(size=(29, 4)).astype("float32")
 Y = np.arange(29) % 3
 BUILDER = """
 def build():
-    layers = [keras.layers.Dense(8, activation="relu", name="hidden"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)]
+    layers = [keras.layers.Dense(8, activation="relu", name="hidden")]
+    layers += [keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)]
     model = keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(3, activation="softmax", name="out")])
     model.compile("adam", "sparse_categorical_crossentropy")
     return model

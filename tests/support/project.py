@@ -118,11 +118,11 @@ class Project:
     def job(self, index=0):
         return self.status()["jobs"][index]
 
-    def processes(self):
+    def processes(self, running=None):
         found = []
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get("TEST_PROJECT") == str(self.root):
+                if process.environ().get("TEST_PROJECT") == str(self.root) and running in (None, *process.cmdline()):
                     found.append(process)
         return found
 

@@ -16,6 +16,8 @@ T = TypeVar("T")
 Parts = tuple[Any, Any, Any]
 # What diagnostics look at.
 FIXED_BATCH_SIZE = 32
+# Inputs are padded with 0, which is what Keras masks.
+LABEL_PADDING = -1
 _DEFAULT_BATCH_SIZE = 512
 _DEFAULT_BATCH_VALUES = 4_000_000
 
@@ -38,18 +40,18 @@ def arrays_in(structure: Any) -> list[Any]:
     return [array for array in tf.nest.flatten(structure) if array is not None]
 
 
-def as_arrays(value: Any) -> Any:
+def as_arrays(value: Any, padding: int = 0) -> Any:
     """An array, or a dict or tuple of them. A list is examples, unless it holds arrays for several inputs."""
     if value is None or isinstance(value, np.ndarray):
         return value
     if isinstance(value, dict):
-        return {key: as_arrays(item) for key, item in value.items()}
+        return {key: as_arrays(item, padding) for key, item in value.items()}
     if isinstance(value, tuple):
-        return tuple(map(as_arrays, value))
+        return tuple(as_arrays(item, padding) for item in value)
     if isinstance(value, tf.SparseTensor):
-        value = tf.sparse.to_dense(value, default_value=-1 if value.dtype.is_integer else None)
+        value = tf.sparse.to_dense(value, default_value=padding if value.dtype.is_integer else None)
     if isinstance(value, tf.RaggedTensor):
-        value = value.to_tensor(default_value=-1 if value.dtype.is_integer else None)
+        value = value.to_tensor(default_value=padding if value.dtype.is_integer else None)
     array = np.asarray(value)
     # As from pandas, when columns differ in type.
     is_numeric = array.dtype == object and array.size and not isinstance(array.flat[0], str | bytes)
@@ -86,7 +88,7 @@ class Batch:
 
     @classmethod
     def of(cls, x: Any, y: Any = None, weights: Any = None) -> "Batch":
-        x, y, weights = map(as_arrays, (x, y, weights))
+        x, y, weights = as_arrays(x), as_arrays(y, LABEL_PADDING), as_arrays(weights)
         size = common_length(x, y, weights)
         if any(labels.dtype.kind == "f" and not np.isfinite(labels).all() for labels in arrays_in(y)):
             raise JobError("a label is NaN or infinite; remove that example")

@@ -10,7 +10,16 @@ import tensorflow as tf
 
 from orchestrator.config.schema import Job
 from orchestrator.errors import JobError
-from orchestrator.evaluators.data.batch import Parts, Source, arrays_in, as_arrays, batch_size, common_length, sliced
+from orchestrator.evaluators.data.batch import (
+    LABEL_PADDING,
+    Parts,
+    Source,
+    arrays_in,
+    as_arrays,
+    batch_size,
+    common_length,
+    sliced,
+)
 from orchestrator.job import seed_everything
 from orchestrator.usercode import load_callable
 
@@ -35,7 +44,7 @@ def _parts(value: Any) -> Parts:
     x = as_arrays(x)
     if isinstance(y, list) and y and all(np.ndim(part) for part in y) and len(y) != len(arrays_in(x)[0]):
         y = tuple(y)
-    return x, as_arrays(y), as_arrays(weights)
+    return x, as_arrays(y, LABEL_PADDING), as_arrays(weights)
 
 
 def _in_memory(parts: Parts, job: Job) -> Source:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from orchestrator.checkpoints.wire import masked
 from orchestrator.config.schema import Job
 from orchestrator.errors import JobError
-from orchestrator.evaluators.data.batch import Parts, Source, as_arrays, batch_size
+from orchestrator.evaluators.data.batch import LABEL_PADDING, Parts, Source, as_arrays, batch_size
 from orchestrator.models.sessions import first_cause
 
 _FEATURE = re.compile(r"\s*(\w+)\s*(?:\[([\d\s,?-]*)\])?\s*")
@@ -96,7 +96,10 @@ def open_source(paths: list[Path], job: Job) -> Source:
         try:
             for serialised in records:
                 parsed = tf.io.parse_example(serialised, {name: feature.stored for name, feature in features.items()})
-                arrays = {name: as_arrays(features[name].decode(value)) for name, value in parsed.items()}
+                arrays = {
+                    name: as_arrays(features[name].decode(value), LABEL_PADDING * (name == label))
+                    for name, value in parsed.items()
+                }
                 x = {name: arrays[name] for name in inputs}
                 # An Estimator's export parses the records itself.
                 is_named = len(x) > 1 or (isinstance(job.inputs, dict) and job.inputs)

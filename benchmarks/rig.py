@@ -1,0 +1,97 @@
+"""What every measurement needs: peers in processes of their own, a daemon to feed, and rows for the table."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from orchestrator.formatting import epoch_seconds
+from orchestrator.processes import NO_GPU, usable_cores
+from tests.support.project import ROOT, Project
+
+REPEATS = 3
+THREADS = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "OMP_NUM_THREADS"), str(usable_cores()))
+
+
+class Row(NamedTuple):
+    measure: str
+    ours: str
+    peer: str
+    result: str
+    target: str
+    met: bool | None
+
+
+def spread(seconds: Sequence[float]) -> str:
+    scale, unit = (1000, "ms") if statistics.median(seconds) < 1 else (1, "s")
+    return f"{statistics.median(seconds) * scale:.3g} {unit} ({min(seconds) * scale:.3g}-{max(seconds) * scale:.3g})"
+
+
+def faster(measure: str, ours: Sequence[float], peer: Sequence[float], target: float | None) -> Row:
+    ratio = statistics.median(peer) / statistics.median(ours)
+    return Row(
+        measure,
+        spread(ours),
+        spread(peer),
+        f"{ratio:.2f}x as fast",
+        f"{target}x" if target else "",
+        ratio >= target if target else None,
+    )
+
+
+def at_most(measure: str, ours: Sequence[float], peer: Sequence[float], target: float) -> Row:
+    ratio = statistics.median(ours) / statistics.median(peer)
+    return Row(measure, spread(ours), spread(peer), f"{ratio:.2f}x the time", f"at most {target}x", ratio <= target)
+
+
+def start_peer(
+    peer: str, folder: Path, model: str, count: int, stderr: int = subprocess.DEVNULL, **environment: str
+) -> subprocess.Popen:
+    command = [sys.executable, "-m", "benchmarks.peers", peer, str(folder), model, str(count)]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
+    return subprocess.Popen(command, cwd=ROOT, env=os.environ | NO_GPU | THREADS | environment, text=True, **pipes)
+
+
+def run_peer(peer: str, folder: Path, model: str, count: int = REPEATS, **environment: str) -> dict[str, Any]:
+    output, errors = start_peer(peer, folder, model, count, subprocess.PIPE, **environment).communicate()
+    if not output.endswith("}\n"):
+        raise RuntimeError(f"the peer {peer} failed: {errors[-2000:]}")
+    return json.loads(output.splitlines()[-1])
+
+
+def done_count(project: Project) -> int:
+    return project.column("SELECT coalesce(sum(done), 0) FROM _tracks")[0]
+
+
+def await_done(project: Project, count: int, pause: float = 0.25) -> None:
+    """Seldom, so that the waiting takes no core from what is measured."""
+    while done_count(project) < count:
+        if problems := project.column(
+            "SELECT reason FROM _evaluations WHERE state = 'failed' OR (state = 'queued' AND reason NOT NULL)"
+        ):
+            raise RuntimeError(problems[0])
+        time.sleep(pause)
+
+
+def deliver(project: Project, files: Iterable[Path], run: str = "run") -> tuple[float, float, float]:
+    """Moves checkpoints into the run at once. Returns when that was, and when the last one started and finished."""
+    before, moves = done_count(project), []
+    (project.root / run).mkdir(exist_ok=True)
+    for index, file in enumerate(files, start=before):
+        name = f"ckpt-{index}{''.join(file.suffixes)}"
+        moves.append((shutil.copy(file, project.root / f".{name}"), project.root / run / name))
+    began = time.time()
+    for draft, target in moves:
+        os.rename(draft, target)
+    await_done(project, before + len(moves))
+    started, finished = project.rows("SELECT started_at, finished_at FROM _evaluations ORDER BY id DESC LIMIT 1")[0]
+    last = project.column(
+        "SELECT max(finished_at) FROM (SELECT * FROM _evaluations ORDER BY id DESC LIMIT ?)", len(moves)
+    )[0]
+    return began, epoch_seconds(started), epoch_seconds(max(finished, last))

@@ -1,0 +1,37 @@
+"""`make bench`. Name measurements to run only those, as in `python -m benchmarks.speed cnn mlp`."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import evaluating, scaling
+from orchestrator.processes import NO_GPU, usable_cores
+
+MEASUREMENTS = {
+    measure.__name__: measure
+    for measure in (
+        *(evaluating.cnn, evaluating.mlp, evaluating.lstm, evaluating.episodes, evaluating.delay, evaluating.starting),
+        *(evaluating.beside_training, scaling.idle, scaling.history, scaling.large, scaling.cluster),
+    )
+}
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - MEASUREMENTS.keys():
+        sys.exit(f"there is no measurement {unknown.pop()!r}; choose from {', '.join(MEASUREMENTS)}")
+    print(f"{usable_cores()} cores, {platform.machine()}, Python {platform.python_version()}; median (least-most)\n")
+    print("| measure | ours | peer | result | target | met |\n" + "| --- " * 6 + "|", flush=True)
+    with tempfile.TemporaryDirectory(prefix="orchestrator-bench-") as folder:
+        command = [sys.executable, "-m", "benchmarks.workloads", folder]
+        subprocess.run(command, env=os.environ | NO_GPU, check=True, capture_output=True)
+        for name in names or MEASUREMENTS:
+            for row in MEASUREMENTS[name](Path(folder)):
+                verdict = "" if row.met is None else "yes" if row.met else "no"
+                print(f"| {' | '.join(row[:-1])} | {verdict} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
