@@ -1,11 +1,12 @@
 """Many runs, many results, a large checkpoint, and a cluster."""
 
+import json
 import os
 import shutil
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import pairwise
 from pathlib import Path
 from tempfile import mkdtemp
@@ -64,6 +65,12 @@ def idle(folder: Path) -> Iterator[Row]:
     )
 
 
+def _exported(project: Project) -> int:
+    with suppress(OSError):
+        return sum(json.loads(path.read_text())[0] for path in project.state.glob("tensorboard/runs/*/toy/.exported"))
+    return 0
+
+
 def _with_history(folder: Path, each: int) -> list[list[float]]:
     with _project(folder) as project:
         project.toy_config('best = { metric = "score", mode = "max" }', watch="runs/*")
@@ -77,9 +84,10 @@ def _with_history(folder: Path, each: int) -> list[list[float]]:
             marks = [(action(), time.perf_counter())[1] for _ in range(2 * REPEATS)]
             times.append([later - earlier for earlier, later in pairwise(marks)])
         project.start()
-        wait_for(lambda: len(list((project.state / "tensorboard").rglob(".exported"))) == 100)
+        # The history was put in behind the daemon's back, so it first has TensorBoard's files to write.
+        wait_for(lambda: _exported(project) > 100 * each, 300)
         deliver(project, [file], "runs/0")
-        time.sleep(15)
+
         return [
             *times,
             [(t[2] - t[0]) / 100 for t in (deliver(project, [file] * 100, "runs/0") for _ in range(REPEATS))],

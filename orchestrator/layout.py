@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from orchestrator.formatting import storable
@@ -20,6 +21,7 @@ def absolute(path: str | os.PathLike[str], base: Path | None = None) -> Path:
     return Path(os.path.abspath((base or Path()) / os.path.expanduser(path)))
 
 
+@lru_cache(maxsize=10_000)
 def run_name(directory: Path, base: Path) -> str:
     return storable(str(directory.relative_to(base) if directory.is_relative_to(base) else directory))
 

@@ -10,7 +10,8 @@ import watchfiles
 
 from orchestrator.checkpoints.listing import PASSED_OVER
 
-_QUIET_MS = 20
+# Also how often watchfiles wakes while nothing happens, so it trades delay against idle cost.
+_QUIET_MS = 40
 _LONGEST_BURST_MS = 60
 
 

@@ -18,7 +18,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from orchestrator.checkpoints import formats, saved_model
-from orchestrator.checkpoints.candidate import SETTLE_SECONDS, Candidate, Facts, Incomplete, NotACheckpoint
+from orchestrator.checkpoints.candidate import SETTLE_SECONDS, Candidate, Facts, Incomplete, Layout, NotACheckpoint
 from orchestrator.checkpoints.copying import Changed, read_through
 from orchestrator.checkpoints.listing import deeper_checkpoint, list_candidates, was_renamed
 from orchestrator.checkpoints.pins import Found, Pins
@@ -72,6 +72,15 @@ class Missed:
     reason: str
     damaged: bool
     seen_at: float
+
+    @property
+    def format(self) -> Format | None:
+        """A lone file that is named like none of ours concerns only the jobs that include it."""
+        is_lone = self.candidate.layout is Layout.FILE and len(self.candidate.files) == 1
+        is_foreign = (
+            is_lone and Path(self.candidate.name).suffix and not formats.CHECKPOINT_NAME.search(self.candidate.name)
+        )
+        return Format.OPAQUE if is_foreign else None
 
 
 @dataclass(frozen=True)

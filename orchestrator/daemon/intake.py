@@ -22,7 +22,7 @@ from orchestrator.errors import describe
 _ONCE_INCOMPLETE_SECONDS = 5.0
 _CHANGING_SECONDS = 60.0
 # Quiet runs share this budget of `stat` calls. A new file still shows at once, in its directory's time.
-_QUIET_FILES_PER_SECOND = 150
+_QUIET_FILES_PER_SECOND = 100
 _LONGEST_QUIET_SECONDS = 120.0
 # A folder's event comes before its files do.
 _SECOND_LOOK_SECONDS = 0.3
@@ -199,7 +199,8 @@ class Intake:
         if self._once and due_at is None:
             return math.inf
         if run.scanned_at - (run.watcher.last_change or -math.inf) > _CHANGING_SECONDS:
-            files = sum(other.watcher.entries for other in self._runs.values())
+            # Runs that have not been scanned yet are taken to be like this one.
+            files = sum(run.watcher.entries if o.watcher.first_scan else o.watcher.entries for o in self._runs.values())
             interval = max(interval, min(files / _QUIET_FILES_PER_SECOND, _LONGEST_QUIET_SECONDS))
         return min(run.scanned_at + interval, math.inf if due_at is None else due_at)
 

@@ -25,6 +25,8 @@ from orchestrator.daemon.decisions import Decisions
 from orchestrator.daemon.dispatch import Dispatcher
 from orchestrator.daemon.hooks import HookFailed, Hooks
 from orchestrator.daemon.intake import Discovered, Intake
+from orchestrator.daemon.queues import Queues
+from orchestrator.daemon.recovery import recover
 from orchestrator.daemon.reloader import Reloaded, Reloader
 from orchestrator.daemon.tensorboard import Exporter, ExportFailed
 from orchestrator.daemon.ticks import Tick, Ticks
@@ -98,7 +100,8 @@ class Daemon:
         self._exporter = parts.enter_context(closing(Exporter(config.state, post)))
         self._hooks = Hooks(lambda: books.config, post)
         self._decisions = Decisions(books, self._hooks.fire, lambda track: self._exporter.update(track.id))
-        self._admission = Admission(books, self._decisions.enrolled, self._decisions.failed)
+        self._queues = Queues(books)
+        self._admission = Admission(books, self._queues, self._decisions.enrolled, self._decisions.failed)
         self._dispatcher = Dispatcher(
             books,
             self._decisions,
@@ -109,7 +112,7 @@ class Daemon:
         )
         self._waiting = Waiting(books)
         self._ticks = parts.enter_context(closing(Ticks(post)))
-        self._admission.recover()
+        recover(db, config.state)
         parts.callback(shutil.rmtree, config.state.scratch, ignore_errors=True)
         self._executor = create_executor(config, post)
         parts.callback(lambda: self._executor.close())
@@ -209,7 +212,7 @@ class Daemon:
                     self._say(f"waiting  {job}  for {unmatched[job]}")
                 self._books.runs, self._waiting.unmatched, self._discovered = runs, unmatched, True
             case Tick(job) if job in self._books.planner.jobs:
-                self._admission.tick(job, time.monotonic())
+                self._queues.tick(job, time.monotonic())
             case Reloaded():
                 self._configure(event)
             case HookFailed(evaluation_id, message):
@@ -242,7 +245,7 @@ class Daemon:
             job.held_until = -math.inf
         if action == "forget" and outcome["succeeded"]:
             self._intake.forget(target)
-        self._admission.reload()
+        self._queues.reload()
         books.db.write(lambda tx: tx.execute(update(commands).filter_by(id=command_id), outcome))
 
     def _is_over(self) -> bool:

@@ -18,6 +18,8 @@ from orchestrator.daemon.admission import Admission
 from orchestrator.daemon.books import Books
 from orchestrator.daemon.decisions import Decisions
 from orchestrator.daemon.dispatch import Dispatcher
+from orchestrator.daemon.queues import Queues
+from orchestrator.daemon.recovery import recover
 from orchestrator.errors import OrchestratorError
 from orchestrator.protocol import Failure, Fault, Report, Result
 from orchestrator.store.database import Database
@@ -55,9 +57,10 @@ class Machine(RuleBasedStateMachine):
         )
         self.books.runs = {"run": (self.root / "run", JOBS)}
         decisions = Decisions(self.books, print, lambda _: None)
-        self.admission = Admission(self.books, decisions.enrolled, decisions.failed)
+        self.queues = Queues(self.books)
+        self.admission = Admission(self.books, self.queues, decisions.enrolled, decisions.failed)
         self.dispatcher = Dispatcher(self.books, decisions, self.tasks.append, lambda: 2, lambda: self.now)
-        self.admission.recover()
+        recover(self.db, self.config.state)
         self.configure()
         self.admission.adopt(survivors)
         present = (
@@ -98,7 +101,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def tick_and_dispatch(self):
         self.now += 100
-        self.admission.tick("plain", float("inf"))
+        self.queues.tick("plain", float("inf"))
         self.dispatcher.fill()
 
     @precondition(lambda self: self.fetches)
@@ -121,7 +124,7 @@ class Machine(RuleBasedStateMachine):
             controls.apply(self.db, self.config.state, action, job)
         except OrchestratorError as error:
             assert "nothing to retry" in str(error)
-        self.admission.reload()
+        self.queues.reload()
 
     @rule()
     def edit_the_job(self):

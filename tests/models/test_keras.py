@@ -300,12 +300,15 @@ def test_a_builder_that_computes_something_else_than_the_file_fails(tmp_path):
         predict(save(classifier(), tmp_path, "m.keras"))
 
 
-def test_a_model_is_found_inside_a_holder_and_a_layer_named_like_a_metric_is_not_exempt(tmp_path):
+def test_a_model_is_found_inside_a_holder(tmp_path):
     model = classifier()
     tf.train.Checkpoint(agent=tf.train.Checkpoint(policy=model)).write(str(tmp_path / "nested"))
     np.testing.assert_allclose(
         predictor(tmp_path, model="own.py:build", source=BUILDER).outputs("nested"), model(X), rtol=1e-5
     )
+
+
+def test_a_layer_named_like_a_metric_is_not_exempt(tmp_path):
     larger = defined(SUBCLASS, "Net")()
     larger.distance_metric = keras.layers.Dense(2)
     larger(X), larger.distance_metric(X), larger.compile("sgd", "mse")
