@@ -6,7 +6,7 @@ import platform
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -90,6 +90,20 @@ def describe_exit(status: int | None) -> str:
     return f"was killed by signal {-status}"
 
 
+@contextmanager
+def silenced_stderr() -> Iterator[None]:
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        sys.stderr.flush()
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
 def hide_gpus() -> None:
     """For good: a training script that is imported for its model often picks a GPU as its first act."""
 
@@ -109,4 +123,5 @@ def hide_gpus() -> None:
     os.environ.__class__ = Guarded
     # This also starts CUDA's driver while it sees no device, and hides plug-ins that ignore the variables.
     if tensorflow := sys.modules.get("tensorflow"):
-        tensorflow.config.set_visible_devices(tensorflow.config.list_physical_devices("CPU"))
+        with silenced_stderr():  # It reports the driver's refusal as an error.
+            tensorflow.config.set_visible_devices(tensorflow.config.list_physical_devices("CPU"))

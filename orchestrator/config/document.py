@@ -59,6 +59,8 @@ def _explain(path: Path, text: str, error: tomllib.TOMLDecodeError) -> str:
     advice = "correct that line"
     if "\\" in line:
         advice = _BACKSLASH_ADVICE
+    elif "\xa0" in line:
+        advice = "replace its no-break space with a plain one"
     elif re.search("[“”‘’]", line):
         advice = "use straight quotes"
     elif re.search(r"=\s*\d+,\d", line):

@@ -4,6 +4,7 @@ import signal
 import sqlite3
 from contextlib import closing
 
+import psutil
 import pytest
 
 from orchestrator import limits
@@ -259,3 +260,17 @@ def test_a_path_that_cannot_be_looked_at_hides_no_other_run(project):
     (project.root / "runs/bad").symlink_to("x" * 300)
     project.once()
     assert project.states() == {1: "done"}
+
+
+def test_writes_that_fail_as_on_a_full_disk_wait_and_then_go_through(project):
+    project.toy_config()
+    project.save(1)
+    daemon = psutil.Process(project.start().pid)
+    project.await_count(1)
+    daemon.rlimit(psutil.RLIMIT_FSIZE, (10_000, psutil.RLIM_INFINITY))
+    project.save(2, size=100_000)
+    wait_for(lambda: "cannot write" in str(project.status()["daemon"]["troubles"]))
+    daemon.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
+    project.await_count(2)
+    assert project.column("PRAGMA integrity_check") == ["ok"]
+    assert project.rows("SELECT step, value FROM results ORDER BY step") == [(1, 1), (2, 2)]

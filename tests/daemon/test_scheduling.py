@@ -186,3 +186,15 @@ def test_ticks_go_on_after_the_clock_went_back():
     ticks.mend()
     assert ticked.wait(30)
     ticks.close()
+
+
+def test_latest_keeps_up_with_files_that_are_always_settling(project):
+    command = """command = ["echo", '{"a": 1}']"""
+    project.config(
+        f'[jobs.j]\nkind = "command"\nwatch = "run"\ninclude = "*.pt"\nselect = "latest"\n{command}\ninterval = 0'
+    )
+    project.write("run/0.pt", "weights")
+    project.start()
+    project.spawn("sh", "-c", "for step in $(seq 1000); do echo weights > run/$step.pt; sleep 0.3; done")
+    project.await_count(3)
+    assert project.column("SELECT max(step) < 500 FROM results") == [1]

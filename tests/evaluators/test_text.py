@@ -61,6 +61,7 @@ def test_a_weight_counts_like_that_many_copies(tmp_path):
         "\r\n".join([*WORDS, "", ""]).encode("utf-8-sig"),
         "\n".join(WORDS).encode("utf-16"),
         "\n\n".join(WORDS).encode(),
+        "\n".join([*WORDS, "  "]).encode(),
         "".join(f"{word} \t-1.5\n" for word in WORDS).encode(),
     ],
 )

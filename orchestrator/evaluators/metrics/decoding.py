@@ -50,7 +50,11 @@ class Vocabulary:
                 "remove it, or write a token such as <pad>"
             )
         for size_wanted in () if classes is None else (classes, classes - ctc):
-            fitting = [tokens for tokens in (filled, lines) if len(tokens) == size_wanted]
+            fitting = [
+                tokens
+                for tokens in (filled, lines, [line for line in filled if line != " "])
+                if len(tokens) == size_wanted
+            ]
             is_ambiguous = ctc and len(lines) == classes == len(filled) + 1
             if fitting and not is_ambiguous:
                 return fitting[0]
