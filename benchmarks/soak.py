@@ -58,11 +58,11 @@ def _audit(project: Project) -> dict[str, int]:
 
 
 def with_kills(project: Project) -> bool:
-    chance, daemon, trainers = random.Random(0), project.start(), _start_trainers(project, 150)
+    chance, daemon, trainers = random.Random(0), project.start(), _start_trainers(project, 180)
     wait_for(lambda: done_count(project))
     kills = {"daemon": 0, "workers": 0}
     while sum(kills.values()) < _KILLS:
-        time.sleep(chance.uniform(0.2, 3.5))
+        time.sleep(chance.uniform(0.2, 2.8))
         workers = _workers(project)
         if chance.random() < 0.3:
             daemon.kill()
@@ -75,6 +75,7 @@ def with_kills(project: Project) -> bool:
     while_training = any(trainer.poll() is None for trainer in trainers)
     for trainer in trainers:
         trainer.wait()
+    wait_for(lambda: project.status()["daemon"]["pid"] == daemon.pid)
     project.run("stop")
     project.once()
     counts = _audit(project)
