@@ -98,10 +98,10 @@ def _progress(run: RunStatus, glance: Glance, width: int) -> Text:
 
 def job_line(job: JobStatus, metric: str, marker: Text, width: int) -> Text:
     facts = [metric or job.summary["kind"]]
-    if job.next_tick_in is not None:
+    if job.next_tick_in is not None and "next tick" not in (job.waiting_for or ""):
         facts.append(f"next tick {duration(max(1, round(job.next_tick_in)))}")
     if job.waiting_for and job.state != "held":
-        facts.append(f"waiting for {job.waiting_for.partition(' or the next tick')[0]}")
+        facts.append(f"waiting for {job.waiting_for}")
     state = plain(job.state, STATE_STYLES.get(job.state, "dim"))
     return fit(
         Text.assemble(marker, plain(job.name, "bold"), "  ", state, plain("  " + " · ".join(facts), "dim")), width

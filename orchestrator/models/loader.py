@@ -11,7 +11,7 @@ import xxhash
 
 from orchestrator.config.schema import Job
 from orchestrator.errors import EvaluationError, JobError
-from orchestrator.models import keras_whole, protos
+from orchestrator.models import keras_whole, layers, protos
 from orchestrator.models.base import Model
 from orchestrator.models.callable_model import CallableModel
 from orchestrator.models.differences import DoesNotFit
@@ -76,6 +76,8 @@ class Loader:
             raise JobError(f"{self._job.builder} returned {built!r:.60}; it must return the model")
         model = CallableModel(built, self._job, sample, log)
         model.build(sample)
+        if lookups := [layer.name for layer in layers.all_layers(built) if hasattr(layer, "get_vocabulary")]:
+            log(f"Keras 3 stores no vocabulary beside weights alone, so that of {lookups[0]} must be the trainer's")
         return model, Restorer(built, self._job)
 
     def _compare_with_stored(self, built: CallableModel, checkpoint: Checkpoint, sample: Any) -> None:

@@ -99,9 +99,8 @@ def _match(model: Any, stored: StoredVariables, start: int) -> Match:
             differences.compare_names(["", *attribute.full_name.split("/")][-2], layer.name, type(layer).__name__)
     untracked = [weight for weight in layers.weights_of(model) if id(weight) not in ours]
     held = {id(getattr(thing, "_value", None)) for thing, _ in match.variables}
-    held |= {
-        id(weight) for layer in layers.all_layers(model) if layers.is_training_object(layer) for weight in layer.weights
-    }
+    # Keras 2 counts a model's own metrics among its weights.
+    held |= {id(v) for layer in layers.all_layers(model) for metric in layer.metrics for v in metric.variables}
     unsaved = [layers.variable_name(w) for w in untracked if id(w) not in held and layers.family(model)]
     differences.missing += [name + _UNSAVED * (index == 0) for index, name in enumerate(unsaved)]
     # A `tf.train.Checkpoint` of the user's own names all that it wants from the root.

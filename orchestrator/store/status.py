@@ -41,7 +41,7 @@ class JobStatus:
         return run.counts["done"] >= (self.summary.get("max_evaluations") or float("inf"))
 
 
-def _describe(job: JobStatus, row: sqlite3.Row, is_alive: bool) -> tuple[str, str | None]:
+def _describe(job: JobStatus, row: sqlite3.Row, is_alive: bool, is_any_running: bool) -> tuple[str, str | None]:
     counts = job.counts
     if row["paused"]:
         return "paused", f"`orchestrator resume {job.name}`"
@@ -56,12 +56,14 @@ def _describe(job: JobStatus, row: sqlite3.Row, is_alive: bool) -> tuple[str, st
         return "running", None
     if not counts["queued"]:
         return "waiting", row["blocked_by"] or row["waiting_for"]
-    tick = "" if job.next_tick_in is None else f" or the next tick, in {duration(max(1, round(job.next_tick_in)))}"
-    return "queued", row["blocked_by"] or f"a free worker{tick}"
+    if job.next_tick_in is None:
+        return "queued", row["blocked_by"] or "a free worker"
+    tick = f"the next tick, in {duration(max(1, round(job.next_tick_in)))}"
+    return "queued", row["blocked_by"] or (f"a free worker or {tick}" if is_any_running else tick)
 
 
 def read_jobs(connection: sqlite3.Connection, *, is_alive: bool) -> list[JobStatus]:
-    jobs = []
+    jobs, is_any_running = [], bool(connection.execute("SELECT 1 FROM _tracks WHERE running").fetchone())
     for row in connection.execute("SELECT * FROM _jobs WHERE position IS NOT NULL ORDER BY position").fetchall():
         job = JobStatus(row["name"], "", None, json.loads(row["summary"]), notes=json.loads(row["notes"] or "[]"))
         query = (
@@ -82,7 +84,7 @@ def read_jobs(connection: sqlite3.Connection, *, is_alive: bool) -> list[JobStat
         )
         if is_alive and row["next_tick_at"]:
             job.next_tick_in = max(0.0, epoch_seconds(row["next_tick_at"]) - time.time())
-        job.state, job.waiting_for = _describe(job, row, is_alive)
+        job.state, job.waiting_for = _describe(job, row, is_alive, is_any_running)
         jobs.append(job)
     return jobs
 

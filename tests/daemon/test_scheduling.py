@@ -68,7 +68,7 @@ def test_the_first_tick_is_at_start_and_later_arrivals_are_pinned_until_the_next
     path = project.save(2)
     project.await_count(1, "queued")
     path.unlink()
-    wait_for(lambda: "next tick" in project.job()["waiting_for"])
+    wait_for(lambda: project.job()["waiting_for"].startswith("the next tick, in "))
     project.toy_config("interval = 0.2")
     project.await_count(2)
 

@@ -326,3 +326,17 @@ def test_a_stateful_model_is_never_padded_in_mid_stream(tmp_path):
         np.testing.assert_allclose(predict.outputs(path), expected, atol=1e-5)
     with pytest.raises(EvaluationError, match="set batch_size = 2"):
         predictor(tmp_path, x, batch_size=3)(path)
+
+
+def test_a_keras_2_model_may_hold_a_metric_of_its_own(tmp_path):
+    source = """
+import tf_keras
+def build():
+    model = tf_keras.Sequential([tf_keras.Input((4,)), tf_keras.layers.Dense(2)])
+    model.running = tf_keras.metrics.Mean()
+    return model
+"""
+    (model := defined(source, "build")()).save_weights(str(tmp_path / "w"))
+    np.testing.assert_allclose(
+        predictor(tmp_path, model="own.py:build", source=source).outputs("w"), model(X), atol=1e-6
+    )
