@@ -15,7 +15,7 @@ from orchestrator.core.dumps import Dump
 from orchestrator.evaluation.context import Context
 
 FILES = {"own.py": "def f():\n    return 1\n", "a.csv": "x,y\n1,2\n", "b.npz": "b", "words.txt": "w", "more/c": "c"}
-# Between them, these jobs set every key of the first release.
+# Between them, these jobs set every key of the releases so far.
 CONFIG = """
 [orchestrator]
 state_dir = "state"
@@ -27,6 +27,8 @@ scan_interval = "1s"
 pin_budget = "1GB"
 incomplete_timeout = "1m"
 hook_timeout = 3
+min_free = "1GB"
+mlflow = { uri = "http://127.0.0.1:1", experiment = "e" }
 executor = "dask"
 scheduler = "tls://127.0.0.1:1"
 tls = { ca_file = "ca", cert = "cert", key = "key" }
@@ -126,6 +128,31 @@ params = { levels = [0.1, 2], day = 2024-01-02 }
 kind = "command"
 watch = "runs/*"
 command = ["python", "own.py", "{checkpoint}"]
+
+[jobs.sweep]
+watch = "runs/*"
+subfolders = ["checkpoints"]
+hyperparameters = "settings.yaml"
+model = "own.py:f"
+base_model = "more"
+data = "a.csv"
+metrics = ["accuracy", { name = "f1", average = "macro", as = "macro" }]
+transform = "own.py:f"
+image_size = [8, 8]
+task = "multiclass"
+classes = ["a", "b"]
+ignore_label = -1
+class_axis = 1
+threshold = 0.3
+id = "x"
+slices = ["x"]
+group = "x"
+
+[jobs.agent]
+kind = "episodes"
+watch = "runs/*"
+env = "CartPole-v1"
+normalize = "b.npz"
 """
 
 
@@ -151,9 +178,10 @@ def commands():
 
 
 def python_names():
-    from orchestrator.callbacks import EarlyStop
+    from orchestrator.callbacks import EarlyStop, should_stop
 
-    named = {name: getattr(orchestrator, name) for name in orchestrator.__all__} | {"EarlyStop": EarlyStop}
+    named = {name: getattr(orchestrator, name) for name in orchestrator.__all__}
+    named |= {"EarlyStop": EarlyStop, "should_stop": should_stop}
     for kind in (Context, Dump):
         named |= {f"{kind.__name__}.{name}": value for name, value in vars(kind).items() if not name.startswith("_")}
 

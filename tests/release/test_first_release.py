@@ -1,4 +1,4 @@
-"""A whole project that the first release scored, with its state directory. `write_project.py` wrote it."""
+"""A whole project that the first release scored, with its state directory. `0001/write_project.py` wrote it."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Trains a small project and has the installed orchestrator score it. Each release keeps one as a fixture.
+"""Trains a small project and has the first release score it, which gave `project.tar.gz`.
 
 With the release on the import path, in an empty folder whose path may be published:
 
