@@ -45,8 +45,9 @@ $(BIN)/pip:
 	$(INSTALL) '.[keras2,text,dask,torch,transformers,sb3,orbax,s3,gcs,mlflow,dev]'
 	touch $@ .venv/core
 
-.venv/oldest/ready: pyproject.toml tests/oldest.txt | $(BIN)/pip
+.venv/oldest/ready: pyproject.toml tests/oldest.py | $(BIN)/pip
 	$(PYTHON) -m venv .venv/oldest
-	.venv/oldest/bin/pip install --quiet --requirement tests/oldest.txt --editable '.[keras2,text,dask]' \
+	$(PYTHON) tests/oldest.py > .venv/oldest/lowest.txt
+	.venv/oldest/bin/pip install --quiet --requirement .venv/oldest/lowest.txt --editable '.[keras2,text,dask]' \
 		build hatchling hypothesis pandas pytest pytest-timeout pytest-xdist
 	touch $@

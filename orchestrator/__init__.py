@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import Any
 
+__version__ = "0.3.0"
+
 # Resolved on first use, so that `orchestrator status` pays for none of them.
 _HOMES = {
     "evaluate": "orchestrator.tools.oneoff",
