@@ -9,8 +9,9 @@ from pathlib import Path
 
 from orchestrator.config.jobs import Job
 from orchestrator.config.versions import Listing
+from orchestrator.core.drafts import write_atomically
 from orchestrator.core.errors import JobError
-from orchestrator.core.paths import StateDir, absolute, is_url, shown, write_atomically
+from orchestrator.core.paths import StateDir, absolute, is_url, shown
 
 _SECONDS_BETWEEN_LISTINGS = 60.0
 _SECONDS_AFTER_A_FAILURE = 5.0

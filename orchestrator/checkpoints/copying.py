@@ -3,10 +3,10 @@
 import io
 import json
 import os
-import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +17,9 @@ from orchestrator.checkpoints import formats, sources
 from orchestrator.checkpoints.candidate import Candidate
 from orchestrator.checkpoints.formats.base import Incomplete, Metadata, NotACheckpoint
 from orchestrator.checkpoints.listing import list_candidates
-from orchestrator.checkpoints.saved import copy_in
-from orchestrator.checkpoints.sources.base import Source, SourcePath
+from orchestrator.checkpoints.saved import SavedCheckpoint, copy_in
+from orchestrator.checkpoints.sources.base import Permissions, Source, SourcePath
+from orchestrator.checkpoints.space import require_room
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.messages import CheckpointCopy
 from orchestrator.core.paths import absolute, shown
@@ -72,6 +73,39 @@ def until_stopped(directory: Path, stopping: Callable[[], bool]) -> SourcePath:
     return SourcePath(_InterruptibleSource(sources.locate(directory).source, stopping))
 
 
+def _restrict(copy: Path, permissions: Permissions) -> None:
+    status, mode = copy.stat(), permissions.mode
+    if permissions.group not in (None, status.st_gid) and (mode >> 3 ^ mode) & stat.S_IRWXO:
+        try:
+            os.chown(copy, -1, permissions.group or 0)
+        except OSError:
+            mode &= stat.S_IRWXU
+    if stat.S_IMODE(status.st_mode) & ~mode:
+        copy.chmod(status.st_mode & mode)
+
+
+def _create_copy(directory: SourcePath, name: str, target: Path) -> IO[bytes]:
+    """It is never more open than its original, not even while it is written."""
+    copy = target / name
+    permissions = directory.source.permissions((directory / name).relative, copy)
+    os.close(os.open(copy, os.O_WRONLY | os.O_CREAT, permissions.mode))
+    _restrict(copy, permissions)
+    return copy.open("wb")
+
+
+def restrict_to_originals(folder: Path, checkpoint: SavedCheckpoint) -> None:
+    """Closes a copy as far as its originals have been closed since it was made."""
+    source = sources.locate(checkpoint.directory).source
+    for file in checkpoint.candidate.files:
+        with suppress(OSError):
+            if not (folder / file.name).is_symlink():
+                _restrict(folder / file.name, source.permissions(file.name, folder / file.name))
+
+
+def names_in_copy(candidate: Candidate) -> list[str]:
+    return [*(file.name for file in candidate.files), RECEIPT]
+
+
 def read_through(
     directory: SourcePath, candidate: Candidate, target: Path | None, held: Mapping[str, Path] = {}
 ) -> str:
@@ -90,7 +124,7 @@ def read_through(
         try:
             with (
                 held.get(file.name, directory / file.name).open("rb") as source,
-                (target / file.name).open("wb") if target else nullcontext() as copy,
+                _create_copy(directory, file.name, target) if target else nullcontext() as copy,
             ):
                 left = file.size
                 while left and (chunk := source.read(min(left, _CHUNK))):
@@ -158,21 +192,6 @@ def digest_of_copy(folder: SourcePath, candidate: Candidate) -> str | None:
         return None
 
 
-def link_tree(source: Path, target: Path, names: set[str] | None = None) -> None:
-    """For our own copies, which nothing rewrites. `names` limits what is taken from the top level."""
-
-    def link(file: str, copy: str) -> None:
-        try:
-            os.link(file, copy)
-        except OSError:
-            shutil.copyfile(file, copy)
-
-    def others(folder: str, found: list[str]) -> set[str]:
-        return set(found) - names if names is not None and folder == str(source) else set()
-
-    shutil.copytree(source, target, copy_function=link, ignore=others)
-
-
 def find_candidate(path: Path, *, is_whole: bool = False) -> Candidate:
     """A checkpoint by its name, its prefix, or any of its files."""
     directory = sources.locate(path.parent)
@@ -205,6 +224,7 @@ def snapshot(
     with tempfile.TemporaryDirectory(prefix="orchestrator-", dir=parent) as folder:
         try:
             metadata = formats.examine(directory, candidate, accept_foreign=accept_foreign)
+            require_room(Path(folder), candidate.size, "set TMPDIR to a folder on another disk")
             read_through(directory, candidate, Path(folder))
             metadata.format.verify(sources.locate(Path(folder)), candidate)
         except Incomplete as error:

@@ -7,34 +7,35 @@ A pin has named holders, and goes when the last lets go. A holder may come befor
 made only just before its turn. Any thread may pin, but only the daemon's own holds and lets go.
 """
 
-import shutil
-import tempfile
+import re
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.checkpoints.candidate import Candidate
 from orchestrator.checkpoints.copying import (
-    RECEIPT,
     digest_of_copy,
     digest_of_versions,
     has_files_of,
-    link_tree,
     make_copy,
+    names_in_copy,
     read_through,
     until_stopped,
 )
 from orchestrator.checkpoints.formats.base import Metadata
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.checkpoints.space import NoRoom, Space
-from orchestrator.core.paths import write_atomically
+from orchestrator.core import drafts, own_files, state_files
+from orchestrator.core.paths import StateDir
 
 _DEFAULT_SHARE_OF_DISK = 0.2
+_KEY = re.compile(r"[0-9a-f]{32}")
 
 
 class Use(Enum):
@@ -73,9 +74,9 @@ class _Pin:
 
 class Pins:
     def __init__(
-        self, root: Path, budget: int | None, space: Space, stopping: Callable[[], bool] = lambda: False
+        self, state: StateDir, budget: int | None, space: Space, stopping: Callable[[], bool] = lambda: False
     ) -> None:
-        self._root, self.space, self._stopping = root, space, stopping
+        self._state, self._root, self.space, self._stopping = state, state.pins, space, stopping
         self._lock = threading.Lock()
         self._pins: dict[str, _Pin] = {}
         self._holders: dict[str, Counter[Holder]] = defaultdict(Counter)
@@ -86,21 +87,27 @@ class Pins:
         self.able_jobs: Callable[[str | None], set[str]] = lambda _: set()
         # If set, it is given the last letting go of each pin, to do when the database is safe.
         self.put_off: Callable[[Callable[[], None]], None] | None = None
-        root.mkdir(parents=True, exist_ok=True)
+        self._root.mkdir(parents=True, exist_ok=True)
         self._adopt_survivors()
         self._default_budget = int((space.free + self._used) * _DEFAULT_SHARE_OF_DISK)
         self.budget = budget
 
     def _adopt_survivors(self) -> None:
-        for folder in self._root.iterdir():
-            with suppress(OSError, ValueError, TypeError, KeyError):
-                checkpoint = SavedCheckpoint.from_json((folder / "found.json").read_text())
-                if checkpoint.key == folder.name:
-                    self._pins[checkpoint.key] = _Pin(checkpoint, evictable=False, verified=False)
-                    self._holders[checkpoint.key][ARRIVAL] += 1
-                    self._used += checkpoint.candidate.size
-                    continue
-            shutil.rmtree(folder, ignore_errors=True)
+        drafts.discard_all(self._root)
+        for folder in (each for each in self._root.iterdir() if _KEY.fullmatch(each.name)):
+            if (checkpoint := _read_record(folder)) is None:
+                remove_pin(folder)
+                continue
+            with suppress(OSError):
+                # `move_pins` may have been killed between the record and the name.
+                if folder.name != checkpoint.key:
+                    folder.rename(self._root / checkpoint.key)
+                _list_files(self._root / checkpoint.key, checkpoint)
+                self._pins[checkpoint.key] = _Pin(checkpoint, evictable=False, verified=False)
+                self._holders[checkpoint.key][ARRIVAL] += 1
+                self._used += checkpoint.candidate.size
+                continue
+            remove_pin(folder)
 
     def pinned(self) -> list[SavedCheckpoint]:
         """Oldest first. At the start these are what the last daemon left, each held as an arrival."""
@@ -173,9 +180,7 @@ class Pins:
 
     def _remove(self, key: str) -> None:
         self._used -= self._pins.pop(key).checkpoint.candidate.size
-        with suppress(OSError):
-            (self._root / key / "found.json").unlink()
-        shutil.rmtree(self._root / key, ignore_errors=True)
+        remove_pin(self._root / key)
 
     @property
     def _limit(self) -> int:
@@ -278,22 +283,20 @@ class Pins:
     ) -> SavedCheckpoint:
         """Copies, verifies, and holds it as an arrival. Raises Changed, Incomplete, or OSError for lack of room."""
         self._reserve(run, candidate.size, live=live, forced=forced)
-        draft = None
+        draft = drafts.draft_in(self._root)
         try:
-            draft = Path(tempfile.mkdtemp(prefix="draft-", dir=self._root))
             held = self._downloaded(run, candidate)
             digest = make_copy(until_stopped(directory, self._stopping), candidate, metadata, draft / "files", held)
             metadata.format.verify(until_stopped(draft / "files", self._stopping), candidate)
             checkpoint = SavedCheckpoint(run, directory, candidate, metadata, digest)
             (draft / "found.json").write_text(checkpoint.to_json())
-            draft.chmod(self._root.stat().st_mode & 0o7777)
+            own_files.record(draft / "files")
             self._install(draft, _Pin(checkpoint, evictable=not live and not forced, forced=forced))
             return checkpoint
         finally:
             with self._lock:
                 self._copying -= candidate.size
-            if draft:
-                shutil.rmtree(draft, ignore_errors=True)
+            drafts.discard(draft)
 
     def digest(self, directory: Path, candidate: Candidate, metadata: Metadata) -> str:
         """For one that is not copied now."""
@@ -313,27 +316,29 @@ class Pins:
         if self.has(checkpoint.key):
             self.hold(checkpoint.key, ARRIVAL)
             return True
-        with suppress(OSError), tempfile.TemporaryDirectory(prefix="draft-", dir=self._root) as parent:
-            names = {file.name.partition("/")[0] for file in checkpoint.candidate.files} | {RECEIPT}
-            link_tree(folder, Path(parent, "pin", "files"), names)
-            Path(parent, "pin", "found.json").write_text(checkpoint.to_json())
-            self._install(Path(parent, "pin"), _Pin(checkpoint, evictable=False))
-            return True
-        return False
+        draft = drafts.draft_in(self._root)
+        try:
+            own_files.link(folder, draft / "files", names_in_copy(checkpoint.candidate))
+            (draft / "found.json").write_text(checkpoint.to_json())
+            self._install(draft, _Pin(checkpoint, evictable=False))
+        except OSError:
+            return False
+        finally:
+            drafts.discard(draft)
+        return True
 
     def _install(self, draft: Path, pin: _Pin) -> None:
         key = pin.checkpoint.key
         with self._lock:
-            if earlier := self._pins.get(key):
+            if (folder := self._root / key).exists():
                 # File by file, since a worker may be reading the earlier copy. A `.meta` may be new.
-                for path in (*(path for path in (draft / "files").rglob("*") if path.is_file()), draft / "found.json"):
-                    (target := self._root / key / path.relative_to(draft)).parent.mkdir(parents=True, exist_ok=True)
-                    path.replace(target)
+                own_files.move(draft / "files", folder / "files", partial(state_files.put_aside, self._state))
+                (draft / "found.json").replace(folder / "found.json")
+            else:
+                draft.rename(folder)
+            if earlier := self._pins.get(key):
                 self._used -= earlier.checkpoint.candidate.size
                 pin.evictable, pin.forced = earlier.evictable, earlier.forced
-            else:
-                shutil.rmtree(self._root / key, ignore_errors=True)
-                draft.rename(self._root / key)
             self._pins[key] = pin
             self._holders[key][ARRIVAL] += 1
             self._used += pin.checkpoint.candidate.size
@@ -351,19 +356,51 @@ class Pins:
         return pin.verified
 
 
+def _read_record(pin: Path) -> SavedCheckpoint | None:
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return SavedCheckpoint.from_json((pin / "found.json").read_text())
+    return None
+
+
+def pins_in(root: Path) -> Iterator[tuple[Path, SavedCheckpoint]]:
+    """Yields each pin's folder, with what it is a copy of."""
+    for record in list(root.glob("*/found.json")):
+        if _KEY.fullmatch(record.parent.name) and (checkpoint := _read_record(record.parent)):
+            yield record.parent, checkpoint
+
+
+def _list_files(pin: Path, checkpoint: SavedCheckpoint) -> None:
+    """A pin of formats 0001 to 0004 has no list of our files, but its record names them."""
+    if not own_files.read_list(pin / "files"):
+        own_files.record(pin / "files", names_in_copy(checkpoint.candidate))
+
+
+def copy_pin(pin: Path, checkpoint: SavedCheckpoint, target: Path) -> None:
+    _list_files(pin, checkpoint)
+    own_files.link(pin / "files", target / "files")
+    (target / "found.json").write_text(checkpoint.to_json())
+    if (pin / "whole").exists():
+        (target / "whole").touch()
+
+
+def remove_pin(pin: Path) -> None:
+    """The record goes first, so that what a crash leaves is no pin."""
+    with suppress(OSError):
+        for name in ("found.json", "whole"):
+            (pin / name).unlink(missing_ok=True)
+        own_files.remove(pin / "files")
+        pin.rmdir()
+
+
 def move_pins(root: Path, moved: dict[str, tuple[str, Path]]) -> None:
     """Before any `Pins` has them. `moved` gives each run's new name and directory, by its old name."""
-    for record in root.glob("*/found.json"):
-        with suppress(OSError, ValueError, TypeError, KeyError):
-            checkpoint = SavedCheckpoint.from_json(record.read_text())
+    for pin, checkpoint in pins_in(root):
+        with suppress(OSError, KeyError):
             name, directory = moved[checkpoint.run]
             checkpoint = replace(checkpoint, run=name, directory=directory)
-            write_atomically(record, checkpoint.to_json().encode())
-            record.parent.rename(root / checkpoint.key)
+            drafts.write_atomically(pin / "found.json", checkpoint.to_json().encode())
+            pin.rename(root / checkpoint.key)
 
 
-def pins_with_originals(root: Path) -> Iterator[Path]:
-    for record in root.glob("*/found.json"):
-        with suppress(OSError, ValueError, TypeError, KeyError):
-            if SavedCheckpoint.from_json(record.read_text()).is_unchanged:
-                yield record.parent
+def pins_with_originals(root: Path) -> list[Path]:
+    return [pin for pin, checkpoint in pins_in(root) if checkpoint.is_unchanged]

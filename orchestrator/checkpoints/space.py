@@ -11,6 +11,7 @@ from pathlib import Path
 
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.candidate import Candidate
+from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import size
 
 SAVES_TO_LEAVE_ROOM_FOR = 3
@@ -91,4 +92,19 @@ class Space:
         return (
             f"{need}{size(self.free)} is free and {size(self.min_free)} must stay free (min_free); "
             "`orchestrator prune` shows what can go"
+        )
+
+
+def room_for_one_copy(folder: Path) -> int:
+    """For commands that know of no trainer: a copy leaves the least `min_free`, or else as much as it takes."""
+    space = Space(folder)
+    return max(space.spare, space.free // 2)
+
+
+def require_room(folder: Path, count: int, advice: str) -> None:
+    if count > room_for_one_copy(folder):
+        free = Space(folder).free
+        raise OrchestratorError(
+            f"a copy of {size(count)} would leave a trainer too little of the {size(free)} that is free "
+            f"in {folder.parent}; {advice}"
         )

@@ -98,7 +98,7 @@ def prune(
         f"Free {total}? Artifacts of checkpoints that are gone cannot be made again.", err=True
     ):
         raise OrchestratorError("nothing was deleted")
-    pruning.free(shares)
+    pruning.free(state, is_daemon_running=daemon_state(state).running)
     if state.results.exists():
         controls.request(state, "prune", "")
     say(f"freed {total}")

@@ -1,5 +1,6 @@
 """`eval`, `inspect`, `graph` and `tensors`."""
 
+import io
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,6 +12,7 @@ from orchestrator.cli.output import print_json, print_table, say
 from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError, UsageError
 from orchestrator.core.formatting import printable, size
+from orchestrator.core.outputs import write_output
 from orchestrator.core.paths import shown
 
 if TYPE_CHECKING:
@@ -215,6 +217,6 @@ def tensors(
     if output:
         if len({array.shape for array in found}) > 1:
             raise OrchestratorError(f"the runs of {node} differ in shape; read them with orchestrator.open_dump")
-        with output.open("wb") as file:
-            np.save(file, found[0] if len(found) == 1 else np.stack(found), allow_pickle=False)
+        np.save(content := io.BytesIO(), found[0] if len(found) == 1 else np.stack(found), allow_pickle=False)
+        write_output(output, content.getvalue(), "npy", state)
         say(f"wrote {output}")

@@ -34,7 +34,8 @@ def init(
         draft.lines += ["", "[orchestrator]"]
         draft.set("state_dir", run_name(absolute(state_dir), absolute(config).parent))
     text = "\n".join(draft.lines) + "\n"
-    config.write_text(text, encoding="utf-8")
+    with config.open("x", encoding="utf-8") as file:
+        file.write(text)
     print(text, end="")
     say(
         f"wrote {config}; "

@@ -1,5 +1,7 @@
 """`leaderboard`, `errors` and `export`."""
 
+import signal
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -137,7 +139,10 @@ def export(
     """Copy a checkpoint out, with a card of its scores, settings and checksums."""
     from orchestrator.config.loading import load_config
     from orchestrator.tools import exporting
+    from orchestrator.tools.export_folder import CARD
 
+    # So that the half-made copy is cleared away.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     card = exporting.export(load_config(config, state_dir), evaluation, job, output, test, say)
     parts: dict[str, Any] = {"validation": card["scores"], "test": card["test"]["scores"] if card["test"] else {}}
     print_table(
@@ -148,4 +153,4 @@ def export(
             for name, each in scores.items()
         ),
     )
-    say(f"wrote {output / card['checkpoint']} and {output / exporting.CARD}, from {card['run']}")
+    say(f"wrote {output / card['checkpoint']} and {output / CARD}, from {card['run']}")

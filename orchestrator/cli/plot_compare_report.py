@@ -12,6 +12,7 @@ from orchestrator.cli.output import print_json, print_rows, print_table, say
 from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError, UsageError
 from orchestrator.core.formatting import counted, interval, number, printable
+from orchestrator.core.outputs import write_output
 from orchestrator.store import evaluations
 from orchestrator.store.reading import open_database
 
@@ -67,7 +68,8 @@ def plot(
         return
     from orchestrator.reports.figures import curves_figure
 
-    output.write_bytes(curves_figure(metric, series, output.suffix.lower()[1:]))
+    kind = output.suffix.lower()[1:]
+    write_output(output, curves_figure(metric, series, kind), kind)
     say(f"wrote {output}")
 
 

@@ -18,6 +18,7 @@ from orchestrator.cli.status_query_logs import print_status
 from orchestrator.config.document import locate_state
 from orchestrator.config.units import parse_duration
 from orchestrator.core.errors import OrchestratorError, UsageError
+from orchestrator.core.outputs import free_name
 from orchestrator.core.paths import DEFAULT_STATE_DIR, StateDir, absolute
 from orchestrator.store import evaluations
 from orchestrator.store.examples import DEMO_QUERY
@@ -151,7 +152,7 @@ def demo(config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
         print_leaderboard(name, board)
     print()
     print_errors(loaded.state, "best", "digits", None, _DEMO_ROWS)
-    write_report(loaded.state, report := root / "report.html")
+    write_report(loaded.state, report := free_name(root / "report.html", "html"))
     shown, page = (shlex.quote(os.path.relpath(p) if p.is_relative_to(Path.cwd()) else str(p)) for p in (root, report))
     print(f"\nThe report, with pictures of the worst digits:\n  {page}")
     print(f'Try a query:\n  orchestrator query --state-dir {shown} "{DEMO_QUERY}"')

@@ -15,7 +15,8 @@ import xxhash
 from orchestrator.config.jobs import DatasetJob, Job
 from orchestrator.config.parts import Parts
 from orchestrator.config.schema import Config
-from orchestrator.core.paths import absolute, is_url, shown, write_atomically
+from orchestrator.core.drafts import write_atomically
+from orchestrator.core.paths import absolute, is_url, shown
 from orchestrator.core.usercode import is_reference, module_of, source_file
 
 Stamp = tuple[int, int, int] | None

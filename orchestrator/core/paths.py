@@ -135,6 +135,16 @@ class StateDir:
     def reserve(self) -> Path:
         return self.root / "reserve"
 
+    @property
+    def previous_snapshot(self) -> Path:
+        return self.root / ".previous.db"
+
+    @property
+    def bookkeeping(self) -> list[Path]:
+        """The files that we write over without looking, once the folder is a state directory."""
+        logs = [self.log, self.log.with_suffix(".log.1")]
+        return [self.lock, self.identity, self.digests, self.bucket_data, self.reserve, self.previous_snapshot, *logs]
+
     def best_link(self, run: str, job: str) -> Path:
         return self.best / _run_folder(run) / path_part(job)
 
@@ -143,14 +153,6 @@ class StateDir:
 
     def tensorboard(self, run: str, job: str) -> Path:
         return self.events / _run_folder(run) / path_part(job)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # The draft's name must not look like the file's: TensorBoard would read it.
-    draft = path.with_name(".draft")
-    draft.write_bytes(content)
-    draft.replace(path)
 
 
 def size_of(path: Path, seen: set[int] | None = None) -> int:

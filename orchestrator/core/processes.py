@@ -6,12 +6,13 @@ import platform
 import signal
 import socket
 import sys
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+from orchestrator.core.drafts import draft_in
 
 NO_GPU = {
     "CUDA_VISIBLE_DEVICES": "-1",
@@ -143,4 +144,4 @@ def hide_gpus() -> None:
 
 def temporary_folder(scratch: Path, pid: int) -> Path:
     """A worker's own. Those of a cluster's machines lie side by side."""
-    return scratch / f"t{zlib.crc32(f'{socket.gethostname()} {pid}'.encode()):x}"
+    return draft_in(scratch, f"{socket.gethostname()} {pid}")

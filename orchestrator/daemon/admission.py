@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import xxhash
 
+from orchestrator.checkpoints.copying import restrict_to_originals
 from orchestrator.checkpoints.listing import wants
 from orchestrator.checkpoints.news import Arrived, Described, Listed, Missed
 from orchestrator.checkpoints.pins import ARRIVAL, Pins
@@ -16,11 +17,12 @@ from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action
 from orchestrator.daemon.journal import Journal
 from orchestrator.daemon.lines import Lines
+from orchestrator.daemon.mending import check_kept_copies
 from orchestrator.daemon.planner import Planner
 from orchestrator.daemon.planning import Track
 from orchestrator.daemon.queues import Queues
-from orchestrator.store import checkpoints, evaluations, hyperparameters, queue, registry
-from orchestrator.store.checkpoints import Departed
+from orchestrator.store import checkpoints, evaluations, files, hyperparameters, queue, registry
+from orchestrator.store.checkpoints import CheckpointRecord, Departed
 from orchestrator.store.database import Database
 from orchestrator.store.tables import Cause
 
@@ -113,25 +115,35 @@ class Admission:
         checkpoint = event.checkpoint
         tracks, scan = self.queues.tracks_of(checkpoint.run), self._scan_number(checkpoint.run, event.seen_at)
 
-        def record() -> tuple[list[int | None], bool]:
+        def record() -> tuple[list[int | None], CheckpointRecord | None]:
             now, before = checkpoints.record_whole(self.db, checkpoint, scan, is_present=is_present)
             # The same content, but a companion such as a graph has come or changed.
             has_changed = bool(before and before.saved and before.saved.candidate.size != checkpoint.candidate.size)
-            return [self.queues.admit(t, now, checkpoint, has_changed=has_changed) for t in tracks], before is None
+            return [self.queues.admit(t, now, checkpoint, has_changed=has_changed) for t in tracks], before
 
-        ids, is_new = self.db.transaction(record)
+        ids, before = self.db.transaction(record)
         queued = self.queues.enqueue(ids, -math.inf if event.at_start else event.seen_at)
         self.queues.pin_in_background([pending for pending in queued if pending.is_in_bucket])
         if checkpoint.metadata.format.is_native:
             self._withdraw_bystanders([t for t in tracks if wants(self.planner.job_of(t).config, checkpoint.name)])
         for track in tracks:
             self.lines.outdate(track)
-        if not is_new:
+        if before:
             self.planner.seen_again(checkpoint, tracks)
+            self._renew_kept_copies(before.id, checkpoint, tracks)
         if event.pinned and checkpoint.metadata.must_settle:
             self.pins.mark_whole(checkpoint.key)
         if event.pinned:
             self.pins.let_go(checkpoint.key, ARRIVAL)
+
+    def _renew_kept_copies(self, checkpoint_id: int, checkpoint: SavedCheckpoint, tracks: list[Track]) -> None:
+        """It may have gained a file or been closed to others, and its kept copies follow while it is still there."""
+        for kept in files.kept_folders(self.db, checkpoint_id):
+            restrict_to_originals(self.state.kept / str(kept.evaluation_id), checkpoint)
+        lacking = check_kept_copies(self.db, self.state, checkpoint_id=checkpoint_id)
+        for track in (track for track in tracks if track.id in lacking):
+            for action in self.actions:
+                action.files_changed(track)
 
     def _withdraw_bystanders(self, tracks: list[Track]) -> None:
         if mistaken := [row for track in tracks for row in self.queues.bystanders.met_native(track)]:

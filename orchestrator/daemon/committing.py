@@ -1,10 +1,11 @@
 """Records how an evaluation ended."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from orchestrator.core import own_files, state_files
 from orchestrator.core.formatting import duration, metric_label, number
 from orchestrator.core.messages import Failure, Fault, Report, Result
 from orchestrator.core.paths import StateDir
@@ -87,9 +88,9 @@ class Committer:
         if outcome.artifacts:
             target = self.state.artifacts / str(pending.completes or pending.id)
             try:
-                shutil.rmtree(target, ignore_errors=True)
-                target.parent.mkdir(exist_ok=True)
-                draft.rename(target)
+                own_files.record(draft)
+                own_files.remove(target)
+                own_files.move(draft, target, partial(state_files.put_aside, self.state))
             except OSError as error:
                 return Failure(Fault.JOB, f"cannot store artifacts in {target}: {error.strerror}")
         self._other_examples.pop((name, job.version.id), None)

@@ -5,18 +5,19 @@ applies them itself. Either way they change only rows and files, and the daemon 
 """
 
 import json
-import shutil
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
 
+from orchestrator.checkpoints.copying import has_files_of
+from orchestrator.core import own_files, state_files
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.formatting import counted
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon import renaming
 from orchestrator.daemon.actions.statistics import ranked
 from orchestrator.daemon.disk import make_room_to_write
-from orchestrator.daemon.mending import check_artifacts
+from orchestrator.daemon.mending import add_missing_lists, check_artifacts
 from orchestrator.daemon.ownership import require_own_database
 from orchestrator.store import (
     commands,
@@ -83,13 +84,13 @@ def _delete_files_of(db: Reader, state: StateDir, run: str) -> int:
     """Returns how many evaluations it has."""
     jobs.require_run(db, run)
     for job in jobs.job_names(db, with_removed=True):
-        shutil.rmtree(state.tensorboard(run, job), ignore_errors=True)
-        for path in (state.signal(run, job), state.best_link(run, job)):
-            with suppress(OSError):
-                path.unlink()
-    for evaluation_id in (ids := files.of_run(db, run)):
+        events = state_files.event_files(state.tensorboard(run, job))
+        state_files.remove(state, [*events, *state_files.link_and_signal(state, run, job)])
+    ids = files.of_run(db, run)
+    add_missing_lists(db, state, set(ids))
+    for evaluation_id in ids:
         for folder in (state.artifacts, state.kept):
-            shutil.rmtree(folder / str(evaluation_id), ignore_errors=True)
+            own_files.remove(folder / str(evaluation_id))
     return len(ids)
 
 
@@ -102,11 +103,10 @@ def _forget(db: Database, state: StateDir, run: str) -> str:
 
 
 def _note_what_was_pruned(db: Database, state: StateDir) -> str:
-    check_artifacts(db, state)
+    check_artifacts(db, state, each_file=True)
     spare = (each for each in files.kept_folders(db) if each.rank is None or not each.is_current)
-    rankings.drop_kept_copies(
-        db, [each.evaluation_id for each in spare if not (state.kept / str(each.evaluation_id)).exists()]
-    )
+    gone = [each for each in spare if not has_files_of(state.kept / str(each.evaluation_id), each.checkpoint.candidate)]
+    rankings.drop_kept_copies(db, [each.evaluation_id for each in gone])
     db.shrink()
     return "pruned"
 

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from orchestrator.checkpoints.pins import Pins
 from orchestrator.checkpoints.space import SAVES_TO_LEAVE_ROOM_FOR
+from orchestrator.core import drafts, own_files
 from orchestrator.core.formatting import counted, size
 from orchestrator.core.messages import Failure, Result
 from orchestrator.core.paths import StateDir, size_of
@@ -153,7 +154,8 @@ class Disk:
         grants = {pending: grant for pending, grant in self._grants.items() if not pending.abandoned}
         if not grants or self._space.free >= self._space.min_free:
             return
-        excess = size_of(self.state.scratch) - sum(grant.count for grant in self._grants.values())
+        written = sum(map(size_of, drafts.drafts_in(self.state.scratch)))
+        excess = written - sum(grant.count for grant in self._grants.values())
         if excess > 0:
             pending = max(grants, key=lambda pending: size_of(grants[pending].draft))
             job, name = self._job_of(pending), self.planner.track_of(pending).job
@@ -170,13 +172,13 @@ class Disk:
         count = 0
         for evaluation_id in files.artifacts_that_can_be_made_again(self.db, even_if_it_may_go=even_if_it_may_go):
             if self._space.free < wanted and self._has_original(evaluation_id):
-                shutil.rmtree(self.state.artifacts / str(evaluation_id), ignore_errors=True)
+                own_files.remove(self.state.artifacts / str(evaluation_id))
                 files.lose_artifacts(self.db, evaluation_id)
                 recording.add_log(self.db, evaluation_id, "warning", _REMAKE)
                 count += 1
         for evaluation_id in files.runners_up_that_can_be_made_again(self.db, even_if_it_may_go=even_if_it_may_go):
             if self._space.free < wanted and self._has_original(evaluation_id):
-                shutil.rmtree(self.state.kept / str(evaluation_id), ignore_errors=True)
+                own_files.remove(self.state.kept / str(evaluation_id))
                 rankings.drop_kept_copies(self.db, [evaluation_id])
                 count += 1
         if count:

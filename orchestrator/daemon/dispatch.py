@@ -1,7 +1,5 @@
 """Starts evaluations, and takes their reports."""
 
-import shutil
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 from orchestrator.checkpoints.fetching import Fetched
 from orchestrator.checkpoints.pins import ARRIVAL, Pins
 from orchestrator.checkpoints.saved import copy_in
+from orchestrator.core import drafts
 from orchestrator.core.formatting import timestamp
 from orchestrator.core.messages import Failure, Fault, Report, Request, Result
 from orchestrator.core.paths import StateDir
@@ -66,7 +65,7 @@ class Dispatcher:
         track, checkpoint = self.planner.track_of(pending), pending.checkpoint
         job = self.planner.job_of(track)
         # Each attempt has a folder of its own, since a lost worker may still be writing to the last.
-        draft = self.state.scratch / f"{pending.id}-{uuid.uuid4().hex[:8]}"
+        draft = drafts.draft_in(self.state.scratch)
         if no_room := self.disk.reserve(pending, draft):
             self.planner.wait_for_room(track.job, no_room, self.clock())
             return False
@@ -129,12 +128,12 @@ class Dispatcher:
                 recording.add_news(self.db, report)
             return
         finished_at, draft = timestamp(), self._drafts.pop(pending.id)
-        shutil.rmtree(_private_copy_beside(draft), ignore_errors=True)
+        drafts.discard(_private_copy_beside(draft))
         outcome = self._checked(pending, None if pending.abandoned else report.outcome, draft)
         if report.was_pushed_out:
             self.planner.give_long_turn(pending)
         self.planner.finish(pending, outcome if isinstance(outcome, Result) else None, report.seconds * report.warm)
-        shutil.rmtree(draft, ignore_errors=True)
+        drafts.discard(draft)
         if isinstance(outcome, Result):
             # The next evaluation runs while this one is committed.
             started = self._start_what_fits() if start_next else []

@@ -1,16 +1,21 @@
 """Sets the rows that name files beside the files that are there."""
 
-import shutil
+from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from orchestrator.checkpoints import sources
-from orchestrator.checkpoints.copying import digest_of_copy, has_files_of
+from orchestrator.checkpoints.copying import digest_of_copy, has_files_of, names_in_copy, restrict_to_originals
 from orchestrator.checkpoints.saved import SavedCheckpoint
+from orchestrator.core import own_files, state_files
+from orchestrator.core.own_files import Proof
 from orchestrator.core.paths import StateDir
-from orchestrator.daemon.ownership import set_aside
 from orchestrator.store import files
 from orchestrator.store.database import Database
+from orchestrator.store.files import KeptFolder
+from orchestrator.store.reading import Reader
 
 
 def _has_content_of(folder: Path, checkpoint: SavedCheckpoint) -> bool:
@@ -18,34 +23,79 @@ def _has_content_of(folder: Path, checkpoint: SavedCheckpoint) -> bool:
     return is_there and digest_of_copy(sources.locate(folder), checkpoint.candidate) == checkpoint.digest
 
 
-def _take_back(source: Path | None, target: Path) -> bool:
+def _list_kept_copy(folder: Path, checkpoint: SavedCheckpoint) -> None:
+    """Only for a folder whose content has just been verified."""
+    if not own_files.read_list(folder):
+        links = checkpoint.metadata.format.stable_names(checkpoint.candidate, "best")
+        with suppress(OSError):
+            own_files.record(folder, [*names_in_copy(checkpoint.candidate), *links])
+
+
+def _list_artifacts(db: Reader, state: StateDir, evaluation_ids: Collection[int] | None) -> None:
+    by_folder = defaultdict(list)
+    for path, is_lost in files.artifact_paths(db).items():
+        _, number, name = path.split("/", 2)
+        if not is_lost and (evaluation_ids is None or int(number) in evaluation_ids):
+            by_folder[state.artifacts / number].append(name)
+    for folder, names in by_folder.items():
+        if folder.is_dir() and not (folder / own_files.LIST).exists():
+            with suppress(OSError):
+                own_files.record(folder, names)
+
+
+def add_missing_lists(db: Reader, state: StateDir, evaluation_ids: Collection[int] | None = None) -> None:
+    """Gives each folder of formats 0001 to 0004 the list of our files in it, from its rows."""
+    _list_artifacts(db, state, evaluation_ids)
+    for kept in files.kept_folders(db):
+        folder = state.kept / str(kept.evaluation_id)
+        is_asked_for = evaluation_ids is None or kept.evaluation_id in evaluation_ids
+        if is_asked_for and not own_files.read_list(folder) and _has_content_of(folder, kept.checkpoint):
+            _list_kept_copy(folder, kept.checkpoint)
+
+
+def _take_back(state: StateDir, source: Path, target: Path) -> bool:
     with suppress(OSError):
-        if source:
-            shutil.rmtree(target, ignore_errors=True)
-            target.parent.mkdir(exist_ok=True)
-            source.rename(target)
-            return True
+        own_files.move(source, target, partial(state_files.put_aside, state))
+        return True
     return False
 
 
-def check_kept_copies(db: Database, state: StateDir, *, by_content: bool = False) -> set[int]:
-    """Returns the tracks that have lost a copy, or have one back. `by_content` is for copies that may be others'."""
+def _check_kept_copy(state: StateDir, kept: KeptFolder, proof: Proof, *, may_be_another: bool) -> bool:
+    """Returns whether it is there and whole. One that is damaged is set aside, since it may have been edited."""
+    folder, checkpoint = state.kept / str(kept.evaluation_id), kept.checkpoint
+    if proof is not Proof.MODIFICATION_TIME:
+        restrict_to_originals(folder, checkpoint)
+    is_listed = bool(own_files.read_list(folder))
+    # One that was lost and has turned up may be anybody's.
+    if not is_listed or may_be_another or (kept.is_lost and has_files_of(folder, checkpoint.candidate)):
+        is_sound = _has_content_of(folder, checkpoint)
+    else:
+        is_sound = not own_files.is_damaged(folder, names_in_copy(checkpoint.candidate), proof)
+    if is_listed and not is_sound:
+        aside = state_files.folder_aside(state, "changed") / state.kept.name / folder.name
+        _take_back(state, folder, aside)
+    if is_sound and has_files_of(folder, checkpoint.candidate):
+        _list_kept_copy(folder, checkpoint)
+        return True
+    for aside in state.set_aside.glob(f"*/{state.kept.name}/{folder.name}"):
+        if not aside.parents[1].name.endswith("-changed") and _has_content_of(aside, checkpoint):
+            _list_kept_copy(aside, checkpoint)
+            return _take_back(state, aside, folder)
+    return False
+
+
+def check_kept_copies(
+    db: Database,
+    state: StateDir,
+    proof: Proof = Proof.MODIFICATION_TIME,
+    *,
+    may_be_others: bool = False,
+    checkpoint_id: int | None = None,
+) -> set[int]:
+    """Returns the tracks that have lost a copy, or have one back. By default it checks those of every checkpoint."""
     tracks = set()
-    for kept in files.kept_folders(db):
-        folder = state.kept / str(kept.evaluation_id)
-        is_there = has_files_of(folder, kept.checkpoint.candidate)
-        if (
-            folder.exists()
-            and (by_content or (kept.is_lost and is_there))
-            and not _has_content_of(folder, kept.checkpoint)
-        ):
-            set_aside(state, [folder], "changed")
-            is_there = False
-        if not is_there:
-            aside = state.set_aside.glob(f"*/{state.kept.name}/{folder.name}")
-            is_there = _take_back(
-                next((each for each in aside if _has_content_of(each, kept.checkpoint)), None), folder
-            )
+    for kept in files.kept_folders(db, checkpoint_id):
+        is_there = _check_kept_copy(state, kept, proof, may_be_another=may_be_others)
         if is_there == kept.is_lost:
             files.set_copy_lost(db, kept.evaluation_id, not is_there)
             tracks.add(kept.track_id)
@@ -53,13 +103,19 @@ def check_kept_copies(db: Database, state: StateDir, *, by_content: bool = False
 
 
 def take_back_own_files(db: Database, state: StateDir, identity: str) -> None:
-    """The pins and artifacts that were set aside while another database had the state directory."""
+    """Takes back the pins and artifacts that were set aside while another database had the state directory."""
     for pin in list(state.set_aside.glob(f"*-{identity}/{state.pins.name}/*")):
-        _take_back(pin, state.pins / pin.name)
+        with suppress(OSError):
+            state_files.move(state, pin, state.pins / pin.name)
     owners = set(map(str, files.with_artifacts(db)))
     for folder in sorted(state.set_aside.glob(f"*-{identity}/{state.artifacts.name}/*"), reverse=True):
-        if folder.name in owners and not (state.artifacts / folder.name).exists():
-            _take_back(folder, state.artifacts / folder.name)
+        if folder.name not in owners or own_files.read_list(state.artifacts / folder.name):
+            continue
+        with suppress(OSError):
+            if own_files.read_list(folder):
+                _take_back(state, folder, state.artifacts / folder.name)
+            else:
+                state_files.move(state, folder, state.artifacts / folder.name)
 
 
 def check_artifacts(db: Database, state: StateDir, *, each_file: bool = False) -> None:

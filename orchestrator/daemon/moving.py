@@ -8,6 +8,7 @@ from pathlib import Path
 from orchestrator.checkpoints.pins import move_pins
 from orchestrator.checkpoints.runs import is_watched
 from orchestrator.config.schema import Config
+from orchestrator.core import state_files
 from orchestrator.core.formatting import storable
 from orchestrator.core.paths import StateDir, absolute, run_name
 from orchestrator.store import home, jobs, registry
@@ -29,12 +30,13 @@ def _is_watched(directory: Path, config: Config) -> bool:
 def move_files(state: StateDir, old: str, new: str, job_names: list[str]) -> None:
     """Those that go by the run's name. Its link and its signal are made anew once its tracks are enrolled."""
     for job in job_names:
-        with suppress(OSError):
-            if state.tensorboard(old, job).exists():
-                os.renames(state.tensorboard(old, job), state.tensorboard(new, job))
-        for path in (state.best_link(old, job), state.signal(old, job)):
+        source, target = state.tensorboard(old, job), state.tensorboard(new, job)
+        if events := state_files.event_files(source):
+            state_files.remove(state, state_files.event_files(target))
+        for path in events:
             with suppress(OSError):
-                path.unlink()
+                state_files.move(state, path, target / path.relative_to(source))
+        state_files.remove(state, state_files.link_and_signal(state, old, job))
 
 
 def follow_the_project(db: Database, config: Config) -> None:

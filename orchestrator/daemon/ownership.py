@@ -7,17 +7,16 @@ own are set aside, and never deleted or overwritten.
 
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from orchestrator.checkpoints.copying import link_tree
-from orchestrator.checkpoints.pins import pins_with_originals
+from orchestrator.checkpoints.pins import copy_pin, pins_in
+from orchestrator.core import own_files, state_files
 from orchestrator.core.errors import OrchestratorError
-from orchestrator.core.formatting import timestamp
 from orchestrator.core.paths import StateDir
 from orchestrator.store import files, home, queue, snapshots
 from orchestrator.store.database import Database
@@ -39,37 +38,42 @@ def _read_record(state: StateDir) -> tuple[str, int] | None:
     return None
 
 
+def _listed_folders(parent: Path) -> list[Path]:
+    return [path for path in state_files.numbered_folders(parent) if own_files.read_list(path)]
+
+
 def _unowned(db: Database, state: StateDir) -> Iterator[Path]:
+    """Yields the folders that we filled, and that no row names."""
     kept = {each.evaluation_id for each in files.kept_folders(db)}
-    for folder, owners in ((state.kept, kept), (state.artifacts, set(files.with_artifacts(db)))):
-        paths = folder.iterdir() if folder.is_dir() else ()
-        yield from (path for path in paths if path.name.isdecimal() and int(path.name) not in owners)
+    for parent, owners in ((state.kept, kept), (state.artifacts, set(files.with_artifacts(db)))):
+        unnamed = (path for path in state_files.numbered_folders(parent) if int(path.name) not in owners)
+        yield from filter(own_files.read_list, unnamed)
 
 
-def set_aside(state: StateDir, paths: list[Path], identity: str) -> Path | None:
+def _set_aside(state: StateDir, folders: list[Path], lone_files: list[Path], identity: str) -> Path | None:
     """They keep their places relative to each other, so the links in `best/` still work."""
-    if not (paths := [path for path in paths if path.is_dir() and any(path.iterdir())]):
+    if not folders and not lone_files:
         return None
-    folder = state.set_aside / f"{timestamp().replace(':', '')}-{identity}"
+    aside = state_files.folder_aside(state, identity)
     try:
-        for path in paths:
-            target = folder / path.relative_to(state.root)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(target)
+        for path in folders:
+            own_files.move(path, aside / path.relative_to(state.root), partial(state_files.put_aside, state))
+        for path in lone_files:
+            state_files.move(state, path, aside / path.relative_to(state.root))
     except OSError as error:
         raise OrchestratorError(
             f"{state.root} has files of another database, and they cannot be set aside: {error.strerror}; "
             "make room there, or pass another --state-dir"
         ) from None
-    return folder
+    return aside
 
 
 def _save_only_copies(state: StateDir, identity: str) -> None:
     """The new database scores the pins and lets them go. The earlier one, if it comes back, still waits for them."""
-    with_originals = set(pins_with_originals(state.pins))
-    for pin in (record.parent for record in state.pins.glob("*/found.json") if record.parent not in with_originals):
-        with suppress(OSError):
-            link_tree(pin, state.set_aside / f"waiting-{identity}" / state.pins.name / pin.name)
+    for pin, checkpoint in pins_in(state.pins):
+        if not checkpoint.is_unchanged:
+            with suppress(OSError):
+                copy_pin(pin, checkpoint, state.set_aside / f"waiting-{identity}" / state.pins.name / pin.name)
 
 
 def require_own_database(db: Reader, state: StateDir) -> None:
@@ -93,14 +97,17 @@ class Ownership:
         self.was_tied = theirs is not None and is_same_database and theirs[1] <= ours.changes
         if self.was_tied:
             for path in list(_unowned(db, state)):
-                shutil.rmtree(path, ignore_errors=True)  # A crash came between making it and recording it.
+                own_files.remove(path)  # A crash came between making it and recording it.
         else:
             is_related = is_same_database or (theirs is None and queue.last_id(db) > 0)
-            everything = [state.kept, state.artifacts, state.best, state.signals, state.events]
-            paths = list(_unowned(db, state)) if is_related else everything
+            if is_related:
+                folders, lone_files = list(_unowned(db, state)), []
+            else:
+                folders = [*_listed_folders(state.kept), *_listed_folders(state.artifacts)]
+                lone_files = state_files.of_all_runs(state)
             if not is_related and theirs:
                 _save_only_copies(state, theirs[0])
-            if folder := set_aside(state, paths, theirs[0] if theirs else _FIRST_RELEASE):
+            if folder := _set_aside(state, folders, lone_files, theirs[0] if theirs else _FIRST_RELEASE):
                 say(f"set aside  files that {state.results} does not know of are now in {folder}")
             if is_same_database:
                 # It is a backup. From here on it goes another way than the database that it was taken of.

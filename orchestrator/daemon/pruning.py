@@ -1,12 +1,16 @@
 """What takes the space in a state directory, and what of it `prune` may free. No score is among that."""
 
-import shutil
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from orchestrator.checkpoints.pins import pins_with_originals
+from orchestrator.checkpoints.pins import pins_with_originals, remove_pin
+from orchestrator.core import drafts, own_files, state_files
 from orchestrator.core.paths import StateDir, size_of
+from orchestrator.daemon.mending import add_missing_lists
 from orchestrator.daemon.ownership import require_own_database
 from orchestrator.store import files
 from orchestrator.store.database_file import beside
@@ -14,50 +18,84 @@ from orchestrator.store.files import KeptFolder
 from orchestrator.store.reading import NoDatabase, open_database
 
 
+class _Files(NamedTuple):
+    paths: list[Path]
+    # None for those that stay.
+    delete: Callable[[], None] | None = None
+
+
 @dataclass(frozen=True)
 class Share:
     what: str
     size: int
-    paths: list[Path]
-    can_go: bool
+    delete: Callable[[], None] | None
+
+    @property
+    def can_go(self) -> bool:
+        return self.delete is not None
 
 
-def _is_needed(kept: KeptFolder, linked: set[Path], state: StateDir) -> bool:
-    """The best of an earlier version or of a removed job stays too, where no original is left."""
-    is_only_copy_of_a_first = kept.rank == 1 and not kept.checkpoint.is_unchanged
-    is_linked = (state.kept / str(kept.evaluation_id)).resolve() in linked
-    return (kept.is_current and kept.rank is not None) or is_only_copy_of_a_first or is_linked
+def _own(folders: Iterable[Path], remove: Callable[[Path], None] = own_files.remove) -> _Files:
+    """What we wrote in these folders."""
+    folders = list(folders)
+    paths = (folder / name for folder in folders for name in own_files.unchanged(folder))
+
+    def delete() -> None:
+        for folder in folders:
+            remove(folder)
+
+    return _Files([path for path in paths if not path.is_dir()], delete)
+
+
+def _spare_copies(state: StateDir, kept: list[KeptFolder]) -> list[Path]:
+    """One that has no rank now may get it back when an edit is undone, so it goes only if it is not the only copy."""
+    linked = {path.resolve() for path in filter(state_files.is_best_link, state.best.rglob("*"))}
+    ranked = {each.checkpoint.key for each in kept if each.is_current and each.rank is not None}
+    spare = []
+    for each in kept:
+        folder = state.kept / str(each.evaluation_id)
+        is_in_use = (each.is_current and each.rank is not None) or folder.resolve() in linked
+        if not is_in_use and (each.checkpoint.key in ranked or each.checkpoint.is_unchanged):
+            spare.append(folder)
+    return spare
 
 
 def survey(state: StateDir, *, is_daemon_running: bool) -> list[Share]:
     kept, with_artifacts = [], []
     with suppress(NoDatabase), open_database(state) as db:
         require_own_database(db, state)
+        add_missing_lists(db, state)
         kept, with_artifacts = files.kept_folders(db), files.with_artifacts(db)
-    linked = {path.resolve() for path in state.best.rglob("*") if path.is_symlink()}
-    spare_copies = [state.kept / str(each.evaluation_id) for each in kept if not _is_needed(each, linked, state)]
-    needed_copies = [path for path in state.kept.glob("*") if path not in spare_copies]
+    spare_copies = _spare_copies(state, kept)
+    needed_copies = {state.kept / str(each.evaluation_id) for each in kept} - set(spare_copies)
     # A running daemon gives these back by itself.
-    spare_pins = [] if is_daemon_running else [*pins_with_originals(state.pins), state.scratch]
-    aside = [
-        folder for name in (state.artifacts.name, state.events.name) for folder in state.set_aside.glob(f"*/{name}")
-    ]
-    shares = (
-        ("the database", [state.results, *beside(state.results)], False),
-        ("the best checkpoints", needed_copies, False),
-        ("kept copies that are no longer among the best", spare_copies, True),
-        ("artifacts", [state.artifacts / str(evaluation_id) for evaluation_id in with_artifacts], True),
-        ("waiting copies whose originals are there", spare_pins, True),
-        ("other waiting copies, and work in progress", [state.pins, state.scratch], False),
-        ("TensorBoard's files", [state.events], False),
-        ("artifacts and event files of earlier databases", aside, True),
-        (f"best checkpoints of earlier databases, in {state.set_aside.name}/", [state.set_aside], False),
-        ("the rest", [state.root], False),
-    )
+    spare_pins = [] if is_daemon_running else [pin / "files" for pin in pins_with_originals(state.pins)]
+    half_made = [] if is_daemon_running else drafts.drafts_in(state.scratch)
+    old_events = state_files.all_event_files(state.set_aside)
+    shares = {
+        "the database": _Files([state.results, *beside(state.results)]),
+        "the best checkpoints, and only copies of earlier ones": _Files(list(needed_copies)),
+        "kept copies that are no longer among the best": _own(spare_copies),
+        "artifacts": _own(state.artifacts / str(evaluation_id) for evaluation_id in with_artifacts),
+        "waiting copies whose originals are there": _own(spare_pins, lambda folder: remove_pin(folder.parent)),
+        "what a killed daemon left half made": _Files(
+            half_made, None if is_daemon_running else partial(drafts.discard_all, state.scratch)
+        ),
+        "other waiting copies, and work in progress": _Files([state.pins, *drafts.drafts_in(state.scratch)]),
+        "TensorBoard's files": _Files(state_files.all_event_files(state.events)),
+        "artifacts of earlier databases": _own(
+            path for path in state.set_aside.glob(f"*/{state.artifacts.name}/*") if path.name.isdecimal()
+        ),
+        "event files of earlier databases": _Files(old_events, partial(state_files.remove, state, old_events)),
+        f"other files in {state.set_aside.name}/": _Files([state.set_aside]),
+        "the rest": _Files([state.root]),
+    }
     seen: set[int] = set()
-    return [Share(what, sum(size_of(path, seen) for path in paths), paths, can_go) for what, paths, can_go in shares]
+    return [Share(what, sum(size_of(path, seen) for path in each.paths), each.delete) for what, each in shares.items()]
 
 
-def free(shares: list[Share]) -> None:
-    for path in (path for share in shares if share.can_go for path in share.paths):
-        shutil.rmtree(path, ignore_errors=True)
+def free(state: StateDir, *, is_daemon_running: bool) -> None:
+    """It looks again, since the trainer may have deleted an original while the user was being asked."""
+    for share in survey(state, is_daemon_running=is_daemon_running):
+        if share.delete:
+            share.delete()

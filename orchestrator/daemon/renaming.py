@@ -1,12 +1,14 @@
 """Gives a run the new name of its folder. No daemon may be at work meanwhile."""
 
-import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.checkpoints.pins import move_pins
+from orchestrator.core import own_files
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir, absolute, run_name
 from orchestrator.daemon.actions.best import link_best
+from orchestrator.daemon.mending import add_missing_lists
 from orchestrator.daemon.moving import move_files
 from orchestrator.store import home, jobs, merging, registry
 from orchestrator.store.database import Database
@@ -35,9 +37,8 @@ def rename(db: Database, state: StateDir, old: str, new: str) -> str:
     """The daemon may have met the folder under its new name already. What it scored twice there goes."""
     old, new = checked_names(db, state, old, new)
     directory, names = absolute(new, _base(db, state)), jobs.job_names(db, with_removed=True)
+    add_missing_lists(db, state)
     move_pins(state.pins, {old: (new, directory)})
-    for job in names:
-        shutil.rmtree(state.tensorboard(new, job), ignore_errors=True)
     move_files(state, old, new, names)
 
     def record() -> list[int]:
@@ -47,8 +48,9 @@ def rename(db: Database, state: StateDir, old: str, new: str) -> str:
 
     for evaluation_id in db.transaction(record, durable=True):
         for folder in (state.kept, state.artifacts):
-            shutil.rmtree(folder / str(evaluation_id), ignore_errors=True)
+            own_files.remove(folder / str(evaluation_id))
     for job in names:
         if first := jobs.first_kept(db, job, new):
-            link_best(state, new, job, first)
+            with suppress(OSError):  # The daemon tries again, and says what is wrong.
+                link_best(state, new, job, first)
     return f"renamed {old} to {new}"

@@ -2,7 +2,6 @@
 
 import math
 import queue
-import shutil
 import threading
 import time
 from collections import defaultdict
@@ -14,6 +13,7 @@ from orchestrator.checkpoints.news import Arrived, Listed
 from orchestrator.checkpoints.pins import Pins, Use
 from orchestrator.checkpoints.space import Space
 from orchestrator.config.schema import Config
+from orchestrator.core import drafts
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import timestamp
 from orchestrator.core.messages import Failure, Fault, Report
@@ -27,7 +27,7 @@ from orchestrator.daemon.disk import let_go_of_the_reserve, make_room_to_write
 from orchestrator.daemon.intake import Discovered, Intake, Known
 from orchestrator.daemon.ownership import StateReplaced
 from orchestrator.daemon.publishing import Published, Publisher
-from orchestrator.daemon.recovery import recover
+from orchestrator.daemon.recovery import recover, verify_copies
 from orchestrator.daemon.registry import add_missing_parts
 from orchestrator.daemon.reloader import Reloaded, Reloader
 from orchestrator.daemon.ticks import Tick, Ticks
@@ -139,7 +139,7 @@ class Daemon:
         self._publisher = Publisher(db, config.state, space, self._lock.is_ours, post)
         parts.callback(self._publisher.wait)
         pins = Pins(
-            config.state.pins, config.settings.pin_budget, space, lambda: self._stop_requested or closing_down.is_set()
+            config.state, config.settings.pin_budget, space, lambda: self._stop_requested or closing_down.is_set()
         )
         pins.put_off = self._publisher.afterwards if config.state.snapshot else None
         self._pins = pins
@@ -164,7 +164,7 @@ class Daemon:
         )
         self._coordinator: Coordinator = Coordinator(config, db, pins, around, once=once)
         self._planner = self._coordinator.planner
-        parts.callback(lambda: shutil.rmtree(config.state.scratch, True) if self._lock.is_ours() else None)
+        parts.callback(self._clear_scratch)
         self._executor: Executor = create_executor(config, post)
         parts.callback(lambda: self._executor.close())
         parts.callback(self._hooks.close, 0)
@@ -172,12 +172,19 @@ class Daemon:
         parts.callback(self._closing.set)
         # Pinning starts now, since hashing large data for the jobs' versions can take a while.
         self._intake.start()
+        verify_copies(db, config.state, self._ownership, follows_a_crash=self._lock.follows_a_crash)
         reloader = self._reloader = parts.enter_context(closing(Reloader(config, post)))
         add_missing_parts(db, config, reloader.versioner)
         self._configure(reloader.current, is_first=True)
         # A command that nobody waits for any more must not take effect now.
         commands.clear(db)
         reloader.start()
+
+    def _clear_scratch(self) -> None:
+        if self._lock.is_ours():
+            drafts.discard_all(self._config.state.scratch)
+            with suppress(OSError):
+                self._config.state.scratch.rmdir()
 
     def _known_checkpoints(self) -> dict[str, Known]:
         known: dict[str, Known] = defaultdict(Known)

@@ -18,6 +18,7 @@ from distributed import Client, LocalCluster, Security
 
 from orchestrator.config.schema import Config
 from orchestrator.config.versions import own_files, stamps_of
+from orchestrator.core.drafts import draft_in
 from orchestrator.core.errors import UsageError, describe
 from orchestrator.core.messages import Failure, Fault, Report, Request
 from orchestrator.core.paths import absolute
@@ -178,7 +179,7 @@ class DaskExecutor:
                 dashboard=False,
                 memory_limit=0,
                 silence_logs=logging.CRITICAL,
-                local_directory=str(self._config.state.scratch),
+                local_directory=str(draft_in(self._config.state.scratch)),
             )
         address = settings.scheduler or self._own_cluster.scheduler_address
         self._client = Client(
@@ -245,7 +246,7 @@ class DaskExecutor:
         ]
         if not due:
             return
-        (marker := config.state.scratch / self._lease.daemon).touch()
+        (marker := draft_in(config.state.scratch, self._lease.daemon)).touch()
         files = own_files(entry for job in config.jobs.values() for entry in stamps_of(job, config))
         expected = remote.Expectations(marker, (config.base, config.state.pins), files, remote.package_versions())
         for address, problem in self._run_on(due, remote.check, expected).items():

@@ -6,7 +6,6 @@ the server writes the worker's pid and, later, its exit status.
 """
 
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.core.drafts import discard
 from orchestrator.core.processes import end_group, temporary_folder, worker_environment
 
 _EXIT_SECONDS = 5.0
@@ -69,7 +69,7 @@ class Worker:
         os.close(self.output)
         os.close(self.lifeline)
         if self.scratch and self.pid:
-            shutil.rmtree(temporary_folder(self.scratch, self.pid), ignore_errors=True)
+            discard(temporary_folder(self.scratch, self.pid))
 
 
 class ForkServer:

@@ -10,6 +10,7 @@ import graphviz
 from orchestrator.core.errors import OrchestratorError, UsageError
 from orchestrator.core.formatting import printable
 from orchestrator.core.outline import Node
+from orchestrator.core.outputs import write_output
 
 _READABLE_NODES = 60
 _GOLDEN_TURN = 0.381966
@@ -116,7 +117,7 @@ def save(graph: graphviz.Digraph, path: Path) -> None:
     if kind not in ("dot", "gv", "svg", "png", "pdf"):
         raise UsageError(f"cannot tell the format of {path}; end its name in .dot, .svg, .png or .pdf")
     try:
-        path.write_bytes(graph.source.encode() if kind in ("dot", "gv") else graph.pipe(format=kind, quiet=True))
+        content = graph.source.encode() if kind in ("dot", "gv") else graph.pipe(format=kind, quiet=True)
     except graphviz.ExecutableNotFound:
         raise OrchestratorError(
             f"{kind.upper()} needs Graphviz's `dot` program: run `apt install graphviz`, `brew install graphviz` "
@@ -124,3 +125,4 @@ def save(graph: graphviz.Digraph, path: Path) -> None:
         ) from None
     except graphviz.CalledProcessError as error:
         raise OrchestratorError(f"Graphviz could not lay the graph out; try a smaller --depth: {error}") from None
+    write_output(path, content, kind)

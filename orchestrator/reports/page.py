@@ -13,6 +13,7 @@ from markupsafe import Markup
 from orchestrator.core import formatting, limits
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.hyperparameters import differing
+from orchestrator.core.outputs import write_output
 from orchestrator.core.paths import StateDir
 from orchestrator.core.pictures import small_png
 from orchestrator.reports import figures
@@ -171,4 +172,4 @@ def write_report(state: StateDir, path: Path) -> None:
             interval=formatting.interval,
             grey=figures.GREY,
         )
-    path.write_text(page, encoding="utf-8")
+    write_output(path, page.encode(), "html", state)

@@ -8,6 +8,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from orchestrator.core.drafts import draft_in
+
 _QUIET_SECONDS = 0.5
 
 
@@ -88,7 +90,7 @@ class DatabaseFile:
             while look != (look := _look(self._path)):
                 time.sleep(_QUIET_SECONDS)
             with suppress(FileNotFoundError):
-                Path(shutil.copy(self._path, f"{self._path}-draft")).replace(self._path)
+                Path(shutil.copy(self._path, draft_in(self._path.parent))).replace(self._path)
         elif self._has_moved():
             with suppress(sqlite3.Error):
                 self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")

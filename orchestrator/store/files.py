@@ -27,12 +27,12 @@ class KeptFolder:
     is_lost: bool
 
 
-def kept_folders(db: Reader) -> list[KeptFolder]:
+def kept_folders(db: Reader, checkpoint_id: int | None = None) -> list[KeptFolder]:
+    """Of that checkpoint, or of all."""
     query = f"""SELECT e.id, t.id, c.found, k.rank, {_IS_CURRENT}, k.is_lost
         FROM {EVALUATIONS} JOIN _kept k ON k.evaluation_id = e.id"""
-    return [
-        KeptFolder(id_, track, SavedCheckpoint.from_json(found), *rest) for id_, track, found, *rest in db.rows(query)
-    ]
+    rows = db.rows(query) if checkpoint_id is None else db.rows(f"{query} WHERE e.checkpoint_id = ?", checkpoint_id)
+    return [KeptFolder(id_, track, SavedCheckpoint.from_json(found), *rest) for id_, track, found, *rest in rows]
 
 
 def checkpoint_and_copies(db: Reader, evaluation_id: int) -> tuple[SavedCheckpoint, list[int]]:

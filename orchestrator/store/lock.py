@@ -13,6 +13,7 @@ from typing import Any
 from orchestrator.core.disks import may_be_shared
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
+from orchestrator.core.state_files import require_free_names
 from orchestrator.store.lease import Lease, Taken, holder_of, this_machine
 
 # Rewritten in place at this size, which works even on a full disk.
@@ -94,6 +95,7 @@ class DaemonLock:
                 "machine": this_machine(),
                 "live": state.snapshot and str(state.database),
             }
+        self.follows_a_crash = daemon_state(state).died
         self._take()
 
     def _paths(self) -> list[Path]:
@@ -105,6 +107,7 @@ class DaemonLock:
     def _take(self) -> None:
         try:
             self._state.root.mkdir(parents=True, exist_ok=True)
+            require_free_names(self._state)
             self._take_lease()
             if self._state.snapshot:
                 _make_own_folder(self._state.database.parent)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from orchestrator.core import drafts
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
 from orchestrator.store.database_file import beside
@@ -23,7 +24,7 @@ def _remove(path: Path) -> None:
 def publish(state: StateDir, is_ours: Callable[[], bool]) -> int:
     """Returns how many changes the snapshot has. Raises OSError or sqlite3.Error, and then the last one stands."""
     assert state.snapshot is not None
-    copy, draft = state.database.with_name("snapshot.db"), state.snapshot.with_name(f".snapshot-{os.getpid()}")
+    copy, draft = state.database.with_name("snapshot.db"), drafts.draft_in(state.root)
     try:
         _remove(copy)
         with (
@@ -42,7 +43,7 @@ def publish(state: StateDir, is_ours: Callable[[], bool]) -> int:
             raise OSError(None, "another daemon has taken the state directory over")
         # A reader on another machine loses a file that no name leads to any more.
         with suppress(OSError):
-            (previous := state.snapshot.with_name(".previous.db")).unlink(missing_ok=True)
+            (previous := state.previous_snapshot).unlink(missing_ok=True)
             previous.hardlink_to(state.snapshot)
         for log in beside(state.snapshot):
             log.unlink(missing_ok=True)
@@ -68,8 +69,7 @@ def checked_out(state: StateDir) -> Iterator[None]:
         return
     try:
         _remove(state.database)
-        for draft in state.root.glob(".snapshot-*"):
-            draft.unlink(missing_ok=True)
+        drafts.discard_all(state.root)
         # A project that was moved here from a local disk may have a log.
         for ending in ("", "-wal"):
             with suppress(FileNotFoundError):

@@ -5,24 +5,46 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from orchestrator.checkpoints.pins import pins_in, remove_pin
+from orchestrator.core import own_files, state_files
 from orchestrator.core.errors import OrchestratorError
-from orchestrator.core.paths import shipped
+from orchestrator.core.paths import StateDir, shipped
 from orchestrator.core.processes import describe_exit, worker_environment
+from orchestrator.daemon.mending import add_missing_lists
+from orchestrator.store.database_file import beside
+from orchestrator.store.reading import open_database
 
+_MARK = "The next `orchestrator demo`"
 _TRAINERS = {"digits": ["--sweep"], "cartpole": []}
+
+
+def _clear(state: StateDir) -> None:
+    """Deletes what the last demo wrote. Whatever its user has put there since stays."""
+    with suppress(OrchestratorError), open_database(state) as db:
+        add_missing_lists(db, state)
+    for parent in (state.kept, state.artifacts):
+        for folder in state_files.numbered_folders(parent):
+            own_files.remove(folder)
+    for pin, _ in pins_in(state.pins):
+        remove_pin(pin)
+    state_files.remove(state, [*state_files.of_all_runs(state), *state.bookkeeping])
+    state_files.remove(state, [state.results, *beside(state.results)])
 
 
 def claim_state_dir(root: Path) -> None:
     """Each demo starts afresh, so it must never be pointed at real results."""
     marker = root / "demo"
-    if root.exists() and any(root.iterdir()) and not marker.is_file():
+    is_demos = marker.is_file() and marker.read_bytes().startswith(_MARK.encode())
+    if is_demos:
+        _clear(StateDir(root, root / "results.db"))
+    elif root.exists() and any(root.iterdir()):
         raise OrchestratorError(f"{root} holds other files, and the demo needs it to itself; pass another --state-dir")
-    shutil.rmtree(root, ignore_errors=True)
-    root.mkdir(parents=True, exist_ok=True)
-    marker.write_text("The next `orchestrator demo` empties this directory.\n")
+    else:
+        root.mkdir(parents=True, exist_ok=True)
+        marker.write_text(f"{_MARK} replaces the results in this directory.\n")
 
 
 @contextmanager

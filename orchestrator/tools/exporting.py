@@ -17,30 +17,28 @@ from orchestrator.analysis.measures import Measure, sample_of
 from orchestrator.analysis.slices import group_numbers
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.bucket_data import DataListings, list_now
-from orchestrator.checkpoints.copying import RECEIPT, Changed, digest_of_copy, make_copy
+from orchestrator.checkpoints.copying import RECEIPT, Changed, digest_of_copy, make_copy, names_in_copy
 from orchestrator.checkpoints.saved import SavedCheckpoint
+from orchestrator.checkpoints.space import room_for_one_copy
 from orchestrator.config.jobs import DatasetJob, Job
 from orchestrator.config.schema import Config
 from orchestrator.config.versions import Versioner, stamps_of
+from orchestrator.core import own_files
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import counted, metric_label, timestamp
 from orchestrator.core.hyperparameters import Hyperparameters
 from orchestrator.core.messages import Result
-from orchestrator.core.paths import absolute, is_url
+from orchestrator.core.own_files import Proof
+from orchestrator.core.paths import absolute, is_in_bucket, is_url, shown
 from orchestrator.daemon import controls
 from orchestrator.reports.evidence import Evidence
 from orchestrator.reports.leaderboard import leaderboard
 from orchestrator.store import evaluations, files, hyperparameters, jobs, leaders, records
 from orchestrator.store.evaluations import Evaluation
 from orchestrator.store.reading import Reader, open_database
+from orchestrator.tools import export_folder
+from orchestrator.tools.export_folder import sha256
 from orchestrator.tools.oneoff import run_once, scores_of, with_data, worker_pool
-
-CARD = "card.json"
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _entry(value: float, bounds: tuple[float, float] | None) -> dict[str, float | None]:
@@ -55,7 +53,7 @@ def _identity_of(source: str, config: Config) -> dict[str, Any]:
         versions = json.dumps(list_now(source)).encode()
         return {"source": source, "sha256": None, "versions": hashlib.sha256(versions).hexdigest()}
     bare = DatasetJob.model_construct(data={"default": source})
-    sums = [_sha256(Path(path)) for path, seen in stamps_of(bare, config) if seen]
+    sums = [sha256(Path(path)) for path, seen in stamps_of(bare, config) if seen]
     return {
         "source": source,
         "sha256": sums[0] if len(sums) == 1 else hashlib.sha256("".join(sums).encode()).hexdigest(),
@@ -63,7 +61,10 @@ def _identity_of(source: str, config: Config) -> dict[str, Any]:
 
 
 def _has_copied(checkpoint: SavedCheckpoint, place: Path, folder: Path) -> bool:
+    """Copies the files from there, and returns whether they are the very ones that were scored."""
     candidate, origin = checkpoint.candidate, sources.locate(place)
+    if not is_in_bucket(place) and own_files.is_damaged(place, names_in_copy(candidate), Proof.CONTENT):
+        return False
     origin.source.refresh()
     now = replace(candidate, files=tuple((origin / file.name).state() for file in candidate.files))
     if now.size != candidate.size:
@@ -76,32 +77,36 @@ def _has_copied(checkpoint: SavedCheckpoint, place: Path, folder: Path) -> bool:
     return False
 
 
+def _require_room(checkpoint: SavedCheckpoint, target: Path) -> None:
+    is_trainers_disk = False
+    with suppress(OSError):
+        is_trainers_disk = sources.locate(checkpoint.directory).source.shares_disk_with(target)
+    room = room_for_one_copy(target) if is_trainers_disk else shutil.disk_usage(target).free
+    if checkpoint.candidate.size > room:
+        beside = " beside the trainer's next save" if is_trainers_disk else ""
+        raise OrchestratorError(f"that disk has no room for {checkpoint.name}{beside}; choose another -o")
+
+
 def _copy_files(checkpoint: SavedCheckpoint, places: list[Path], target: Path) -> list[str]:
     """From the first place that still has this very content. Returns their names, which lack the run's subfolder."""
-    candidate = checkpoint.candidate
+    candidate, problem = checkpoint.candidate, None
+    _require_room(checkpoint, target)
     for place in places:
-        with suppress(OSError), tempfile.TemporaryDirectory(dir=target) as folder:
-            if _has_copied(checkpoint, place, Path(folder)):
-                for path in list(Path(folder, candidate.folder).iterdir()):
-                    path.rename(target / path.name)
-                return [str(Path(file.name).relative_to(candidate.folder)) for file in candidate.files]
-    if shutil.disk_usage(target).free < candidate.size:
-        raise OrchestratorError(f"there is no room for {checkpoint.name} in {target.parent}; choose another -o")
+        with tempfile.TemporaryDirectory(dir=target) as folder:
+            try:
+                if _has_copied(checkpoint, place, Path(folder)):
+                    for path in list(Path(folder, candidate.folder).iterdir()):
+                        path.rename(target / path.name)
+                    return [str(Path(file.name).relative_to(candidate.folder)) for file in candidate.files]
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except OSError as error:
+                problem = problem or f"cannot copy {checkpoint.name} from {shown(place)}: {error.strerror}"
     raise OrchestratorError(
-        f"{checkpoint.run}/{checkpoint.name} has been deleted or overwritten, and no copy of it was kept; export "
-        'another, and give the job best = { metric = "…" } so that the best ones are kept'
+        problem
+        or f"{checkpoint.run}/{checkpoint.name} has been deleted or overwritten, and no whole copy of it is kept; "
+        'export another, and set best = { metric = "…", keep = 3 } in the job to keep more of each run'
     )
-
-
-def _earlier_export(target: Path) -> list[Path]:
-    """What an earlier export left there. Anything else is the user's, and is never replaced."""
-    present = list(target.iterdir()) if target.is_dir() else []
-    own = set()
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        own = {CARD, *(name.partition("/")[0] for name in json.loads((target / CARD).read_bytes())["files"])}
-    if target.is_file() or any(path.name not in own for path in present):
-        raise OrchestratorError(f"{target} holds other files than an earlier export; name a new or an empty folder")
-    return present
 
 
 def _card(
@@ -206,7 +211,6 @@ def export(
 ) -> dict[str, Any]:
     """Returns the card. If anything fails, the target stays as it was."""
     state, target = config.state, absolute(target)
-    replaced = _earlier_export(target)
     with open_database(state) as db:
         evaluations.require_done(evaluation := evaluations.find(db, text, job_name))
         checkpoint, kept_as = files.checkpoint_and_copies(db, evaluation.id)
@@ -234,19 +238,13 @@ def export(
         state.pins / checkpoint.key / "files",
         absolute(evaluation.run, config.base),
     ]
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as folder:
-        names = _copy_files(checkpoint, places, draft := Path(folder))
+    with export_folder.replacing(target) as draft:
+        names = _copy_files(checkpoint, places, draft)
         card["files"] = {
-            name: {"bytes": (draft / name).stat().st_size, "sha256": _sha256(draft / name)} for name in names
+            name: {"bytes": (draft / name).stat().st_size, "sha256": sha256(draft / name)} for name in names
         }
         card["test"] = (
             _test(_Subject(config, evaluation, draft / Path(checkpoint.name).name, found), test, say) if test else None
         )
-        (draft / CARD).write_text(json.dumps(card, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-        target.mkdir(exist_ok=True)
-        for path in replaced:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        for path in list(draft.iterdir()):
-            shutil.move(path, target)
+        export_folder.write_card(draft, card)
     return card

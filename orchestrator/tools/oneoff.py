@@ -1,7 +1,6 @@
 """One evaluation now, in a worker like the daemon's, with nothing stored."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -18,6 +17,7 @@ from orchestrator.config.jobs import DatasetJob, Job
 from orchestrator.config.loading import choose_job, load_config, parse_job
 from orchestrator.config.schema import Config, Settings
 from orchestrator.config.versions import Version
+from orchestrator.core import own_files
 from orchestrator.core.description import Settled
 from orchestrator.core.errors import OrchestratorError, UsageError
 from orchestrator.core.formatting import metric_label
@@ -73,6 +73,13 @@ def with_data(config: Config, name: str, data: str) -> Config:
     return replace(config, jobs={name: parse_job(keys, data)})
 
 
+def _refuse_to_replace(path: Path) -> None:
+    raise OrchestratorError(
+        f"{path} exists, and is not an artifact that we wrote or has been changed since; "
+        "delete it, or name another folder for the artifacts"
+    )
+
+
 def run_once(
     pool: WorkerPool,
     config: Config,
@@ -125,7 +132,8 @@ def run_once(
         report = pool.run(request, news.append, lambda: False)
         report.logs[:0] = [line for each in news for line in each.logs]
         if artifacts and draft.exists() and isinstance(report.outcome, Result):
-            shutil.copytree(draft, artifacts, dirs_exist_ok=True)
+            own_files.record(draft)
+            own_files.move(draft, artifacts, _refuse_to_replace)
         return report
 
 

@@ -12,6 +12,7 @@ from orchestrator.checkpoints.pins import ARRIVAL, Holder, Pins, Use
 from orchestrator.checkpoints.space import Space
 from orchestrator.checkpoints.watcher import RunWatcher
 from orchestrator.config.loading import parse_job
+from orchestrator.core.paths import StateDir
 from tests.support import toy
 
 JOB = parse_job({"watch": ".", "kind": "command", "command": ["true"], "include": "*"}, "test")
@@ -21,7 +22,7 @@ class Rig:
     def __init__(self, root, budget=None, name="run", pins=None):
         self.run, self.events = root / name, []
         self.run.mkdir()
-        self.pins = pins or Pins(root / "pins", budget, Space(root))
+        self.pins = pins or Pins(StateDir(root, root), budget, Space(root))
         self.watcher = RunWatcher(
             run=name, directory=self.run, pins=self.pins, emit=self.events.append, state_root=root / "state"
         )
@@ -135,9 +136,9 @@ def test_a_pin_that_a_power_cut_damaged_is_not_used(rig, tmp_path):
     path = rig.save(1, size=10)
     (arrival,) = rig.scan()
     (rig.pins.files(arrival.checkpoint.key) / path.name).write_bytes(bytes(path.stat().st_size))
-    (tmp_path / "pins" / "draft-x").mkdir()
-    after_restart = Pins(tmp_path / "pins", None, Space(tmp_path))
-    assert not (tmp_path / "pins" / "draft-x").exists()
+    (tmp_path / "pins" / ".orch-0123abcd").mkdir()
+    after_restart = Pins(StateDir(tmp_path, tmp_path), None, Space(tmp_path))
+    assert not (tmp_path / "pins" / ".orch-0123abcd").exists()
     assert fetch(after_restart, arrival.checkpoint, forced=True).new_pin
     assert (after_restart.files(arrival.checkpoint.key) / path.name).read_bytes() == path.read_bytes()
 
@@ -178,7 +179,7 @@ def test_a_pin_past_the_budget_stays_only_for_what_is_about_to_need_it(tmp_path,
 @pytest.mark.parametrize("budget", [0, None])
 def test_stopping_ends_a_copy_and_reads_no_more(tmp_path, budget):
     asked = []
-    pins = Pins(tmp_path / "pins", budget, Space(tmp_path), lambda: asked.append(1) or len(asked) > 1)
+    pins = Pins(StateDir(tmp_path, tmp_path), budget, Space(tmp_path), lambda: asked.append(1) or len(asked) > 1)
     rig = Rig(tmp_path, pins=pins)
     rig.save(1, size=50_000_000)
     before = psutil.Process().io_counters().read_chars

@@ -77,7 +77,7 @@ class Machine(RuleBasedStateMachine):
         self.db = Database(self.config.state.database, print)
         recover(self.db, self.config, print)
         self.space._reserved.clear()
-        self.pins = Pins(self.config.state.pins, self.config.settings.pin_budget, self.space)
+        self.pins = Pins(self.config.state, self.config.settings.pin_budget, self.space)
         self.fetches, self.requests, self.inbox = [], [], []
         around = Surroundings(
             clock=lambda: self.now,

@@ -31,6 +31,12 @@ class Entry(NamedTuple):
     problem: str | None = None
 
 
+class Permissions(NamedTuple):
+    mode: int = 0o600
+    # The group that the mode's middle digit is meant for.
+    group: int | None = None
+
+
 class Source(Protocol):
     """One run's directory. Names are relative to it, with slashes. Any thread may call it, and faults are OSErrors."""
 
@@ -48,6 +54,9 @@ class Source(Protocol):
 
     def state(self, name: str) -> FileState:
         """Raises IsADirectoryError for a folder."""
+
+    def permissions(self, name: str, copy: Path) -> Permissions:
+        """The most that a copy at that path may allow, so that it is no more open than the file."""
 
     def shares_disk_with(self, path: Path) -> bool:
         """Whether what we write there takes space from the trainer."""

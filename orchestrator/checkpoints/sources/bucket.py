@@ -10,7 +10,7 @@ from typing import Any
 
 import google_crc32c
 
-from orchestrator.checkpoints.sources.base import Entry, FileState
+from orchestrator.checkpoints.sources.base import Entry, FileState, Permissions
 from orchestrator.checkpoints.sources.stores import Item, Store, Superseded, Unreachable, store_of
 from orchestrator.core.paths import bucket_parts
 
@@ -166,6 +166,10 @@ class BucketSource:
                 self.failure = Unreachable(f"{item.key} is not as it is listed")
                 return self.failure
         return Superseded(2, "it has been overwritten or deleted", item.key)
+
+    def permissions(self, name: str, copy: Path) -> Permissions:
+        """Only those who have the credentials may read the original."""
+        return Permissions()
 
     def shares_disk_with(self, path: Path) -> bool:
         return False

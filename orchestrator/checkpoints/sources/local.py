@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from orchestrator.checkpoints.sources.base import Entry, FileState
+from orchestrator.checkpoints.sources.base import Entry, FileState, Permissions
 
 
 class LocalSource:
@@ -40,6 +40,19 @@ class LocalSource:
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(name)
         return FileState(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+    def permissions(self, name: str, copy: Path) -> Permissions:
+        original, copy = Path(os.path.realpath(self._root + name)), Path(os.path.realpath(copy))
+        status = original.stat()
+        mode = status.st_mode & 0o666 | 0o600
+        # A closed folder guards the original too. Those that also hold the copy guard both.
+        for folder in (each.stat() for each in original.parents if not copy.is_relative_to(each)):
+            lets_group_in = stat.S_IXGRP if folder.st_gid == status.st_gid else stat.S_IXOTH
+            if not folder.st_mode & lets_group_in:
+                mode &= ~stat.S_IRWXG
+            if not folder.st_mode & stat.S_IXOTH:
+                mode &= ~stat.S_IRWXO
+        return Permissions(mode, status.st_gid)
 
     def shares_disk_with(self, path: Path) -> bool:
         return os.stat(self._root).st_dev == path.stat().st_dev

@@ -4,18 +4,19 @@ The copy is made before the transaction that records it, and a displaced one is 
 crash can leave a copy without a row, which the next daemon deletes.
 """
 
+import errno
 import math
-import shutil
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from orchestrator.checkpoints.copying import link_tree
 from orchestrator.checkpoints.pins import Holder, Pins, Use
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.goals import Goal
+from orchestrator.core import drafts, own_files, state_files
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action
 from orchestrator.daemon.journal import Journal
@@ -31,8 +32,10 @@ from orchestrator.store.rankings import Contender, Place
 def link_best(state: StateDir, run: str, job: str, evaluation_id: int) -> None:
     link = state.best_link(run, job)
     link.parent.mkdir(parents=True, exist_ok=True)
-    draft = link.with_name(".draft")
-    draft.unlink(missing_ok=True)
+    if os.path.lexists(link) and not state_files.is_best_link(link):
+        raise FileExistsError(errno.EEXIST, "a file that is not ours has that name; move it away")
+    draft = drafts.draft_in(link.parent, link.name)
+    drafts.discard(draft)
     depth = len(link.parent.relative_to(state.root).parts)
     draft.symlink_to(Path(*[".."] * depth, state.kept.name, str(evaluation_id)))
     draft.replace(link)
@@ -83,7 +86,7 @@ class Ranking:
         try:
             if self.first is None:
                 # Until a new version has a best of its own, the stable path keeps working.
-                if link.is_symlink() and (self.goal is None or not link.exists()):
+                if state_files.is_best_link(link) and (self.goal is None or not link.exists()):
                     link.unlink()
             else:
                 link_best(state, self.track.run, self.track.job, self.first)
@@ -94,7 +97,7 @@ class Ranking:
 
     def _delete(self, evaluation_id: int) -> None:
         if not rankings.has_kept_copy(self.db, evaluation_id):
-            shutil.rmtree(self.state.kept / str(evaluation_id), ignore_errors=True)
+            own_files.remove(self.state.kept / str(evaluation_id))
 
 
 @dataclass(kw_only=True)
@@ -179,11 +182,16 @@ class BestCopies(Action):
             return None
 
     def _copy(self, evaluation_id: int, checkpoint: SavedCheckpoint) -> str:
-        """Returns its path from the state directory."""
-        folder = self.state.kept / str(evaluation_id)
-        shutil.rmtree(folder, ignore_errors=True)
-        link_tree(self.pins.files(checkpoint.key), folder)
-        for alias, target in checkpoint.metadata.format.stable_names(checkpoint.candidate, "best").items():
-            if not (folder / alias).exists():
-                (folder / alias).symlink_to(target)
+        """Returns its path from the state directory. It is synced, since the copy that it displaces goes next."""
+        folder, draft = self.state.kept / str(evaluation_id), drafts.draft_in(self.state.kept)
+        try:
+            own_files.link(self.pins.files(checkpoint.key), draft)
+            for alias, target in checkpoint.metadata.format.stable_names(checkpoint.candidate, "best").items():
+                if not (draft / alias).exists():
+                    (draft / alias).symlink_to(target)
+            own_files.record(draft)
+            own_files.move(draft, folder, partial(state_files.put_aside, self.state))
+        finally:
+            drafts.discard(draft)
+        own_files.sync(folder)
         return str(folder.relative_to(self.state.root) / checkpoint.name)

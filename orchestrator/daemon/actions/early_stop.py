@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -11,8 +12,10 @@ from itertools import pairwise
 from orchestrator.analysis.history import History, Save
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.goals import EarlyStop, Goal
+from orchestrator.core import state_files
+from orchestrator.core.drafts import write_atomically
 from orchestrator.core.formatting import counted, timestamp
-from orchestrator.core.paths import StateDir, shown, write_atomically
+from orchestrator.core.paths import StateDir, shown
 from orchestrator.daemon.actions import Action, Scored
 from orchestrator.daemon.actions.hooks import HookCalls
 from orchestrator.daemon.journal import Journal
@@ -112,8 +115,9 @@ class EarlyStopping(Action):
         self._consider(track)
 
     def _remove_file(self, track: Track) -> None:
-        with suppress(OSError):
-            self.state.signal(track.run, track.job).unlink()
+        if state_files.is_signal(path := self.state.signal(track.run, track.job)):
+            with suppress(OSError):
+                path.unlink()
 
     def _withdraw(self, track: Track) -> None:
         rankings.set_stop_record(self.db, track.id, None)
@@ -159,6 +163,8 @@ class EarlyStopping(Action):
         saved_at = min(checkpoint.candidate.changed, plateau.last.modified)
         signal |= {"directory": shown(run.directory), "saved_at": saved_at, "at": timestamp()}
         try:
+            if os.path.lexists(path) and not state_files.is_signal(path):
+                raise FileExistsError(f"{path} is not ours; move it away")
             write_atomically(path, json.dumps(signal).encode())
         except OSError as error:
             self.journal.warn(last_id, f"cannot write the stop signal: {error}")

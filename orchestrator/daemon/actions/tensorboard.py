@@ -20,9 +20,11 @@ import xxhash
 
 from orchestrator.checkpoints.formats.wire import masked
 from orchestrator.checkpoints.space import NoRoom, Space
+from orchestrator.core import state_files
+from orchestrator.core.drafts import write_atomically
 from orchestrator.core.errors import describe
 from orchestrator.core.formatting import epoch_seconds
-from orchestrator.core.paths import StateDir, path_part, write_atomically
+from orchestrator.core.paths import StateDir, path_part
 from orchestrator.daemon.actions import Action, Scored
 from orchestrator.daemon.planning import Track
 from orchestrator.store import evaluations, jobs
@@ -122,7 +124,7 @@ def _write(
     setting: tuple[str, list[str]],
     space: Space,
 ) -> None:
-    marker = folder / ".exported"
+    marker = folder / state_files.EXPORT_MARKER
     try:
         count, fingerprint, name = json.loads(marker.read_text())
     except (OSError, ValueError):
@@ -130,14 +132,14 @@ def _write(
     if fingerprint != _fingerprint(points[:count], setting) or not any(folder.glob(f"*/{name}")):
         # A running TensorBoard reads files in the order of their names.
         count, name = 0, f"events.out.tfevents.{max(time.time_ns(), int(name.rpartition('.')[2] or 0) + 1)}"
-        for old in folder.glob("*/events.out.tfevents.*"):
+        for old in state_files.event_files(folder):
             old.unlink()
     if count == len(points):
         return
     if space.spare <= 0:
         raise NoRoom
-    # Without its marker, a folder that a crash left half written is written anew.
-    marker.unlink(missing_ok=True)
+    # With a marker that fits no results, a folder that a crash left half written is written anew.
+    write_atomically(marker, json.dumps([0, None, name]).encode())
     for step, row in points[count:]:
         events = list(_events(db, state.root, step, row, "metrics" in setting[1]))
         if space.spare < sum(len(payload) for _, payload in events):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from orchestrator.core.messages import Request
+from orchestrator.core.own_files import LIST
 
 _FICLONE = 0x40049409
 
@@ -24,8 +25,10 @@ def _clone_or_copy(source: str, target: str) -> None:
 def with_private_copy(request: Request) -> Request:
     assert request.private_copy is not None
     shared = request.checkpoint.path
-    shutil.copytree(shared.parent, request.private_copy, copy_function=_clone_or_copy)
-    return replace(request, checkpoint=replace(request.checkpoint, path=request.private_copy / shared.name))
+    request.private_copy.mkdir(mode=0o700, parents=True)
+    folder = request.private_copy / "files"
+    shutil.copytree(shared.parent, folder, copy_function=_clone_or_copy, ignore=shutil.ignore_patterns(LIST))
+    return replace(request, checkpoint=replace(request.checkpoint, path=folder / shared.name))
 
 
 @contextmanager
