@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from orchestrator.backends.torch.callbacks import Stopper
+from orchestrator.callbacks.for_torch import Stopper
 
 # It is published under two names, and a Trainer takes only the callbacks of its own.
 _IS_OLD_NAME = "lightning.pytorch" not in sys.modules and (

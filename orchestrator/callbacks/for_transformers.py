@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from orchestrator.backends.torch.callbacks import Stopper
+from orchestrator.callbacks.for_torch import Stopper
 
 
 class TransformersEarlyStop(Stopper, TrainerCallback):

@@ -5,7 +5,7 @@ import time
 import torch
 from torch import distributed
 
-from orchestrator.backends.stopping import PathLike, StopSignal
+from orchestrator.callbacks.signal import PathLike, StopSignal
 
 # Processes that train together must ask each other at the same steps, and asking holds them up.
 _STEPS_BETWEEN_ASKING = 20

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from orchestrator.backends.stopping import StopSignal
+from orchestrator.callbacks.signal import StopSignal
 
 
 class EarlyStop(keras.callbacks.Callback):

@@ -5,10 +5,10 @@ from typing import Any
 
 # Resolved on first use, so that a trainer imports no framework but its own.
 _HOMES = {
-    "EarlyStop": "keras.callbacks",
-    "LightningEarlyStop": "torch.lightning_callback",
-    "TransformersEarlyStop": "torch.transformers.callback",
-    "should_stop": "stopping",
+    "EarlyStop": "for_keras",
+    "LightningEarlyStop": "for_lightning",
+    "TransformersEarlyStop": "for_transformers",
+    "should_stop": "signal",
 }
 # What `import *` gives, which must not need the other frameworks.
 __all__ = ["EarlyStop"]  # noqa: F822
@@ -17,4 +17,4 @@ __all__ = ["EarlyStop"]  # noqa: F822
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"orchestrator.backends.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
