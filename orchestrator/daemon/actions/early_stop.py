@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from orchestrator.analysis.history import History, Save
+from orchestrator.analysis.restarts import last_restart
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.goals import EarlyStop, Goal
 from orchestrator.core import state_files
@@ -76,6 +77,8 @@ def find_plateau(
         readings = [history.shortest_line, sorted(history.line, key=lambda save: save.step or 0)]
     # Two series may count in different units, such as steps and epochs, and then only time orders them.
     readings.append(sorted(history.line, key=lambda save: save.modified))
+    began = last_restart(history.line, merits)
+    readings = [[save for save in line if save.modified >= began] for line in readings]
     plateaus = [_plateau_on(line, merits, waiting, rule) for line in readings]
     return plateaus[0] if all(plateaus) else None
 
