@@ -67,7 +67,8 @@ class Job(Table):
     retries: Annotated[int, Field(ge=0)] = 2
     depends_on: Annotated[list[PathText], OneOrMany] = []
     seed: Scoring[Annotated[int, Field(ge=0, lt=2**32)]] = 0
-    best: Best | None = None
+    # Left out, it keeps each run's first. False keeps nothing.
+    best: Best | Literal[False] | None = None
     early_stop: EarlyStop | None = None
     on: Hooks = Hooks()
     summaries: Annotated[list[Summary], OneOrMany] = ["metrics"]
@@ -79,6 +80,13 @@ class Job(Table):
         if str(limit).isdigit() and int(limit) < 1_000_000:
             raise ValueError(f'{limit} would be bytes; add a unit, as in "{limit}MB"')
         return limit
+
+    @field_validator("best", mode="plain")
+    @classmethod
+    def _best_or_switch(cls, best: Any) -> Any:
+        if best is True or best is None:
+            return None
+        return best if best is False else Best.model_validate(best)
 
     @field_validator("step")
     @classmethod
@@ -104,7 +112,7 @@ class Job(Table):
         yield from ()
 
     def _goal_problems(self) -> Iterator[str]:
-        if self.best is None:
+        if not self.best:
             if self.early_stop:
                 yield '`early_stop` follows the metric of `best`; add best = { metric = "…" }'
             return
@@ -128,7 +136,8 @@ class Job(Table):
 
     @property
     def goal(self) -> Goal | None:
-        if self.best is None:
+        """What `best` names, if it is set."""
+        if not self.best:
             return None
         mode = self.best.mode or self._natural_mode(self.best.metric) or "max"
         return Goal(self.best.dataset or self.dataset_names[0], self.best.metric, mode, self.best.keep)

@@ -1,7 +1,8 @@
 """Keeps the daemon within its room on the disk: it reserves, gives back, and holds work back.
 
 As the disk fills, what can be made again goes in this order:
-1. below `min_free`, pins whose originals are there, and evaluations that write more than was reserved for them;
+0. when an evaluation has no room, the firsts that are kept only by default and whose originals are there;
+1. below `min_free`, those too, pins whose originals are there, and evaluations that write more than was reserved;
 2. once the trainers have no room for two more saves, artifacts and runners-up whose originals will stay;
 3. once they have no room for one, also those whose originals the trainer may yet delete.
 """
@@ -11,6 +12,7 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from orchestrator.checkpoints.pins import Pins
@@ -80,6 +82,7 @@ class Disk:
         needed = _ROWS_BYTES + job.wrote + (0 if job.config.loads_models else pinned)
         if space.spare < needed:
             self.pins.make_way(needed - space.spare, self.planner.track_of(pending).job, pending.key)
+            self.give_back_firsts(needed)
         # Scoring is the only way to be rid of a pin that has no original, so it may borrow a little for that.
         loan = space.min_free // SAVES_TO_LEAVE_ROOM_FOR if job.wrote < pinned else 0
         if (spare := space.spare) < needed and (spare + loan < needed or pending.checkpoint.is_unchanged):
@@ -125,6 +128,7 @@ class Disk:
             return None
         self._was_short = True
         self.pins.give_back(lambda: space.free >= least)
+        self.give_back_firsts(0)
         self._end_what_writes_too_much()
         self.db.shrink()
         if free < (two_saves := min(2 * space.one_save_each, least)):
@@ -166,6 +170,23 @@ class Disk:
         """The row may not know: a folder that went while no daemon ran is never scanned again."""
         checkpoint = checkpoints.of_evaluation(self.db, evaluation_id).saved
         return checkpoint is not None and checkpoint.is_unchanged
+
+    def give_back_firsts(self, needed: int) -> bool:
+        """Nobody asked for these copies, so they must not hold a score up. Returns whether any went."""
+        jobs = [name for name, job in self.planner.jobs.items() if job.config.best is None]
+        gone = []
+        for even_if_it_may_go, job in product((False, True), jobs):
+            if self._space.spare >= needed:
+                break
+            for evaluation_id in files.firsts_that_can_be_made_again(self.db, job, even_if_it_may_go=even_if_it_may_go):
+                if self._space.spare < needed and self._has_original(evaluation_id):
+                    own_files.remove(self.state.kept / str(evaluation_id))
+                    rankings.drop_kept_copies(self.db, [evaluation_id])
+                    gone.append(evaluation_id)
+        if gone:
+            self.journal.say(f"gave back  the copies of {counted(len(gone), 'run')}, whose originals are there")
+            self._tell_actions()
+        return bool(gone)
 
     def _give_back_results(self, wanted: int, *, even_if_it_may_go: bool) -> None:
         """The files go before their rows, since a row cannot be written without room."""

@@ -110,7 +110,11 @@ class Dispatcher:
 
     def fetched(self, event: Fetched) -> None:
         if event.forced:
-            waiting = self.planner.fetch_ended(event.checkpoint.key, event.no_room, self.clock())
+            key, no_room = event.checkpoint.key, event.no_room
+            is_for_a_score = any(pending.key == key for pending in self.planner.queued()) if no_room else False
+            if is_for_a_score and self.disk.give_back_firsts(event.checkpoint.candidate.size):
+                no_room = None
+            waiting = self.planner.fetch_ended(key, no_room, self.clock())
             if event.damaged:
                 self.committer.close_queued(waiting, "failed", f"it is damaged: {event.damaged}", None)
             elif event.gone:

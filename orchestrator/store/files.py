@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.saved import SavedCheckpoint
-from orchestrator.store.queries import EVALUATIONS
+from orchestrator.store.queries import CURRENT_VERSION, EVALUATIONS
 from orchestrator.store.reading import Reader
 
 if TYPE_CHECKING:
@@ -71,6 +71,15 @@ def runners_up_that_can_be_made_again(db: Reader, *, even_if_it_may_go: bool) ->
         WHERE NOT k.is_lost AND k.rank IS NOT 1 AND {_HAS_ORIGINAL} ORDER BY k.rank DESC NULLS FIRST""",
         even_if_it_may_go,
     )
+
+
+def firsts_that_can_be_made_again(db: Reader, job: str, *, even_if_it_may_go: bool) -> list[int]:
+    """Each run's first, the worst first. The job's winner is among them only if its original will stay."""
+    query = f"""SELECT e.id, {_HAS_ORIGINAL}, {_HAS_ORIGINAL} FROM {EVALUATIONS} {CURRENT_VERSION}
+        JOIN _kept k ON k.evaluation_id = e.id WHERE t.job = ? AND k.rank = 1
+        ORDER BY iif(json_extract(k.goal, '$[2]') = 'max', k.value, -k.value), e.id DESC"""
+    rows = db.rows(query, even_if_it_may_go, False, job)
+    return [id_ for id_, may_go, will_stay in rows if will_stay or (may_go and id_ != rows[-1][0])]
 
 
 def set_copy_lost(db: "Database", evaluation_id: int, is_lost: bool) -> None:

@@ -1,6 +1,7 @@
 """Reads each run's best checkpoint, and the scores that it was picked from."""
 
 import json
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from orchestrator.config.metric_names import natural_mode
@@ -43,10 +44,14 @@ def ranking_of(db: Reader, job: str) -> Ranking | None:
     query = f"""SELECT dataset, metric FROM _scores WHERE evaluation_id = (
         SELECT e.id FROM _tracks t {CURRENT_VERSION} JOIN _evaluations e ON e.track_id = t.id AND e.state = 'done'
         WHERE t.job = ? LIMIT 1) ORDER BY rowid LIMIT 1"""
-    return next(
-        (Ranking(dataset, metric, mode) for dataset, metric in db.rows(query, job) if (mode := natural_mode(metric))),
-        None,
-    )
+    return by_first_metric(map(tuple, db.rows(query, job)))
+
+
+def by_first_metric(names: Iterable[tuple[str, str]]) -> Ranking | None:
+    """`names` has the set and the metric of each score of one result."""
+    dataset, metric = next(iter(names), ("", ""))
+    mode = natural_mode(metric)
+    return Ranking(dataset, metric, mode) if mode else None
 
 
 def require_ranking(db: Reader, job: str) -> Ranking:

@@ -12,10 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 from orchestrator.checkpoints.pins import Holder, Pins, Use
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.goals import Goal
+from orchestrator.config.metric_names import Mode
 from orchestrator.core import drafts, own_files, state_files
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action
@@ -23,10 +25,13 @@ from orchestrator.daemon.journal import Journal
 from orchestrator.daemon.planner import Planner
 from orchestrator.daemon.planning import Track
 from orchestrator.daemon.queues import Fetcher
-from orchestrator.store import checkpoints, evaluations, rankings
+from orchestrator.store import checkpoints, evaluations, leaders, rankings
 from orchestrator.store.database import Database
 from orchestrator.store.evaluations import Scores
 from orchestrator.store.rankings import Contender, Place
+
+# A first that gave way is copied again once there is room for it this many times, so that it does not come and go.
+_AMPLE = 3
 
 
 def link_best(state: StateDir, run: str, job: str, evaluation_id: int) -> None:
@@ -113,13 +118,24 @@ class BestCopies(Action):
     def __post_init__(self) -> None:
         # By pin: the tracks and evaluations that wait for it to become a kept copy.
         self._waiting: dict[str, list[tuple[int, Contender]]] = defaultdict(list)
+        # By track: the size of the first that it would keep by default, if there were room.
+        self._without_room: dict[int, int] = {}
 
     @property
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def _ranking(self, track: Track, newcomer: tuple[int, str] | None = None) -> Ranking:
-        goal = self.planner.job_of(track).config.goal
+    def _is_by_default(self, track: Track) -> bool:
+        return self.planner.job_of(track).config.best is None
+
+    def _goal(self, track: Track, scores: Scores | None = None) -> Goal | None:
+        """Without `best`, each run's first on the leaderboard is kept. `scores` may be the job's very first."""
+        if not self._is_by_default(track):
+            return self.planner.job_of(track).config.goal
+        ranking = leaders.ranking_of(self.db, track.job) or leaders.by_first_metric(scores or ())
+        return Goal(ranking.dataset, ranking.metric, cast(Mode, ranking.mode), keep=1) if ranking else None
+
+    def _ranking(self, track: Track, goal: Goal | None, newcomer: tuple[int, str] | None = None) -> Ranking:
         return Ranking(
             db=self.db,
             state=self.state,
@@ -136,15 +152,27 @@ class BestCopies(Action):
 
     def enrolled(self, track: Track) -> None:
         """Results from before `best` was set as it is may belong among the best."""
-        self._apply(ranking := self._ranking(track))
+        self._apply(ranking := self._ranking(track, self._goal(track)))
         for contender in rankings.missing_copies(self.db, track.id, ranking.goal) if ranking.goal else ():
             checkpoint = checkpoints.of_evaluation(self.db, contender.evaluation_id).saved
             assert checkpoint is not None
+            if self._is_by_default(track) and self.pins.space.spare < _AMPLE * checkpoint.candidate.size:
+                self._without_room[track.id] = checkpoint.candidate.size
+                continue
             self._waiting[checkpoint.key].append((track.id, contender))
             self.pins.hold(checkpoint.key, Holder(Use.KEEP, contender.evaluation_id))
             self.fetch(checkpoint, True)
 
     files_changed = enrolled
+
+    def beat(self) -> None:
+        """One copy at a time, so that each sees the room that the last has left."""
+        if self._without_room and not self._waiting:
+            track_id = min(self._without_room, key=self._without_room.__getitem__)
+            if self.pins.space.spare >= _AMPLE * self._without_room[track_id]:
+                del self._without_room[track_id]
+                if track := self.planner.tracks.get(track_id):
+                    self.enrolled(track)
 
     def copy_is_ready(self, checkpoint: SavedCheckpoint) -> None:
         for track_id, contender in self._waiting.pop(checkpoint.key, ()):
@@ -162,21 +190,21 @@ class BestCopies(Action):
 
     def offer(self, track: Track, contender: Contender, scores: Scores, checkpoint: SavedCheckpoint) -> Ranking | None:
         """Copies the pinned checkpoint if it belongs among the best."""
-        if (goal := self.planner.job_of(track).config.goal) is None:
+        if (goal := self._goal(track, scores)) is None:
             return None
         evaluation_id = contender.evaluation_id
         if (value := scores.get((goal.dataset, goal.metric))) is None:
-            self.journal.warn(
-                evaluation_id, f"`best` follows {goal.metric!r}, which is not among this evaluation's metrics"
-            )
+            if not self._is_by_default(track):
+                missing = f"`best` follows {goal.metric!r}, which is not among this evaluation's metrics"
+                self.journal.warn(evaluation_id, missing)
             return None
         if rankings.has_kept_copy(self.db, evaluation_id):
-            return self._ranking(track)
+            return self._ranking(track, goal)
         contender, others = contender._replace(value=value), rankings.kept_copies(self.db, track.id, goal)
         if not math.isfinite(value) or contender not in rankings.in_order([*others, contender], goal)[0]:
             return None
         try:
-            return self._ranking(track, (evaluation_id, self._copy(evaluation_id, checkpoint)))
+            return self._ranking(track, goal, (evaluation_id, self._copy(evaluation_id, checkpoint)))
         except OSError as error:
             self.journal.warn(evaluation_id, f"cannot keep a copy of {checkpoint.name}: {error}")
             return None
