@@ -1,6 +1,6 @@
 """A group of files that may be a checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.checkpoints.sources.base import FileState, SourcePath
 
@@ -18,6 +18,9 @@ class Candidate:
     files: tuple[FileState, ...]
     # Of the files that its trainer saves with it, but that scoring does not need.
     bytes_left_out: int = field(default=0, compare=False)
+    # The files of a folder that are copied with it, but say nothing of which checkpoint it is, such as a log.
+    # None in a record of format 0004 or earlier, whose copies lacked them.
+    extras: frozenset[str] | None = field(default=frozenset(), compare=False)
 
     @property
     def folder(self) -> str:
@@ -43,6 +46,17 @@ class Candidate:
 
     def file(self, name: str) -> FileState | None:
         return next((file for file in self.files if file.name == name), None)
+
+    def identified_like(self, earlier: "Candidate") -> "Candidate":
+        """Lets each file count for the digest as it did before, so that the same checkpoint is never scored again."""
+        if self.grouping != FOLDER or self.extras is None:
+            return self
+        known = {file.name for file in earlier.files}
+        extras = earlier.extras
+        if extras is None:
+            new = (file.name for file in self.files if file.name not in known)
+            extras = frozenset(name for name in new if "/" in name.removeprefix(f"{self.name}/"))
+        return replace(self, extras=(self.extras - known) | extras)
 
     def is_unchanged(self, directory: SourcePath) -> bool:
         try:

@@ -38,6 +38,7 @@ def fetch(pins: Pins, checkpoint: SavedCheckpoint, *, forced: bool) -> Fetched:
             inner = (file.name.removeprefix(f"{name}/") for file in candidate.files)
             is_whole = metadata.is_foreign or not all(map(metadata.format.needs, inner))
             candidate = list_candidates(directory, lambda other: is_whole and other == name, candidate.folder)[0][name]
+            candidate = candidate.identified_like(checkpoint.candidate)
             formats.examine(directory, candidate, accept_foreign=metadata.is_foreign)
         pinned = pins.pin(checkpoint.run, checkpoint.directory, candidate, metadata, live=forced, forced=forced)
         return Fetched(checkpoint, forced, pinned.key, gone=None if pinned.key == checkpoint.key else _too_late(fate))

@@ -1,17 +1,21 @@
 """Groups a directory's entries into candidates, from their names and versions alone."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from orchestrator.checkpoints.candidate import FILE, FOLDER, Candidate
-from orchestrator.checkpoints.formats import COMPANIONS, FORMATS, PASSED_OVER
+from orchestrator.checkpoints.formats import COMPANIONS, FORMATS, PASSED_OVER, identifying_files
 from orchestrator.checkpoints.formats.base import Format
 from orchestrator.checkpoints.sources.base import FileState, SourcePath
 from orchestrator.config.jobs import Job
 
+# A trainer's growing log, and what NFS leaves of a deleted file.
+_NEVER_COPIED = re.compile(r"events\.out\.tfevents\.|\.nfs[0-9a-f]{8}")
 _WITH_COMPANIONS = [each for each in FORMATS if type(each).companions_of is not Format.companions_of]
 
 
@@ -29,16 +33,19 @@ def wants(job: Job, name: str, *, is_foreign: bool = False) -> bool:
     return is_in_reach and (not job.include or matches(name, job.include)) and not matches(name, job.exclude)
 
 
-def _files_below(folder: SourcePath, with_hidden: bool) -> Iterator[FileState]:
-    with suppress(OSError):
+def _files_below(folder: SourcePath, *, is_linked: bool = False) -> Iterator[tuple[FileState, bool]]:
+    """Each comes with whether it lies in a linked folder. Further links are not followed from there."""
+    with suppress(FileNotFoundError, NotADirectoryError):
         for entry in list(folder.entries()):
-            if PASSED_OVER.search(entry.name) and not (with_hidden and entry.name.startswith(".z")):
+            if _NEVER_COPIED.match(entry.name) or (entry.is_link and entry.problem):
                 continue
-            if entry.is_folder:
-                yield from () if entry.is_link else _files_below(folder / entry.name, with_hidden)
-                continue
-            with suppress(OSError):
-                yield (folder / entry.name).state()
+            if entry.problem:
+                raise OSError(None, f"{entry.name}: {entry.problem}")
+            if not entry.is_folder:
+                with suppress(FileNotFoundError, IsADirectoryError):
+                    yield (folder / entry.name).state(), is_linked
+            elif not (entry.is_link and is_linked):
+                yield from _files_below(folder / entry.name, is_linked=is_linked or entry.is_link)
 
 
 def format_claiming(folder: SourcePath) -> Format | None:
@@ -51,9 +58,18 @@ def _folder_candidate(directory: SourcePath, name: str, is_handed_on: bool) -> C
     owner = format_claiming(directory / name)
     if owner is None and not is_handed_on:
         return None
-    files = sorted(_files_below(directory / name, bool(owner and owner.has_hidden_files)))
-    needed = [file for file in files if is_handed_on or not owner or owner.needs(file.name.removeprefix(f"{name}/"))]
-    return Candidate(name, FOLDER, tuple(needed), sum(file.size for file in files) - sum(file.size for file in needed))
+    files, extras, bytes_left_out = [], set(), 0
+    for file, is_linked in sorted(_files_below(directory / name)):
+        inner = file.name.removeprefix(f"{name}/")
+        if owner and not is_handed_on and not owner.needs(inner):
+            bytes_left_out += file.size
+            continue
+        files.append(file)
+        if is_linked or (owner and not is_handed_on and not owner.identifies(inner)):
+            extras.add(file.name)
+    candidate = Candidate(name, FOLDER, tuple(files), bytes_left_out, frozenset(extras))
+    # Temporary files alone are no checkpoint yet.
+    return candidate if identifying_files(candidate) else replace(candidate, files=())
 
 
 def _groups_of(name: str, names: dict[str, FileState], is_handed_on: Callable[[str], bool]) -> list[tuple[str, str]]:
@@ -79,6 +95,18 @@ class Listing(NamedTuple):
     unreadable: dict[str, str]
 
 
+def _add_folder(listing: Listing, directory: SourcePath, name: str, is_handed_on: bool) -> None:
+    try:
+        candidate = _folder_candidate(directory, name, is_handed_on)
+    except OSError as error:  # A copy would lack what cannot be listed.
+        listing.unreadable[name] = str(error.strerror)
+        return
+    if candidate:
+        listing.candidates[name] = candidate
+    else:
+        listing.other_folders.append(name)
+
+
 def list_candidates(
     directory: SourcePath, is_handed_on: Callable[[str], bool] = lambda _: False, folder: str = ""
 ) -> Listing:
@@ -87,7 +115,7 @@ def list_candidates(
     `is_handed_on` says whether a job's own code gets what has that name, which it then gets whole.
     """
     files: dict[str, FileState] = {}
-    candidates, other_folders, unreadable = listing = Listing({}, [], {})
+    candidates, _, unreadable = listing = Listing({}, [], {})
     for own_name, is_folder, _, problem in (directory / folder if folder else directory).entries():
         if PASSED_OVER.search(own_name):
             continue
@@ -101,10 +129,8 @@ def list_candidates(
                 continue
             except OSError as error:
                 unreadable[name] = str(error.strerror)
-        elif candidate := _folder_candidate(directory, name, is_handed_on(name)):
-            candidates[name] = candidate
         else:
-            other_folders.append(name)
+            _add_folder(listing, directory, name, is_handed_on(name))
     groups: dict[tuple[str, str], list[FileState]] = defaultdict(list)
     for name, state in files.items():
         for group in () if name.endswith(COMPANIONS) else _groups_of(name, files, is_handed_on):

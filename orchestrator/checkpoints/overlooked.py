@@ -8,17 +8,28 @@ from itertools import islice
 from orchestrator.checkpoints.formats import FORMATS, PASSED_OVER
 from orchestrator.checkpoints.formats.base import FOR_TRAINING
 from orchestrator.checkpoints.listing import format_claiming
-from orchestrator.checkpoints.sources.base import SourcePath
+from orchestrator.checkpoints.sources.base import Entry, SourcePath
 from orchestrator.core.errors import short_list
 
 _DEEPER_ENTRIES = 500
-_WEIGHTS_SUFFIX = r"\.(pth?|pth\.tar|ckpt|safetensors|onnx|tflite|gguf|ggml|msgpack|pdparams|mlmodel|nemo|caffemodel)$"
-# Logs and data have these suffixes too, so the name must say more.
-_NAMED_FOR_WEIGHTS = (
-    r"(model|weights|ckpt|checkpoint|epoch|step|agent|best|last|final).*\.(bin|pkl|pickle|joblib|zip|npz|pb|tar)$"
+_WEIGHTS_SUFFIX = (
+    r"\.(pt[h2e]?|pth\.tar|ckpt|safetensors|distcp|onnx|tflite|gguf|ggml|msgpack|pdparams|mlmodel|nemo|caffemodel"
+    r"|engine|cbm|ubj|eqx|jld2|params)$"
 )
+# Logs and data have these suffixes too, so the name must say more.
+_NAMED_FOR_WEIGHTS = r"(model|weights|ckpt|checkpoint|epoch|step|agent|best|last|final).*\.(bin|pkl|pickle|joblib|zip|np[yz]|pb|tar|tar\.gz|tgz)$"
 _LOOKS_LIKE_WEIGHTS = re.compile(f"{_WEIGHTS_SUFFIX}|{_NAMED_FOR_WEIGHTS}", re.IGNORECASE)
 _BESIDE_WEIGHTS = re.compile(r"vec_?normalize|replay_buffer|optim")
+
+
+# By the names of their files: folders that hold a share of the weights for each process, and how to gather them.
+_SHARDED = {
+    r".*\.distcp": ("torch.distributed.checkpoint", "its dcp_to_torch_save"),
+    r".*_rank_\d+_(model|optim)_states\.pt": ("DeepSpeed", "its zero_to_fp32.py"),
+    r"model_optim_rng\.pt": ("Megatron", "its checkpoint converter"),
+}
+_NAMED_FOR_A_SAVE = re.compile(r"(ckpt|checkpoint|step|epoch|iter)\D{0,3}\d+$", re.IGNORECASE)
+_OUTPUT = re.compile(r"^\.|^events\.out\.|\.(png|jpe?g|gif|svg|mp4|wav|txt|log|csv|jsonl?|ya?ml|html)$", re.IGNORECASE)
 
 
 def _looks_like_weights(name: str) -> bool:
@@ -44,32 +55,58 @@ def unreadable_note(path: str, problem: str) -> str:
     return f"{path} cannot be read, and is passed over ({problem})"
 
 
+def _sharded_note(run: str, folder: str, files: list[str]) -> str | None:
+    for pattern, (library, converter) in _SHARDED.items():
+        if any(re.fullmatch(pattern, name) for name in files):
+            return (
+                f"{run}/{folder} and its like are checkpoints of {library}, a format that we do not read; convert "
+                f"them with {converter}, or name them in `include` of a `command` or `python` job"
+            )
+    return None
+
+
+def _deeper_note(run: str, directory: SourcePath, folder: str, entries: list[Entry]) -> str | None:
+    for entry in entries:
+        if entry.is_folder:
+            checkpoint = entry.name if format_claiming(directory / folder / entry.name) else None
+        else:
+            checkpoint = next(filter(None, (each.checkpoint_named_by(entry.name) for each in FORMATS)), None)
+        if checkpoint:
+            return f'{run}/{folder}/{checkpoint} is not a direct child of {run}; add "{folder}" to `subfolders`'
+    return None
+
+
+def _may_hold_weights(folder: str, files: list[str]) -> bool:
+    is_named_for_a_save = _NAMED_FOR_A_SAVE.search(folder) and not all(map(_OUTPUT.search, files))
+    return bool(is_named_for_a_save) or any(map(_looks_like_weights, files))
+
+
 def notes_on_folders(run: str, directory: SourcePath, folders: list[str], is_ours: Callable[[str], bool]) -> list[str]:
-    """From a short search below the direct children."""
-    queue, left, notes, foreign = deque(folders), _DEEPER_ENTRIES, [], set()
+    """From a short search below the direct children. It gives one example of each kind."""
+    queue, left = deque(folders), _DEEPER_ENTRIES
+    notes, foreign = [], set()
+    sharded = deeper = None
     while queue and left > 0:
         if is_ours(folder := queue.popleft()):
             continue
         try:
             entries = list(islice((directory / folder).entries(), min(left, 100)))
+        except FileNotFoundError:
+            continue
         except OSError as error:
-            notes += (
-                []
-                if isinstance(error, FileNotFoundError)
-                else [unreadable_note(f"{run}/{folder}", str(error.strerror))]
-            )
+            notes.append(unreadable_note(f"{run}/{folder}", str(error.strerror)))
             continue
         left -= len(entries)
-        for name, is_folder, *_ in entries:
-            if is_folder:
-                checkpoint = name if format_claiming(directory / folder / name) else None
-                queue += [] if PASSED_OVER.search(name) else [f"{folder}/{name}"]
-            else:
-                checkpoint = next(filter(None, (each.checkpoint_named_by(name) for each in FORMATS)), None)
-                foreign |= {folder.partition("/")[0]} if _looks_like_weights(name) else set()
-            if checkpoint:
-                return [
-                    *notes,
-                    f"{run}/{folder}/{checkpoint} is not a direct child of {run}; " + f'add "{folder}" to `subfolders`',
-                ]
-    return [*notes, _unknown_format(run, sorted(foreign))] if foreign else notes
+        files = [entry.name for entry in entries if not entry.is_folder]
+        if note := _sharded_note(run, folder, files):
+            sharded = sharded or note
+        elif note := _deeper_note(run, directory, folder, entries):
+            deeper = deeper or note
+        elif _may_hold_weights(folder, files):
+            foreign.add(folder.partition("/")[0])
+        else:
+            queue += [
+                f"{folder}/{each.name}" for each in entries if each.is_folder and not PASSED_OVER.search(each.name)
+            ]
+    unknown = _unknown_format(run, sorted(foreign)) if foreign else None
+    return [*notes, *filter(None, [sharded, deeper, unknown])]

@@ -44,6 +44,8 @@ class SavedCheckpoint:
     def to_json(self) -> str:
         place = {"run": self.run, "directory": str(self.directory), "name": self.name, "digest": self.digest}
         files = {"grouping": self.candidate.grouping, "files": [file._asdict() for file in self.candidate.files]}
+        if self.candidate.extras is not None:
+            files["extras"] = sorted(self.candidate.extras)
         metadata = {"format": self.metadata.format.name} | {
             key: getattr(self.metadata, field) for key, field in _METADATA.items()
         }
@@ -53,7 +55,10 @@ class SavedCheckpoint:
     def from_json(cls, text: str) -> Self:
         record = json.loads(text)
         record = _with_names(record) if isinstance(record, list) else record
-        candidate = Candidate(record["name"], record["grouping"], tuple(FileState(**file) for file in record["files"]))
+        files = tuple(FileState(**file) for file in record["files"])
+        lacks_subfolders = "extras" not in record and record["format"] in ("torch-folder", "transformers")
+        extras = None if lacks_subfolders else frozenset(record.get("extras", ()))
+        candidate = Candidate(record["name"], record["grouping"], files, extras=extras)
         metadata = Metadata(
             formats.by_name(record["format"]), **{field: record[key] for key, field in _METADATA.items()}
         )

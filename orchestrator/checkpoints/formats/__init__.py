@@ -60,10 +60,9 @@ def identifying_files(candidate: Candidate) -> list[FileState]:
     if candidate.grouping == FILE:
         return [file for file in candidate.files if file.name == candidate.name]
     if candidate.grouping == FOLDER:
-        inner = (file.name.removeprefix(f"{candidate.name}/").split("/") for file in candidate.files)
-        return [
-            file for file, parts in zip(candidate.files, inner, strict=True) if not any(map(PASSED_OVER.search, parts))
-        ]
+        inner = {file: file.name.removeprefix(f"{candidate.name}/").split("/") for file in candidate.files}
+        plain = (file for file, parts in inner.items() if not any(map(PASSED_OVER.search, parts)))
+        return [file for file in plain if file.name not in (candidate.extras or ())]
     companions = {candidate.name + ending for ending in COMPANIONS}
     return [file for file in candidate.files if file.name not in companions]
 

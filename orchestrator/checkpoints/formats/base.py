@@ -60,8 +60,6 @@ class Format(ABC):
     # How its checkpoints' names end, as a regex. That only says what an unreadable file was meant to be.
     named_like: str | None = None
     shares_its_names = False
-    # Whether a folder of it has files that would pass for temporary ones elsewhere.
-    has_hidden_files = False
     # Files under a checkpoint's name with these endings go with it, but are no part of its identity.
     companions: tuple[str, ...] = ()
     # What its loader needs a name to end in.
@@ -77,7 +75,11 @@ class Format(ABC):
         return []
 
     def needs(self, name: str) -> bool:
-        """Whether scoring needs this file of a folder that the format claims. The rest is not copied."""
+        """Whether this file of a folder that the format claims is copied. Only known training state is not."""
+        return True
+
+    def identifies(self, name: str) -> bool:
+        """Whether a change in this file of such a folder makes it another checkpoint."""
         return True
 
     def tells_apart(self, name: str) -> bool:

@@ -58,7 +58,7 @@ def _require_tree(directory: SourcePath, tree: str, sizes: dict[str, int]) -> bo
 
 
 class Orbax(Format):
-    name, backend, has_hidden_files = "orbax", "orchestrator.backends.jax.backend", True
+    name, backend = "orbax", "orchestrator.backends.jax.backend"
 
     def claims_folder(self, folder: SourcePath) -> bool:
         marks = (_ROOT, TREE, *((f"default/{TREE}", f"{KERAS_ITEM}/{TREE}") if folder.name[-1:].isdecimal() else ()))

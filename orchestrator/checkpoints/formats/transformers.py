@@ -8,7 +8,15 @@ from collections.abc import Collection
 
 from orchestrator.checkpoints.candidate import FOLDER, Candidate
 from orchestrator.checkpoints.formats import safetensors
-from orchestrator.checkpoints.formats.base import FOR_TRAINING, TORCH, Format, Incomplete, Metadata, as_step
+from orchestrator.checkpoints.formats.base import (
+    FOR_TRAINING,
+    TORCH,
+    Format,
+    Incomplete,
+    Metadata,
+    NotACheckpoint,
+    as_step,
+)
 from orchestrator.checkpoints.formats.safetensors import INDEX, read_json
 from orchestrator.checkpoints.sources.base import SourcePath
 
@@ -21,8 +29,11 @@ _BESIDE_THE_WEIGHTS = (
     *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
+    *("chat_template.jinja", "chat_template.json"),
 )
-_NOT_NEEDED = re.compile(r".*/.*|.*\.(h5|msgpack|ot|onnx|tflite|gguf)|pytorch_model_fsdp.*")
+# What FSDP and DeepSpeed save for each process to resume from.
+_SHARDED_STATE = re.compile(r"pytorch_model_fsdp.*|(optimizer_\d+|global_step\d+)(/.*)?")
+_EXPORTS = (".h5", ".msgpack", ".ot", ".onnx", ".tflite", ".gguf")
 # The Trainer may be writing a large tokeniser, before any file shows that the folder is its own.
 _STATELESS_SECONDS = 15.0
 
@@ -54,6 +65,14 @@ def _trainers_state(folder: SourcePath) -> tuple[int | None, float | None]:
     return as_step(state.get("global_step")), float(rates[-1]) if rates else None
 
 
+def _refuse_sharded_state(folder: SourcePath) -> None:
+    if any(entry.is_folder and _SHARDED_STATE.fullmatch(entry.name) for entry in folder.entries()):
+        raise NotACheckpoint(
+            f"{folder.name} holds its weights only in the shards of DeepSpeed or FSDP, which we do not read; "
+            "have the Trainer gather them as it saves, or name the folder in `include` of a `command` or `python` job"
+        )
+
+
 class PlainFolder(Format):
     """Such weights without an architecture, as the Trainer and Accelerate save those of any `nn.Module`."""
 
@@ -68,13 +87,18 @@ class PlainFolder(Format):
 
     def needs(self, name: str) -> bool:
         # The arguments are never read, but their coming shows that the Trainer is at work.
-        return name == _ARGUMENTS or not (FOR_TRAINING.fullmatch(name) or _NOT_NEEDED.fullmatch(name))
+        return name == _ARGUMENTS or not (FOR_TRAINING.fullmatch(name) or _SHARDED_STATE.fullmatch(name))
+
+    def identifies(self, name: str) -> bool:
+        return name.endswith((".safetensors", ".bin")) if "/" in name else not name.endswith(_EXPORTS)
 
     def tells_apart(self, name: str) -> bool:
         return name.endswith((".safetensors", ".bin")) and not name.endswith(_ARGUMENTS)
 
     def _whole(self, directory: SourcePath, candidate: Candidate) -> Metadata:
         step, rate = _trainers_state(directory / candidate.name) if candidate.grouping == FOLDER else (None, None)
+        if step is not None and candidate.file(_weights_of(candidate)) is None:
+            _refuse_sharded_state(directory / candidate.name)
         safetensors.require_whole(directory, candidate, _weights_of(candidate))
         state = candidate.file(f"{candidate.name}/{_STATE}")
         # A copy may bring the files in any order, and a resumed run writes over them.

@@ -1,5 +1,6 @@
 """A directory on a local or mounted file system."""
 
+import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -7,6 +8,10 @@ from pathlib import Path
 from typing import IO
 
 from orchestrator.checkpoints.sources.base import Entry, FileState, Permissions
+
+
+def _leads_back_up(link: str) -> bool:
+    return Path(os.path.realpath(os.path.dirname(link))).is_relative_to(os.path.realpath(link))
 
 
 class LocalSource:
@@ -24,6 +29,8 @@ class LocalSource:
                 try:
                     if entry.is_symlink():
                         entry.stat()
+                        if _leads_back_up(entry.path):
+                            continue
                     if (is_folder := entry.is_dir()) or entry.is_file():
                         yield Entry(entry.name, is_folder, entry.is_symlink())
                 except OSError as error:
@@ -39,6 +46,8 @@ class LocalSource:
         status = os.stat(self._root + name)
         if stat.S_ISDIR(status.st_mode):
             raise IsADirectoryError(name)
+        if not stat.S_ISREG(status.st_mode):  # Reading a pipe or a device may never end.
+            raise FileNotFoundError(errno.ENOENT, "it is no plain file", name)
         return FileState(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
     def permissions(self, name: str, copy: Path) -> Permissions:
