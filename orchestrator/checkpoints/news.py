@@ -25,6 +25,7 @@ class Described:
     run: str
     # The job's `hyperparameters`, which is empty for the default files.
     key: str
+    # Without its secrets.
     found: Hyperparameters
     modified: float
 

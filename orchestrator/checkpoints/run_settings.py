@@ -3,19 +3,19 @@
 import json
 import re
 import tomllib
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import count
+from pathlib import Path
 from typing import Any
 
+from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.sources.base import FileState, SourcePath
 from orchestrator.core import limits
 from orchestrator.core.errors import describe
 from orchestrator.core.formatting import size, storable
 from orchestrator.core.hyperparameters import DEFAULT_FILES, Hyperparameters
-
-_MOST_VALUES = 100_000
+from orchestrator.core.secrets import hide_in_text
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class SettingsFile:
     state: FileState
     found: Hyperparameters | None
     problem: str | None = None
+    # The problem was in reading it, so it may go while the file stays the same.
+    may_clear: bool = False
 
 
 @cache
@@ -46,32 +48,67 @@ def _yaml_loader() -> Any:
     return Loader
 
 
+class _Budget:
+    """YAML's aliases let a small file stand for any amount, and a long name is stored with each value below it."""
+
+    def __init__(self) -> None:
+        self._values = self._characters = 0
+
+    def spend(self, characters: int, depth: int) -> None:
+        self._values += 1
+        self._characters += characters
+        if depth > limits.HYPERPARAMETER_DEPTH:
+            raise ValueError(f"it is nested over {limits.HYPERPARAMETER_DEPTH} deep")
+        if self._values > limits.HYPERPARAMETER_VALUES:
+            raise ValueError(f"it expands to over {limits.HYPERPARAMETER_VALUES} values")
+        if self._characters > limits.HYPERPARAMETER_CHARACTERS:
+            raise ValueError(f"it expands to over {size(limits.HYPERPARAMETER_CHARACTERS)}")
+
+
+def _measure_yaml(node: Any, budget: _Budget, depth: int = 0) -> None:
+    """Before any value is made, since merging tables with `<<` already expands them."""
+    is_scalar = isinstance(node.value, str)
+    budget.spend(len(node.value) if is_scalar else 0, depth)
+    for item in () if is_scalar else node.value:
+        for child in item if isinstance(item, tuple) else [item]:
+            _measure_yaml(child, budget, depth + 1)
+
+
 def _parse(name: str, content: bytes) -> Any:
     if name.lower().endswith((".yaml", ".yml")):
-        import yaml
-
-        return yaml.load(content, _yaml_loader())
+        loader = _yaml_loader()(content)
+        if (root := loader.get_single_node()) is None:
+            return None
+        _measure_yaml(root, _Budget())
+        return loader.construct_document(root)
     return tomllib.loads(content.decode("utf-8-sig")) if name.lower().endswith(".toml") else json.loads(content)
 
 
-def _plain(value: Any, counter: Iterator[int]) -> Any:
-    """As JSON can hold it. YAML's aliases can make a small file stand for any number of values."""
-    if next(counter) > _MOST_VALUES:
-        raise ValueError(f"it has over {_MOST_VALUES} values")
+def _plain(value: Any, budget: _Budget, name_length: int = 0, depth: int = 0) -> Any:
+    """Returns it as JSON can hold it."""
     if isinstance(value, dict):
-        return {storable(str(key)): _plain(each, counter) for key, each in value.items()}
+        budget.spend(0, depth)
+        named = {storable(str(key)): each for key, each in value.items()}
+        return {key: _plain(each, budget, name_length + len(key), depth + 1) for key, each in named.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each, counter) for each in value]
-    return value if value is None or isinstance(value, int | float) else storable(str(value))
+        budget.spend(name_length, depth)
+        return [_plain(each, budget, 0, depth + 1) for each in value]
+    text = storable(str(value))
+    budget.spend(name_length + len(text), depth)
+    return value if value is None or isinstance(value, int | float) else text
 
 
 def _read(directory: SourcePath, state: FileState) -> SettingsFile:
     if state.size > limits.CONFIG_BYTES:
         return SettingsFile(state, None, f"it is over {size(limits.CONFIG_BYTES)}")
     try:
-        document = _plain(_parse(state.name, (directory / state.name).read_bytes()), count())
+        content = (directory / state.name).read_bytes(limits.CONFIG_BYTES)
+    except OSError as error:
+        return SettingsFile(state, None, str(error.strerror), may_clear=True)
+    try:
+        document = _plain(_parse(state.name, content), _Budget())
     except Exception as error:  # Each parser has errors of its own.
-        return SettingsFile(state, None, describe(error, 200).partition(' in "<')[0])
+        return SettingsFile(state, None, hide_in_text(describe(error, 200).partition(' in "<')[0]))
     if not isinstance(document, dict):
         return SettingsFile(state, None, "it holds no table of names and values")
     return SettingsFile(state, Hyperparameters.of(document))
@@ -84,5 +121,16 @@ def read_settings(directory: SourcePath, name: str | None, earlier: SettingsFile
             state = (directory / each).state()
         except OSError:
             continue
-        return earlier if earlier and earlier.state == state else _read(directory, state)
+        return earlier if earlier and earlier.state == state and not earlier.may_clear else _read(directory, state)
     return None
+
+
+def restore_secrets(stored: Hyperparameters | None, directory: Path, name: str | None) -> Hyperparameters | None:
+    """Fills in what was not stored from the run's file as it is now. Without that file, they stay hidden."""
+    if stored is None or not stored.lacks_secrets:
+        return stored
+    run = sources.locate(directory)
+    with suppress(OSError):
+        run.source.refresh()
+    now = read_settings(run, name)
+    return stored.with_secrets_of(now.found) if now and now.found else stored

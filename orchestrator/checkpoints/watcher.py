@@ -129,6 +129,9 @@ class RunWatcher:
     def _scan(self) -> Iterator[bool]:
         seen_at, (found, problem) = self.clock(), self._list()
         listing = {name: candidate for name, candidate in found.candidates.items() if self._wanted(name)}
+        for name, candidate in listing.items():
+            if candidate.grouping == FOLDER and (earlier := self.known.get(name) or self._just_left.get(name)):
+                listing[name] = candidate.identified_like(earlier)
         self.entries = sum(len(candidate.files) for candidate in listing.values())
         if self.first_scan and is_in_bucket(self.directory) and listing:
             self.quiet_since = seen_at - min(map(self._age, listing.values()))
@@ -163,7 +166,7 @@ class RunWatcher:
             self._require_source()
             self._settings[name] = now
             if now and now.found and now is not earlier:
-                self.emit(Described(self.run, name or "", now.found, now.state.mtime_ns / 1e9))
+                self.emit(Described(self.run, name or "", now.found.without_secrets(), now.state.mtime_ns / 1e9))
 
     def _recognise(self) -> None:
         """An earlier release could only hand these on. Those that we can now read are found anew."""
@@ -263,7 +266,8 @@ class RunWatcher:
     def _require_enough(self, candidate: Candidate, metadata: Metadata) -> None:
         is_native, earlier = metadata.format.is_native, self._just_left.get(candidate.name)
         # Without its tokeniser, say, it is still whole by its structure.
-        if not is_native and candidate.grouping == FOLDER and candidate != earlier and self._is_remains(candidate):
+        has_lost_files = earlier and len(formats.identifying_files(candidate)) < len(formats.identifying_files(earlier))
+        if not is_native and candidate.grouping == FOLDER and has_lost_files and self._is_remains(candidate):
             raise NotACheckpoint
         if earlier and _may_mix_two_saves(candidate, earlier):
             raise Incomplete("only some of its shards have been overwritten")

@@ -11,8 +11,9 @@ from typing import Any
 from orchestrator.core import limits
 from orchestrator.core.disks import local_folder_for, may_be_shared
 from orchestrator.core.errors import UsageError
-from orchestrator.core.formatting import size, without_secrets
+from orchestrator.core.formatting import size, without_addresses
 from orchestrator.core.paths import DEFAULT_STATE_DIR, StateDir, absolute
+from orchestrator.core.secrets import hide_in_text
 from orchestrator.core.textfiles import open_text
 
 _BACKSLASH_ADVICE = "in double quotes a backslash starts an escape; use forward slashes or 'single quotes'"
@@ -71,7 +72,7 @@ def _explain(path: Path, text: str, error: tomllib.TOMLDecodeError) -> str:
         advice = "write true and false in lower case"
     elif re.search(r"=\s*[^\s\"'\[{]", line):
         advice = "put text in quotes"
-    return f"{path} is not valid TOML: {error}: {without_secrets(line.strip())[:100]!r}; {advice}"
+    return f"{path} is not valid TOML: {error}: {hide_in_text(without_addresses(line.strip()))[:100]!r}; {advice}"
 
 
 def read_document(path: Path) -> dict[str, Any]:

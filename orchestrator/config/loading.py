@@ -11,8 +11,9 @@ from orchestrator.config.jobs import KINDS, Job
 from orchestrator.config.schema import Config, Settings
 from orchestrator.config.values import Table
 from orchestrator.core.errors import UsageError, did_you_mean, short_list
-from orchestrator.core.formatting import without_secrets
+from orchestrator.core.formatting import without_addresses
 from orchestrator.core.paths import absolute
+from orchestrator.core.secrets import hide_in_text
 
 T = TypeVar("T", bound=Table)
 _UNION_BRANCH = re.compile(r"\[|^(constrained-)?(str|int|float|bool)$")
@@ -31,7 +32,8 @@ def validated(schema: type[T], table: Any, place: str) -> T:
             if detail["type"] == "missing":
                 message = "it is required; add it"
             elif detail["type"] != "value_error":
-                message = f"{message[0].lower()}{message[1:]}, not {without_secrets(str(detail['input']))[:60]!r}"
+                given = hide_in_text(without_addresses(str(detail["input"])))
+                message = f"{message[0].lower()}{message[1:]}, not {given[:60]!r}"
             problems.setdefault(key, f"{place}, key `{key}`: {message}" if key else f"{place}: {message}")
         raise UsageError("\n".join(problems.values())) from None
 

@@ -67,7 +67,7 @@ def drawable(value: float) -> float:
     return max(-_LARGEST_DRAWN, min(value, _LARGEST_DRAWN)) if math.isfinite(value) else value
 
 
-def without_secrets(text: str) -> str:
+def without_addresses(text: str) -> str:
     """Cuts each web address down to its host: a webhook's secret is its password, its path or its query."""
     return _WEB_ADDRESS.sub(r"\1\2/…", text)
 

@@ -10,14 +10,11 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from orchestrator.core import limits
+from orchestrator.core import limits, secrets
 from orchestrator.core.errors import EvaluationError, JobError
 
 DEFAULT_FILES = ("trial.json", "hparams.yaml", "params.json", "config.json", ".hydra/config.yaml")
 PARAMETERS = ("hyperparameters", "hp")
-_SECRET = re.compile(
-    r"(^|[._-])(password|passwd|secret|api_?key|access_key|(auth|access|api|hub|hf)_token)$|^token$", re.I
-)
 # What changes how a model is trained, or where it is saved, but not what its weights compute.
 _OF_TRAINING = re.compile(
     r"(^|[._/-])(lr|learning.?rate|momentum|nesterov|weight.?decay|wd|betas?(_?\d)?|eps|optim\w*|sched\w*|warm.?up\w*|"
@@ -47,16 +44,26 @@ class Hyperparameters:
     def from_json(cls, text: str) -> "Hyperparameters":
         return cls.of(json.loads(text))
 
+    def without_secrets(self) -> "Hyperparameters":
+        return Hyperparameters.of(secrets.hide(json.loads(self.to_json())))
+
+    @property
+    def lacks_secrets(self) -> bool:
+        return secrets.HIDDEN in self.to_json()
+
+    def with_secrets_of(self, other: "Hyperparameters") -> "Hyperparameters":
+        return Hyperparameters.of(secrets.fill_in(json.loads(self.to_json()), json.loads(other.to_json())))
+
     def shown(self) -> dict[str, Any]:
         """Nested names are joined by dots, and secrets are left out."""
-        return dict(islice(_flattened(self.values, ""), limits.HYPERPARAMETERS))
+        return dict(islice(_flattened(self.without_secrets().values, ""), limits.HYPERPARAMETERS))
 
 
 def _flattened(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in values.items():
         if isinstance(value, dict) and value:
             yield from _flattened(value, f"{prefix}{name}.")
-        elif not _SECRET.search(name):
+        elif value != secrets.HIDDEN:
             yield f"{prefix}{name}", _storable(value)
 
 
@@ -64,7 +71,7 @@ def _storable(value: Any) -> Any:
     if isinstance(value, list | dict):
         return list(map(_storable, value)) if isinstance(value, list) else dict(_flattened(value, ""))
     if isinstance(value, str):
-        return re.sub(r"(?<=://)[^/\s]*@", "", value)  # An address's password.
+        return value.replace(f"://{secrets.HIDDEN}@", "://")
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 

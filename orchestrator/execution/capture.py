@@ -6,6 +6,7 @@ from collections import deque
 from orchestrator.core import limits
 from orchestrator.core.formatting import printable, timestamp
 from orchestrator.core.messages import LogLine
+from orchestrator.core.secrets import hide_in_text
 
 
 class Capture:
@@ -21,7 +22,7 @@ class Capture:
 
     def add(self, level: str, message: str) -> None:
         self._count += 1
-        line = LogLine(timestamp(), level, printable(message[: limits.LOG_LINE_CHARACTERS]))
+        line = LogLine(timestamp(), level, hide_in_text(printable(message[: limits.LOG_LINE_CHARACTERS])))
         (self._last if self.is_flooded else self._fresh).append(line)
 
     def feed(self, output: bytes) -> None:

@@ -7,4 +7,4 @@ joins several.
 """
 
 # The newest revision in `migrations/`. Knowing it spares readers the import of Alembic.
-REVISION = "0004"
+REVISION = "0005"

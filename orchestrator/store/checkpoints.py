@@ -37,6 +37,10 @@ def _record(row: Any) -> CheckpointRecord:
     return CheckpointRecord(row["id"], row["scan"], row["modified"], bool(row["present"]), saved)
 
 
+def _by_id(db: Database, checkpoint_id: int) -> CheckpointRecord:
+    return _record(db.rows("SELECT * FROM _checkpoints WHERE id = ?", checkpoint_id)[0])
+
+
 def last_scan(db: Database) -> int:
     return db.value("SELECT coalesce(max(scan), 0) FROM _checkpoints")
 
@@ -139,7 +143,7 @@ def _write(
     before = db.execute(select(checkpoints).where(namesakes, checkpoints.c.digest == digest)).mappings().first()
     if before is None:
         values |= {"run_id": run_id, "name": storable(name), "digest": digest, "discovered_at": timestamp()}
-        return _record(db.execute(insert(checkpoints).returning(checkpoints), values).mappings().one()), None
+        return _by_id(db, db.execute(insert(checkpoints), values).lastrowid), None
     newest_scan = db.execute(select(func.max(checkpoints.c.scan)).where(namesakes)).scalar()
     if before["scan"] == newest_scan or not values["present"]:
         # Merely touched. Had other content stood in between, it would be the newest again.
@@ -149,8 +153,8 @@ def _write(
         values["rewritten"] = None
     order = {"scan": values["scan"], "modified": values["modified"]}
     db.execute(update(evaluations).where(evaluations.c.checkpoint_id == before["id"]), order)
-    change = update(checkpoints).where(checkpoints.c.id == before["id"]).returning(checkpoints)
-    return _record(db.execute(change, values).mappings().one()), _record(before)
+    db.execute(update(checkpoints).where(checkpoints.c.id == before["id"]), values)
+    return _by_id(db, before["id"]), _record(before)
 
 
 @atomic

@@ -1,5 +1,7 @@
 """The writer's connection: opened, upgraded, and patient with a locked or full disk."""
 
+import json
+import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Mapping
@@ -12,17 +14,21 @@ from sqlalchemy import Connection, CursorResult, Engine, Executable, create_engi
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.pool import StaticPool
 
+from orchestrator.core import secrets
 from orchestrator.core.disks import network_file_system
 from orchestrator.core.errors import OrchestratorError, describe
+from orchestrator.core.hyperparameters import Hyperparameters
 from orchestrator.core.paths import shipped
 from orchestrator.store import REVISION
 from orchestrator.store.database_file import DatabaseFile, remove_other_users_leftovers
-from orchestrator.store.reading import Reader, stored_revision, too_new, unreadable
+from orchestrator.store.reading import Reader, require_sqlite, stored_revision, too_new, unreadable
 
 T = TypeVar("T")
 P = ParamSpec("P")
 _PASSING_ERRORS = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "PROTOCOL")
 _WAL_BYTES = 64_000_000
+# VACUUM writes the database twice, and must leave the trainer room.
+_ROOM_TO_REBUILD = 4
 
 
 def refuse_network_file_system(path: Path) -> None:
@@ -44,6 +50,25 @@ def make_engine(driver: sqlite3.Connection) -> Engine:
     return engine
 
 
+def _add_functions(driver: Any) -> None:
+    """Migrations import no live code, but what counts as a secret must be what counts today."""
+    functions: dict[str, Callable[[str], str]] = {
+        "hide_in_text": secrets.hide_in_text,
+        "hide_in_json": lambda text: json.dumps(secrets.hide(json.loads(text))),
+        "hide_in_settings": lambda text: Hyperparameters.from_json(text).without_secrets().to_json(),
+        "shown_of_settings": lambda text: json.dumps(Hyperparameters.from_json(text).shown()),
+    }
+    for name, function in functions.items():
+        driver.create_function(name, 1, partial(_unless_null, function))
+
+
+def _unless_null(function: Callable[[str], str], text: str | None) -> str | None:
+    try:
+        return None if text is None else function(text)
+    except RecursionError:  # Settings that are nested too deeply to be judged are not kept.
+        return "{}"
+
+
 def migrate(connection: Connection, path: Path, revision: str | None, scripts: Path) -> None:
     """All revisions in one transaction, so that a failure leaves the database as it was."""
     from alembic import command
@@ -55,6 +80,7 @@ def migrate(connection: Connection, path: Path, revision: str | None, scripts: P
     known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
     if revision is not None and revision not in known:
         raise too_new(path, revision)
+    _add_functions(connection.connection.driver_connection)
     try:
         with connection.begin():
             command.upgrade(config, "head")
@@ -73,6 +99,7 @@ class Database(Reader):
     def __init__(self, path: Path, on_trouble: Callable[[str | None], None]) -> None:
         self._path, self._on_trouble = path, on_trouble
         self._file: DatabaseFile | None = None
+        require_sqlite()
         refuse_network_file_system(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -86,8 +113,10 @@ class Database(Reader):
             self._engine = make_engine(self._driver)
             self._connection = self._engine.connect()
             if revision != REVISION:
+                self._driver.execute("PRAGMA secure_delete = ON")
                 migrate(self._connection, path, revision, shipped("migrations"))
             self._patiently(self._configure)
+            self._clear_free_pages()
         except BaseException as error:
             self._driver.close()
             if isinstance(error, sqlite3.DatabaseError):
@@ -100,6 +129,16 @@ class Database(Reader):
         # Only after migrations: with foreign keys on, rebuilding a table would delete its children.
         self._driver.execute("PRAGMA foreign_keys = ON")
         self._driver.execute(f"PRAGMA journal_size_limit = {_WAL_BYTES}")
+
+    def _clear_free_pages(self) -> None:
+        """A migration asks for this through `user_version`. Without room or the lock, it waits for the next start."""
+        if not self.value("PRAGMA user_version"):
+            return
+        with suppress(sqlite3.OperationalError):
+            if shutil.disk_usage(self._path.parent).free > _ROOM_TO_REBUILD * self._path.stat().st_size:
+                self._driver.execute("VACUUM")
+                self._driver.execute("PRAGMA user_version = 0")
+        self.shrink()
 
     def _patiently(self, action: Callable[[], T]) -> T:
         troubled = False
@@ -137,6 +176,10 @@ class Database(Reader):
     def change(self, sql: str, values: Mapping[str, Any]) -> list[tuple]:
         """Plain SQL with named values, for what SQLAlchemy's expressions would only obscure."""
         return self.transaction(lambda: self._driver.execute(sql, values).fetchall())
+
+    def insert(self, sql: str, values: Mapping[str, Any]) -> int:
+        """Returns the new row's id."""
+        return self.transaction(lambda: self._driver.execute(sql, values).lastrowid or 0)
 
     @property
     def writes(self) -> int:

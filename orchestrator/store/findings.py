@@ -16,9 +16,9 @@ from orchestrator.store.leaders import Ranking
 def add_record(db: Database, evaluation_id: int, version: str, dataset: str, record: Record) -> None:
     values = {"evaluation": evaluation_id, "version": version, "dataset": dataset, "set": record.example_set}
     values |= {"about": json.dumps(asdict(record.about)), "classes": json.dumps(record.classes)}
-    ((record_id,),) = db.change(
+    record_id = db.insert(
         """INSERT INTO _records VALUES (NULL, :evaluation, :dataset, :version, :dataset, :set, '', :about, :classes,
-        :confusion) RETURNING id""",
+        :confusion)""",
         values | {"confusion": json.dumps(record.confusion)},
     )
     if record.answers:
@@ -26,8 +26,8 @@ def add_record(db: Database, evaluation_id: int, version: str, dataset: str, rec
     for name, packed in record.columns.items():
         # An example keeps the position that it had when it was first seen.
         db.change(
-            """INSERT INTO _example_columns VALUES (:set, :name, :packed) ON CONFLICT DO UPDATE SET packed = :packed
-            WHERE name != :position AND packed != :packed""",
+            """INSERT INTO _example_columns VALUES (:set, :name, :packed) ON CONFLICT (example_set, name)
+            DO UPDATE SET packed = :packed WHERE name != :position AND packed != :packed""",
             {"set": record.example_set, "name": storable(name), "packed": packed, "position": POSITION},
         )
     for place, png in record.pictures.items():
@@ -40,7 +40,8 @@ def add_record(db: Database, evaluation_id: int, version: str, dataset: str, rec
 @atomic
 def set_slices(db: Database, record_id: int, scores: Iterable[SliceScore], signature: str) -> None:
     """Others that it has stay: only a worker could work them out again."""
-    if db.change("UPDATE _records SET sliced_by = :by WHERE id = :id RETURNING id", {"id": record_id, "by": signature}):
+    if db.value("SELECT 1 FROM _records WHERE id = ?", record_id):
+        db.change("UPDATE _records SET sliced_by = :by WHERE id = :id", {"id": record_id, "by": signature})
         for score in scores:
             db.change(
                 "INSERT OR REPLACE INTO _slices VALUES (:id, :column, :slice, :metric, :value, :examples, :low, :high)",

@@ -13,9 +13,8 @@ _TWINS = f"""SELECT n.id FROM _checkpoints n JOIN _checkpoints o ON o.name = n.n
 def merge_into(db: Database, old: str, new: str) -> list[int]:
     """Afterwards only `old` is left. Returns the evaluations that were doubles, and are gone."""
     names = {"old": old, "new": new}
-    doubles = [
-        id_ for (id_,) in db.change(f"DELETE FROM _evaluations WHERE checkpoint_id IN ({_TWINS}) RETURNING id", names)
-    ]
+    doubles = [id_ for (id_,) in db.change(f"SELECT id FROM _evaluations WHERE checkpoint_id IN ({_TWINS})", names)]
+    db.change(f"DELETE FROM _evaluations WHERE checkpoint_id IN ({_TWINS})", names)
     db.change(f"DELETE FROM _checkpoints WHERE id IN ({_TWINS})", names)
     db.change(
         f"""INSERT OR IGNORE INTO _tracks (job, version, run_id)

@@ -17,7 +17,7 @@ from orchestrator.store.tables import Cause, evaluations, jobs, tracks
 
 _COMPLETES = f"""iif(e.repeat = {COMPLETION},
     (SELECT id FROM _evaluations WHERE checkpoint_id = c.id AND track_id = t.id AND repeat = 0), NULL)"""
-_ADD = insert(evaluations).returning(evaluations.c.id)
+_ADD = insert(evaluations)
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def add(db: Database, track_id: int, checkpoint: CheckpointRecord, step: Step, *
     if repeat:
         query = "SELECT position FROM _evaluations WHERE checkpoint_id = ? AND track_id = ? AND repeat = 0"
         values["position"] = db.value(query, checkpoint.id, track_id)
-    return db.execute(_ADD, values | order).scalar_one()
+    return db.execute(_ADD, values | order).lastrowid
 
 
 @atomic

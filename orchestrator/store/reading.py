@@ -49,6 +49,18 @@ class Reader:
         return next(iter(self.column(sql, *parameters)), None)
 
 
+def require_sqlite() -> None:
+    """Python uses the system's SQLite, which no package that we could depend on replaces."""
+    try:
+        with closing(sqlite3.connect(":memory:")) as connection:
+            connection.execute("SELECT iif(1, json('1'), NULL)")
+    except sqlite3.OperationalError:
+        raise OrchestratorError(
+            f"this Python has SQLite {sqlite3.sqlite_version}, and 3.32 or later with its JSON functions is needed; "
+            "make our environment from a Python that brings its own, as `uv venv --managed-python` and conda do"
+        ) from None
+
+
 def too_new(path: Path, revision: str) -> OrchestratorError:
     return OrchestratorError(
         f"{path} was written by a newer release (revision {revision}; this one knows up to {REVISION}), "
@@ -100,20 +112,21 @@ def unreadable(path: Path, error: sqlite3.Error) -> OrchestratorError:
     return OrchestratorError(f"cannot read {path}: {error}; {advice}")
 
 
+def _in_memory(source: sqlite3.Connection) -> sqlite3.Connection:
+    copy = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+    source.backup(copy)
+    return copy
+
+
 @lru_cache(maxsize=1)
-def _upgraded_copy(path: Path, _state_of_its_files: object, is_snapshot: bool) -> bytes:
+def _upgraded_copy(path: Path, _state_of_its_files: object, is_snapshot: bool) -> sqlite3.Connection:
     """An earlier release's database is read through a copy in memory. Only a writer upgrades the file."""
     from orchestrator.store.database import upgrade_in_place
 
-    with (
-        closing(_connect(path, is_snapshot=is_snapshot)) as stored,
-        closing(sqlite3.connect(":memory:", isolation_level=None)) as copy,
-    ):
-        stored.backup(copy)
-        upgrade_in_place(copy, path)
-        content = bytearray(copy.serialize())
-    content[18:20] = b"\x01\x01"  # The header's marks of WAL mode, which memory does not have.
-    return bytes(content)
+    with closing(_connect(path, is_snapshot=is_snapshot)) as stored:
+        copy = _in_memory(stored)
+    upgrade_in_place(copy, path)
+    return copy
 
 
 def _follow_the_state_directory(connection: sqlite3.Connection, root: Path) -> None:
@@ -152,6 +165,7 @@ def open_database(state: StateDir) -> Iterator[Reader]:
     absent = NoDatabase(f"there are no results yet ({path} does not exist); run `orchestrator start` first")
     if not path.exists():
         raise absent
+    require_sqlite()
     try:
         with ExitStack() as stack:
             connection = stack.enter_context(closing(_connect(path, is_snapshot=is_snapshot)))
@@ -161,12 +175,9 @@ def open_database(state: StateDir) -> Iterator[Reader]:
                 raise too_new(path, revision)
             if revision < REVISION:
                 files = tuple(each.stat().st_mtime_ns for each in (path, Path(f"{path}-wal")) if each.exists())
-                connection = stack.enter_context(closing(sqlite3.connect(":memory:", isolation_level=None)))
-                connection.deserialize(_upgraded_copy(path, files, is_snapshot))
+                connection = stack.enter_context(closing(_in_memory(_upgraded_copy(path, files, is_snapshot))))
             elif is_snapshot and path.stat().st_size < _READ_WHOLE_BYTES and not Path(f"{path}-wal").exists():
-                copy = stack.enter_context(closing(sqlite3.connect(":memory:", isolation_level=None)))
-                connection.backup(copy)
-                connection = copy
+                connection = stack.enter_context(closing(_in_memory(connection)))
             _follow_the_state_directory(connection, state.root)
             connection.execute("BEGIN")
             yield Reader(connection)

@@ -9,6 +9,7 @@ from sqlalchemy import Table, bindparam, delete, func, insert, select, update
 from orchestrator.core import limits
 from orchestrator.core.formatting import storable, timestamp
 from orchestrator.core.messages import LogLine, Report, Result
+from orchestrator.core.secrets import hide_in_text
 from orchestrator.store import tables
 from orchestrator.store.database import Database, atomic
 from orchestrator.store.tables import evaluations
@@ -35,7 +36,7 @@ def mark_running(db: Database, evaluation_id: int, started_at: str, *, again: bo
 @atomic
 def add_log(db: Database, evaluation_id: int, level: str, message: str) -> None:
     if db.value("SELECT 1 FROM _evaluations WHERE id = ?", evaluation_id):
-        _add(db, tables.logs, evaluation_id, [vars(LogLine(timestamp(), level, storable(message)))])
+        _add(db, tables.logs, evaluation_id, [vars(LogLine(timestamp(), level, hide_in_text(storable(message))))])
 
 
 @atomic

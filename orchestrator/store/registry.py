@@ -31,7 +31,7 @@ class JobNews:
 
 def _ensure(db: Database, table: Table, **identity: Any) -> int:
     found = db.execute(select(table.c.id).filter_by(**identity)).scalar()
-    return found or db.execute(insert(table).values(**identity).returning(table.c.id)).scalar_one()
+    return found or db.execute(insert(table).values(**identity)).lastrowid
 
 
 @atomic
@@ -86,9 +86,7 @@ def move_run(db: Database, old: str, new: str, directory: Path) -> None:
 def forget_run(db: Database, run: str) -> None:
     """A part at a time, so that the log stays small enough for a disk that is all but full."""
     some = f"SELECT e.id FROM {EVALUATIONS} WHERE r.name = :run LIMIT {_FORGOTTEN_AT_ONCE}"
-    while (
-        len(db.change(f"DELETE FROM _evaluations WHERE id IN ({some}) RETURNING id", {"run": run}))
-        == _FORGOTTEN_AT_ONCE
-    ):
+    while db.change(some, {"run": run}):
+        db.change(f"DELETE FROM _evaluations WHERE id IN ({some})", {"run": run})
         db.shrink()
     db.transaction(lambda: db.execute(delete(runs).where(runs.c.name == run)), durable=True)

@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import insert, update
 
 from orchestrator.config.parts import Parts
+from orchestrator.core import secrets
 from orchestrator.core.description import Settled
 from orchestrator.core.formatting import timestamp
 from orchestrator.store.database import Database, atomic
@@ -35,7 +36,8 @@ def register(db: Database, job: str, version: str, keys: dict[str, Any], parts: 
         if parts:
             add_parts(db, job, version, parts)
         return
-    values = {"job": job, "version": version, "config": json.dumps(keys, default=str), "family": version}
+    plain = json.loads(json.dumps(keys, default=str))
+    values = {"job": job, "version": version, "config": json.dumps(secrets.hide(plain)), "family": version}
     if parts and (relative := _relative(db, job, parts)):
         parts = parts.with_examples_of(Parts.from_json(relative["parts"]))
         values |= {key: relative[key] for key in ("family", "has_first_release_scores", "logits")}

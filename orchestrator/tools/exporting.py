@@ -18,6 +18,7 @@ from orchestrator.analysis.slices import group_numbers
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.bucket_data import DataListings, list_now
 from orchestrator.checkpoints.copying import RECEIPT, Changed, digest_of_copy, make_copy, names_in_copy
+from orchestrator.checkpoints.run_settings import restore_secrets
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.checkpoints.space import room_for_one_copy
 from orchestrator.config.jobs import DatasetJob, Job
@@ -192,9 +193,10 @@ def _test(subject: _Subject, data: str, say: Callable[[str], None]) -> dict[str,
     }:
         say(f"it was scored on {data} before, so that result stands")
         return described | {"scores": scores}
+    directory = absolute(evaluation.run, config.base)
     with worker_pool(config.settings) as pool:
         options: dict[str, Any] = {
-            "hyperparameters": subject.hyperparameters,
+            "hyperparameters": restore_secrets(subject.hyperparameters, directory, job.hyperparameters),
             "earlier": settled,
             "has_other_data": True,
         }

@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.copying import snapshot
-from orchestrator.checkpoints.run_settings import read_settings
+from orchestrator.checkpoints.run_settings import read_settings, restore_secrets
 from orchestrator.checkpoints.runs import run_directory
 from orchestrator.checkpoints.steps import step_for
 from orchestrator.config.jobs import DatasetJob, Job
@@ -53,7 +53,10 @@ def _hyperparameters(config: Config, job: Job, path: Path) -> Hyperparameters | 
     if (real := path.resolve()).is_relative_to(kept := config.state.kept.resolve()):
         with open_database(config.state) as db:
             checkpoint = files.checkpoint_and_copies(db, int(real.relative_to(kept).parts[0]))[0]
-            return stored_hyperparameters.of_run(db, checkpoint.run, job.hyperparameters, checkpoint.candidate.modified)
+            stored = stored_hyperparameters.of_run(
+                db, checkpoint.run, job.hyperparameters, checkpoint.candidate.modified
+            )
+        return restore_secrets(stored, absolute(checkpoint.run, config.base), job.hyperparameters)
     run = sources.locate(run_directory(path, job))
     with suppress(OSError):
         run.source.refresh()

@@ -16,8 +16,9 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import describe
-from orchestrator.core.formatting import duration, metric_label, without_secrets
+from orchestrator.core.formatting import duration, metric_label, without_addresses
 from orchestrator.core.processes import NO_GPU, describe_exit, end_group
+from orchestrator.core.secrets import hide_in_text
 from orchestrator.daemon.actions import Action, Scored
 from orchestrator.daemon.actions.chat import body_for
 from orchestrator.daemon.planner import Planner
@@ -145,7 +146,7 @@ class HookRunner:
     def _report(self, target: HookTarget, payload: dict[str, Any], problem: str) -> None:
         name = target.replace(" ", "") if isinstance(target, str) else target[0]
         message = f"the {payload['event']} hook {name} failed: {problem}"
-        self._post(HookFailed(payload["evaluation_id"], without_secrets(message)))
+        self._post(HookFailed(payload["evaluation_id"], hide_in_text(without_addresses(message))))
 
     def _drain(self, key: tuple[str, str]) -> None:
         while True:

@@ -10,18 +10,22 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from orchestrator.backends import KERAS_ON, backend_for, load_backend, onednn, runs_on_torch
 from orchestrator.backends.probe import Probe
 from orchestrator.checkpoints import bucket_data
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
+from orchestrator.checkpoints.run_settings import restore_secrets
 from orchestrator.core.attempt import Attempt, seed_everything
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError, describe
 from orchestrator.core.formatting import printable
 from orchestrator.core.hyperparameters import parameter_for_them
 from orchestrator.core.messages import Answer, Failure, Fault, Ready, Request, Result
+from orchestrator.core.paths import absolute
 from orchestrator.core.processes import end_group, hide_gpus, temporary_folder
+from orchestrator.core.secrets import hide_in_text
 from orchestrator.core.usercode import import_module, load_callable, located, module_of
 from orchestrator.evaluation.data.source import DOWNLOADED
 from orchestrator.evaluation.kinds import Evaluator, create_evaluator
@@ -74,6 +78,13 @@ def _download_data(request: Request) -> str | None:
     return None
 
 
+def _with_secrets(request: Request) -> Request:
+    """The database has none, so a builder gets them from the run's own file."""
+    directory, checkpoint = absolute(request.run, request.base), request.checkpoint
+    found = restore_secrets(checkpoint.hyperparameters, directory, request.job.hyperparameters)
+    return replace(request, checkpoint=replace(checkpoint, hyperparameters=found))
+
+
 def _framework_settings() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if _FRAMEWORK_SETTING.match(name)}
 
@@ -103,7 +114,7 @@ def _failure(error: BaseException, request: Request, *, in_setup: bool) -> Failu
             if not request.job.loads_models or isinstance(error, OSError | MemoryError)
             else Fault.CHECKPOINT
         )
-    reason = printable(describe(error) if is_expected else located(error))[:_REASON_CHARACTERS]
+    reason = hide_in_text(printable(describe(error) if is_expected else located(error))[:_REASON_CHARACTERS])
     is_passing = isinstance(error, OSError | MemoryError)
     other_backend = None if is_passing else KERAS_ON.get(frameworks.trainers_keras(request) or "")
     return Failure(fault, reason + frameworks.advice_on(reason, request), other_backend=other_backend)
@@ -162,7 +173,7 @@ class Server:
         return attempt.result
 
     def handle(self, request: Request) -> None:
-        attempt = Attempt(request, self._send)
+        attempt = Attempt(_with_secrets(request), self._send)
         outcome = self._score(attempt) if not (changed := request.version.changed_file()) else None
         # A score must not be filed under a version whose files it did not see.
         if outcome is None or (changed := request.version.changed_file()):
