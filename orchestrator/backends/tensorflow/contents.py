@@ -11,7 +11,7 @@ from orchestrator.backends.inputs import Port, port_of
 from orchestrator.backends.interface import Contents
 from orchestrator.backends.keras import keras_whole
 from orchestrator.backends.keras.keras_files import open_keras_file
-from orchestrator.backends.tensorflow import endpoints, tensorflow_internals
+from orchestrator.backends.tensorflow import endpoints, graph_safety, tensorflow_internals
 from orchestrator.backends.tensorflow.diagnostics import outlines
 from orchestrator.backends.tensorflow.loader import GraphLoader
 from orchestrator.backends.tensorflow.sessions import StoredGraph
@@ -55,6 +55,7 @@ class _Contents(Contents):
             return outlines.outline_keras(self.keras_model)
         if self.format == "SavedModel 2" and self.signatures:
             # Freezing inlines the functions in which it hides its nodes.
+            graph_safety.require_loadable(self.checkpoint, self.job)
             loaded = tf.saved_model.load(str(self.checkpoint.path))
             name = self.job.signature if self.job.signature in self.signatures else self.signatures[0]
             return outlines.outline_graph(tensorflow_internals.frozen_graph(loaded.signatures[name]))

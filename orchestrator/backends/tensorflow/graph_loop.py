@@ -102,6 +102,8 @@ class GraphLoop:
             session.run(self._init_ops, self.constants)
             with self.stored.graph.as_default():
                 runners = self._queue_runners()
+                # On their own threads, a refusal would pass for the input's end.
+                self.stored.require_harmless([runner.enqueue_ops for runner in runners])
                 threads = [
                     t
                     for runner in runners

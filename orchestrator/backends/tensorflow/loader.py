@@ -17,7 +17,7 @@ from orchestrator.backends.interface import Log, Sample
 from orchestrator.backends.keras import keras_upgrades, keras_whole, layers
 from orchestrator.backends.keras.keras_files import KerasFile, open_keras_file
 from orchestrator.backends.model import Model
-from orchestrator.backends.tensorflow import protos, switches
+from orchestrator.backends.tensorflow import graph_safety, protos, switches
 from orchestrator.backends.tensorflow.callable_model import CallableModel
 from orchestrator.backends.tensorflow.endpoints import signatures
 from orchestrator.backends.tensorflow.graph_model import GraphModel
@@ -176,11 +176,13 @@ class Loader(GraphLoader):
     def _from_graph(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
         job, is_saved_model = self._job, checkpoint.format == formats.SAVED_MODEL
         if is_saved_model and job.wants_loss and (checkpoint.path / "keras_metadata.pb").exists():
+            graph_safety.require_loadable(checkpoint, job)
             return self._whole(
                 keras_whole.load_keras_saved_model(checkpoint.path, self._custom, trust=job.trust), sample, log
             )
         stored = self.graph(checkpoint, seed)
         if is_saved_model and stored.meta.HasField("object_graph_def") and not signatures(stored):
+            graph_safety.require_loadable(checkpoint, job)
             loaded = tf.saved_model.load(str(checkpoint.path))
             if not callable(loaded):
                 raise EvaluationError(

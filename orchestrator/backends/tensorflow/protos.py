@@ -1,7 +1,7 @@
 """Reads and tidies stored graphs before TensorFlow imports them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -86,18 +86,24 @@ def is_channels_first(graph_def: Any) -> bool:
     )
 
 
-def reachable_ops(graph_def: Any, nodes: list[Any]) -> set[str]:
-    """The types of these nodes, and of all that lie in the functions that they call."""
+def called_functions(graph_def: Any, nodes: Iterable[Any]) -> list[Any]:
+    """The functions that these nodes call, directly or through others."""
     functions = {function.signature.name: function for function in graph_def.library.function}
-    ops: set[str] = set()
-    waiting = list(nodes)
+    called, waiting = [], list(nodes)
     while waiting:
         node = waiting.pop()
-        called = [node.op, *(f.name for a in node.attr.values() for f in (a.func, *a.list.func))]
-        ops.update([] if node.op in functions else [node.op])
-        for name in called:
-            waiting += functions.pop(name).node_def if name in functions else ()
-    return ops
+        for name in (node.op, *(f.name for a in node.attr.values() for f in (a.func, *a.list.func))):
+            if name in functions:
+                called.append(functions.pop(name))
+                waiting += called[-1].node_def
+    return called
+
+
+def reachable_ops(graph_def: Any, nodes: list[Any]) -> set[str]:
+    """The types of these nodes, and of all that lie in the functions that they call."""
+    called = called_functions(graph_def, nodes)
+    inner = (node for function in called for node in function.node_def)
+    return {node.op for node in (*nodes, *inner)} - {function.signature.name for function in called}
 
 
 def is_pure(ops: set[str]) -> bool:

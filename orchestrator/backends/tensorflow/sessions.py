@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from orchestrator.backends import formats
 from orchestrator.backends.differences import NO_AVERAGES, Differences
-from orchestrator.backends.tensorflow import protos, tensorflow_internals
+from orchestrator.backends.tensorflow import graph_safety, protos, tensorflow_internals
 from orchestrator.backends.tensorflow.stored_variables import StoredVariables, open_variables
 from orchestrator.config.jobs import ModelJob
 from orchestrator.core.errors import EvaluationError, JobError, describe, did_you_mean
@@ -31,6 +31,22 @@ def upstream(ops: Iterable[Any], fed: Iterable[Any] = ()) -> set[Any]:
     return found
 
 
+class _GuardedSession(v1.Session):  # type: ignore[name-defined]
+    """Shows whatever it is about to run to a check."""
+
+    def __init__(self, check: Callable[[Any, Iterable[Any]], None], **options: Any) -> None:
+        super().__init__(**options)
+        self._check = check
+
+    def run(self, fetches: Any, feed_dict: Any = None, **options: Any) -> Any:
+        self._check(fetches, feed_dict or ())
+        return super().run(fetches, feed_dict, **options)
+
+    def make_callable(self, fetches: Any, feed_list: Any = None, **options: Any) -> Any:
+        self._check(fetches, feed_list or ())
+        return super().make_callable(fetches, feed_list, **options)
+
+
 class StoredGraph:
     def __init__(self, graph: Any, job: ModelJob, meta: Any = None, built: Any = None) -> None:
         self.graph, self.meta, self.built, self._job = graph, meta, built, job
@@ -38,6 +54,7 @@ class StoredGraph:
         # The model over this graph, which lives as long as the graph is kept warm.
         self.model: Any = None
         self._channels_first = protos.is_channels_first(self.graph_def)
+        self._known_harmless: set[tuple[frozenset[Any], frozenset[str]]] = set()
 
     @classmethod
     def read(cls, checkpoint: CheckpointCopy, job: ModelJob, seed: int) -> "StoredGraph":
@@ -90,7 +107,19 @@ class StoredGraph:
         elif not optimise:
             rewriting.disable_meta_optimizer = True
             config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
-        return v1.Session(graph=self.graph, config=config)
+        return _GuardedSession(self.require_harmless, graph=self.graph, config=config)
+
+    def require_harmless(self, fetches: Any, fed: Iterable[Any] = ()) -> None:
+        """A graph that the job's own code has built is trusted like that code."""
+        if self.meta is None or self._job.trust:
+            return
+        elements = [self.graph.as_graph_element(each) for each in tf.nest.flatten(fetches)]
+        ops = frozenset(each if isinstance(each, tf.Operation) else each.op for each in elements)
+        tensors = [self.graph.as_graph_element(each) for each in fed]
+        key = ops, frozenset(tensor.name for tensor in tensors)
+        if key not in self._known_harmless:
+            graph_safety.require_harmless_nodes(self.graph_def, [op.node_def for op in upstream(ops, tensors)])
+            self._known_harmless.add(key)
 
     def restore(self, session: Any, checkpoint: CheckpointCopy) -> None:
         """Nothing is initialised first, so a variable that the checkpoint lacks can never be read."""
