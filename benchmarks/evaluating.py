@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 from benchmarks.rig import REPEATS, THREADS, Row, at_most, deliver, faster, run_peer, start_peer, warm_daemon
-from orchestrator.core.processes import NO_GPU
+from orchestrator.core.processes import NO_ACCELERATORS
 from tests.support.project import COMMAND, ROOT
 
 _SAVES = 12
@@ -69,7 +69,7 @@ def lstm(folder: Path) -> Iterator[Row]:
 def torch_cnn(folder: Path) -> Iterator[Row]:
     (own := folder / "torch").mkdir()
     command = [sys.executable, "-m", "benchmarks.torch_peer", str(own), str(REPEATS)]
-    peer = json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | NO_GPU | THREADS))
+    peer = json.loads(subprocess.check_output(command, cwd=ROOT, env=os.environ | NO_ACCELERATORS | THREADS))
     files = sorted(own.glob("*.pt"))
     keys = f'model = "{ROOT}/benchmarks/torch_peer.py:build"\ndata = "{own}/data.npz"\n'
     keys += 'metrics = ["cross_entropy", "accuracy"]'

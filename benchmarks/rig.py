@@ -14,7 +14,7 @@ from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 from orchestrator.core.formatting import epoch_seconds
-from orchestrator.core.processes import NO_GPU, usable_cores
+from orchestrator.core.processes import NO_ACCELERATORS, usable_cores
 from tests.support.project import ROOT, Project
 
 REPEATS = 3
@@ -55,7 +55,7 @@ def at_most(measure: str, ours: Sequence[float], peer: Sequence[float], target: 
 def run_module(module: str, *arguments: object, **environment: str) -> str:
     command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
     ended = subprocess.run(
-        command, cwd=ROOT, env=os.environ | NO_GPU | THREADS | environment, text=True, capture_output=True
+        command, cwd=ROOT, env=os.environ | NO_ACCELERATORS | THREADS | environment, text=True, capture_output=True
     )
     if ended.returncode:
         raise RuntimeError(f"{module} failed: {ended.stderr[-2000:]}")
@@ -73,7 +73,9 @@ def start_peer(
 ) -> subprocess.Popen:
     command = [sys.executable, "-m", f"benchmarks.{module}", peer, str(folder), model, str(count)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": stderr}
-    return subprocess.Popen(command, cwd=ROOT, env=os.environ | NO_GPU | THREADS | environment, text=True, **pipes)
+    return subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | NO_ACCELERATORS | THREADS | environment, text=True, **pipes
+    )
 
 
 def run_peer(peer: str, folder: Path, model: str, count: int = REPEATS, **environment: str) -> dict[str, Any]:

@@ -3,11 +3,11 @@ from functools import cache, partial
 
 import pytest
 
-from orchestrator.core.processes import NO_GPU, ONEDNN_ON
+from orchestrator.core.processes import NO_ACCELERATORS, ONEDNN_ON
 from tests.support.project import Project
 from tests.support.servers import keep_libraries_here, serve
 
-os.environ.update(NO_GPU | ONEDNN_ON, TF_CPP_MIN_LOG_LEVEL="3")
+os.environ.update(NO_ACCELERATORS | ONEDNN_ON, TF_CPP_MIN_LOG_LEVEL="3")
 keep_libraries_here()
 
 

@@ -11,7 +11,7 @@ _HOMES = {
     "should_stop": "signal",
 }
 # What `import *` gives, which must not need the other frameworks.
-__all__ = ["EarlyStop"]  # noqa: F822
+__all__ = ["EarlyStop"]
 
 
 def __getattr__(name: str) -> Any:

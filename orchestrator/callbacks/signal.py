@@ -1,4 +1,4 @@
-"""The trainer's side of `early_stop`, whatever its framework."""
+"""The trainer's side of `early_stop`, whatever its framework. It needs nothing but the standard library."""
 
 import json
 import math
@@ -8,9 +8,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import psutil
-
-from orchestrator.config.document import locate_state
+from orchestrator.config.document import locate_root
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import DEFAULT_STATE_DIR, StateDir, absolute, shown
 
@@ -24,10 +22,10 @@ class StopSignal:
     def __init__(self, run: PathLike, job: str | None, config: PathLike, state_dir: PathLike | None) -> None:
         self._run, self._directory, self._job = shown(run), os.path.realpath(run), job
         try:
-            self._signals = locate_state(Path(config), Path(state_dir) if state_dir else None).signals
+            root = locate_root(Path(config), Path(state_dir) if state_dir else None)
         except OrchestratorError:  # Never a reason to keep training from starting.
             root = absolute(state_dir or Path(config).with_name(DEFAULT_STATE_DIR))
-            self._signals = StateDir(root, root).signals
+        self._signals = StateDir(root, root).signals
         self.began, self._looked_at = time.time(), -math.inf
 
     def look(self) -> str | None:
@@ -47,11 +45,19 @@ class StopSignal:
         return self.look() if time.monotonic() - self._looked_at >= _POLL_SECONDS else None
 
 
+def _age_of_this_process() -> float:
+    """In seconds. Where the system does not say, it is 0, since it is safer to err late."""
+    with suppress(OSError, AttributeError):
+        # The 22nd field counts ticks from the boot. The second is a name, which may hold spaces.
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - (ticks + 1) / os.sysconf("SC_CLK_TCK"))
+    return 0.0
+
+
 @cache
 def _signal_of_this_process(run: str, job: str | None, config: str, state_dir: str | None) -> StopSignal:
     signal = StopSignal(run, job, config, state_dir)
-    # The system gives a process's start to the second, and it is safer to err late.
-    signal.began = min(signal.began, psutil.Process().create_time() + 1)
+    signal.began -= _age_of_this_process()
     return signal
 
 

@@ -17,7 +17,10 @@ _WEIGHTS_SUFFIX = (
     r"|engine|cbm|ubj|eqx|jld2|params)$"
 )
 # Logs and data have these suffixes too, so the name must say more.
-_NAMED_FOR_WEIGHTS = r"(model|weights|ckpt|checkpoint|epoch|step|agent|best|last|final).*\.(bin|pkl|pickle|joblib|zip|np[yz]|pb|tar|tar\.gz|tgz)$"
+_NAMED_FOR_WEIGHTS = (
+    r"(model|weights|ckpt|checkpoint|epoch|step|agent|best|last|final).*"
+    r"\.(bin|pkl|pickle|joblib|zip|npz|pb|tar|tar\.gz|tgz)$"
+)
 _LOOKS_LIKE_WEIGHTS = re.compile(f"{_WEIGHTS_SUFFIX}|{_NAMED_FOR_WEIGHTS}", re.IGNORECASE)
 _BESIDE_WEIGHTS = re.compile(r"vec_?normalize|replay_buffer|optim")
 

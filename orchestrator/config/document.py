@@ -109,10 +109,21 @@ def _places(config: Path) -> dict[str, str]:
     return {key.lower(): value.replace("\\", "/") for key, value in table.items() if isinstance(value, str)}
 
 
+def _places_in_force(config: Path, override: Path | None) -> dict[str, str]:
+    known_without_config = override or (config.parent / DEFAULT_STATE_DIR).is_dir()
+    return {} if known_without_config and not config.exists() else _places(config)
+
+
+def locate_root(config: Path, override: Path | None) -> Path:
+    """Finds only the state directory's path. Trainers call it, so it needs nothing but the standard library."""
+    config = absolute(config)
+    root = _places_in_force(config, override).get("state_dir", DEFAULT_STATE_DIR)
+    return absolute(override) if override else absolute(root, config.parent)
+
+
 def locate_state(config: Path, override: Path | None) -> StateDir:
     config = absolute(config)
-    known_without_config = override or (config.parent / DEFAULT_STATE_DIR).is_dir()
-    places = {} if known_without_config and not config.exists() else _places(config)
+    places = _places_in_force(config, override)
     root = places.get("state_dir", DEFAULT_STATE_DIR)
     state = state_dir(config.parent, root, places.get("database"), override)
     # The last daemon's own word on its database holds when no config is at hand.

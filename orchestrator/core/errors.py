@@ -1,6 +1,8 @@
 """Expected errors. Their text is complete for a user, so they are shown without a traceback."""
 
 import difflib
+import shlex
+import sys
 from collections.abc import Iterable
 
 
@@ -43,10 +45,15 @@ def short_list(items: Iterable[object], most: int = 6) -> str:
     return ", ".join(texts[:most]) + rest
 
 
+def install_command(packages: str) -> str:
+    """Names our own Python, since a plain `pip` may be the trainer's."""
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages.split()])
+
+
 def missing_extra(extra: str, package: str, purpose: str) -> str:
     return (
-        f"{purpose} needs the `{extra}` extra: run `pip install {package}`, or "
-        f"`pip install '.[{extra}]'` in a checkout of checkpoint-orchestrator"
+        f"{purpose} needs the `{extra}` extra: run `{install_command(package)}`, or "
+        f"`{install_command(f'.[{extra}]')}` in a checkout of checkpoint-orchestrator"
     )
 
 

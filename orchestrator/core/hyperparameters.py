@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from orchestrator.core import limits, secrets
-from orchestrator.core.errors import EvaluationError, JobError
+from orchestrator.core.errors import EvaluationError, JobError, install_command
 
 DEFAULT_FILES = ("trial.json", "hparams.yaml", "params.json", "config.json", ".hydra/config.yaml")
 PARAMETERS = ("hyperparameters", "hp")
@@ -101,7 +101,8 @@ def _for_keras_tuner(found: Hyperparameters) -> Any:
     try:
         from keras_tuner import HyperParameters
     except ImportError:
-        raise JobError("a `model` that takes `hp` needs KerasTuner; run `pip install keras-tuner`") from None
+        advice = f"run `{install_command('keras-tuner')}`"
+        raise JobError(f"a `model` that takes `hp` needs KerasTuner; {advice}") from None
     return HyperParameters.from_config(found.tuner_config or {"space": [], "values": found.values})
 
 

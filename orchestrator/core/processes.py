@@ -1,4 +1,4 @@
-"""Keeps processes off the GPU and within their cores, and ends them whole."""
+"""Keeps processes off accelerators and within their cores, and ends them whole."""
 
 import math
 import os
@@ -14,12 +14,30 @@ import psutil
 
 from orchestrator.core.drafts import draft_in
 
-NO_GPU = {
+NO_ACCELERATORS = {
+    # NVIDIA and AMD.
     "CUDA_VISIBLE_DEVICES": "-1",
+    "NVIDIA_VISIBLE_DEVICES": "void",
     "HIP_VISIBLE_DEVICES": "-1",
     "ROCR_VISIBLE_DEVICES": "-1",
-    "NVIDIA_VISIBLE_DEVICES": "void",
+    # TPUs. TensorFlow's builds for them take the device as they are imported.
+    "TPU_LOAD_LIBRARY": "0",
+    "TPU_VISIBLE_CHIPS": "",
+    "TPU_VISIBLE_DEVICES": "",
+    # Intel's GPUs and Gaudi, Ascend, Cambricon, Moore Threads, DirectML, and AWS's Neuron.
+    "ONEAPI_DEVICE_SELECTOR": "*:cpu",
+    "HABANA_VISIBLE_DEVICES": "none",
+    "HABANA_VISIBLE_MODULES": "-1",
+    "ASCEND_RT_VISIBLE_DEVICES": "-1",
+    "MLU_VISIBLE_DEVICES": "-1",
+    "MUSA_VISIBLE_DEVICES": "-1",
+    "DML_VISIBLE_DEVICES": "-1",
+    "NEURON_RT_VISIBLE_CORES": "-1",
+    # The frameworks' own choice, which also holds for devices that are not named above.
     "JAX_PLATFORMS": "cpu",
+    "PJRT_DEVICE": "CPU",
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+    "ACCELERATE_USE_CPU": "true",
     "KERAS_TORCH_DEVICE": "cpu",
 }
 # TensorFlow leaves oneDNN off on many x86 processors, where it doubles the speed of convolutions.
@@ -62,7 +80,7 @@ def worker_environment(threads: int) -> dict[str, str]:
         "TF_CPP_MIN_LOG_LEVEL": "2",
         **ONEDNN_ON,
         **os.environ,
-        **NO_GPU,
+        **NO_ACCELERATORS,
         **dict.fromkeys(_THREAD_VARIABLES, str(threads)),
         # With it, oneDNN would go on using the first checkpoint's weights.
         "TF_ONEDNN_ASSUME_FROZEN_WEIGHTS": "0",
@@ -72,6 +90,12 @@ def worker_environment(threads: int) -> dict[str, str]:
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "PYTHONUNBUFFERED": "1",
     }
+
+
+def go_first_when_memory_runs_out() -> None:
+    """Has the kernel end this process and its children before any trainer, which is usually larger."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def own_threads() -> int:
@@ -119,22 +143,22 @@ def silenced_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def hide_gpus() -> None:
+def hide_accelerators() -> None:
     """For good: a training script that is imported for its model often picks a GPU as its first act."""
 
     class Guarded(os._Environ):
         def __setitem__(self, key: str, value: str) -> None:
-            super().__setitem__(key, NO_GPU.get(key, value))
+            super().__setitem__(key, NO_ACCELERATORS.get(key, value))
 
         def __delitem__(self, key: str) -> None:
-            if key not in NO_GPU:
+            if key not in NO_ACCELERATORS:
                 super().__delitem__(key)
 
         def clear(self) -> None:
             for key in list(self):
                 del self[key]
 
-    os.environ.update(NO_GPU)
+    os.environ.update(NO_ACCELERATORS)
     os.environ.__class__ = Guarded
     # This also starts CUDA's driver while it sees no device, and hides plug-ins that ignore the variables.
     if tensorflow := sys.modules.get("tensorflow"):

@@ -147,7 +147,9 @@ class Daemon:
         self._exporter = parts.enter_context(closing(Exporter(config.state, space, post)))
         self._statistics = parts.enter_context(closing(Statistics(config.state, space, post)))
         self._tracker = parts.enter_context(closing(Tracker(config, post)))
-        self._hooks = HookRunner(lambda: self._coordinator.config, post)
+        self._hooks = HookRunner(
+            lambda: self._coordinator.config, post, lambda: self._stop_requested or bool(self._renaming)
+        )
         self._ticks = parts.enter_context(closing(Ticks(post)))
         # An edit may replace the executor, so it is looked up at each call.
         around = Surroundings(

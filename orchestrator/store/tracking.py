@@ -1,5 +1,6 @@
 """What a tracker is told of a track."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +28,23 @@ class Tracked:
     family: str
     scores: list[Score]
     hyperparameters: dict[str, Any]
+    # A run that is forgotten and scored again gets another.
+    track_id: int
+    # All that we may ever have sent of this job and run, which tells ours from what a user has added.
+    every_score: list[Score]
+    every_setting: list[dict[str, Any]]
+
+
+def _every_score(db: Reader, job: str, run: str) -> list[Score]:
+    query = (
+        "SELECT evaluation_id, dataset, metric, step, value, evaluated_at FROM all_results WHERE job = ? AND run = ?"
+    )
+    return [Score(*row) for row in db.rows(query, job, run) if row["evaluated_at"]]
+
+
+def _every_setting(db: Reader, run: str) -> list[dict[str, Any]]:
+    query = "SELECT shown FROM _hyperparameters h JOIN _runs r ON r.id = h.run_id WHERE r.name = ?"
+    return [json.loads(text) for text in db.column(query, run)]
 
 
 def tracked(db: Reader, track_id: int) -> Tracked | None:
@@ -42,5 +60,8 @@ def tracked(db: Reader, track_id: int) -> Tracked | None:
             db.value("SELECT family FROM _versions WHERE job = ? AND version = ?", track.job, track.version),
             [Score(*row) for row in db.rows(query, track_id)],
             found.shown() if found else {},
+            track_id,
+            _every_score(db, track.job, track.run),
+            _every_setting(db, track.run),
         )
     return None

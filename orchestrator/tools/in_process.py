@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from orchestrator.core.errors import OrchestratorError
-from orchestrator.core.processes import hide_gpus, silenced_stderr, usable_cores, worker_environment
+from orchestrator.core.processes import hide_accelerators, silenced_stderr, usable_cores, worker_environment
 from orchestrator.core.usercode import located
 
 
@@ -14,7 +14,7 @@ from orchestrator.core.usercode import located
 def on_the_cpu_and_quiet() -> Iterator[None]:
     """Without a GPU, and without the framework's start-up noise."""
     os.environ.update(worker_environment(usable_cores()))
-    hide_gpus()
+    hide_accelerators()
     sys.dont_write_bytecode = True
     try:
         with silenced_stderr():

@@ -9,6 +9,8 @@ from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import number
 
 _HEADLINES = {"result": "Scored", "best": "New best", "failure": "Failed", "early_stop": "Early stop"}
+_SLACK_PATH = re.compile(r"/services/T[A-Z\d]*/B[A-Z\d]*/[^/]+/?")
+_DISCORD_PATH = re.compile(r"/api(/v\d+)?/webhooks/\d+/[^/]+(?P<as_slack>/slack)?/?")
 # Discord takes 2,000 characters, and escaping can double them.
 _LONGEST = 950
 
@@ -23,8 +25,8 @@ def _message(event: dict[str, Any]) -> str:
 def body_for(url: str, event: dict[str, Any]) -> bytes:
     """Names stay text, and notify nobody."""
     path = urlsplit(url).path
-    is_discord = re.match(r"/api(/v\d+)?/webhooks/.", path)
-    if re.match("/services/.", path) or (is_discord and path.endswith("/slack")):
+    is_discord = _DISCORD_PATH.fullmatch(path)
+    if _SLACK_PATH.fullmatch(path) or (is_discord and is_discord["as_slack"]):
         text = _message(event).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
         return json.dumps({"text": text, "mrkdwn": False}).encode()
     if is_discord:

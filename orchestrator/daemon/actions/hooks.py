@@ -7,20 +7,17 @@ import subprocess
 import tempfile
 import threading
 import time
-from base64 import b64encode
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote_to_bytes, urlsplit
 
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import describe
 from orchestrator.core.formatting import duration, metric_label, without_addresses
-from orchestrator.core.processes import NO_GPU, describe_exit, end_group
+from orchestrator.core.processes import NO_ACCELERATORS, describe_exit, end_group
 from orchestrator.core.secrets import hide_in_text
-from orchestrator.daemon.actions import Action, Scored
-from orchestrator.daemon.actions.chat import body_for
+from orchestrator.daemon.actions import Action, Scored, webhooks
 from orchestrator.daemon.planner import Planner
 from orchestrator.daemon.planning import Track
 from orchestrator.store import evaluations, rankings
@@ -28,9 +25,9 @@ from orchestrator.store.database import Database
 
 _WAITING_PER_LANE = 1000
 _OUTPUT_TAIL_BYTES = 300
-# Discord turns away Python's own agent.
-_HEADERS = {"Content-Type": "application/json", "User-Agent": "checkpoint-orchestrator"}
-
+# For how long a webhook may turn every message away before they count as failed.
+_LONGEST_REFUSAL_SECONDS = 600.0
+_LEAST_PAUSE_SECONDS = 0.1
 
 # A webhook's URL, or a command.
 HookTarget = str | list[str]
@@ -86,51 +83,18 @@ class HookCalls(Action):
         return {"event": event, **place, "metrics": metrics, "reason": reason or row.reason, "evaluation_id": row.id}
 
 
-def _with_password_as_header(url: str) -> tuple[str, dict[str, str]]:
-    parts = urlsplit(url)
-    if parts.username is None:
-        return url, {}
-    credentials = b64encode(unquote_to_bytes(f"{parts.username}:{parts.password or ''}")).decode()
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(), {"Authorization": f"Basic {credentials}"}
-
-
-def _post(url: str, payload: dict[str, Any], timeout: float) -> str | None:
-    import urllib.request
-    from http.client import InvalidURL
-
-    class NoRedirects(urllib.request.HTTPRedirectHandler):
-        """A redirect would turn the POST into a GET, and lose the event without a word."""
-
-        def redirect_request(self, *_: Any) -> None:
-            return None
-
-    problems: list[str | None] = []
-
-    def send() -> None:
-        try:
-            address, headers = _with_password_as_header(url)
-            request = urllib.request.Request(address, body_for(url, payload), _HEADERS | headers)
-            urllib.request.build_opener(NoRedirects).open(request, timeout=timeout).close()
-            problems.append(None)
-        except (ValueError, InvalidURL):  # Their texts quote the address.
-            problems.append("its address is malformed; write characters such as spaces as %20")
-        except Exception as error:
-            problems.append(describe(error))
-
-    # A socket's timeout starts afresh with each byte, so only a thread bounds the whole.
-    sender = threading.Thread(target=send, daemon=True)
-    sender.start()
-    sender.join(timeout)
-    return problems[0] if problems else f"no answer within {duration(timeout)}"
-
-
 class HookRunner:
-    def __init__(self, config: Callable[[], Config], post: Callable[[HookFailed], None]) -> None:
-        self._config, self._post = config, post
+    def __init__(
+        self, config: Callable[[], Config], post: Callable[[HookFailed], None], is_hurried: Callable[[], bool]
+    ) -> None:
+        self._config, self._post, self._is_hurried = config, post, is_hurried
         self._idle = threading.Condition()
         self._lanes: dict[tuple[str, str], deque] = {}
         self._commands: set[int] = set()
         self._closed = False
+        # By webhook: since when it has turned messages away, and until when it has asked us to wait.
+        self._refused_since: dict[str, float] = {}
+        self._paused_until: dict[str, float] = {}
 
     def fire(self, target: HookTarget, payload: dict[str, Any]) -> None:
         key = payload["job"], payload["event"]
@@ -161,10 +125,42 @@ class HookRunner:
                 problem: str | None = "the daemon stopped before its turn"
             else:
                 problem = (
-                    _post(target, payload, timeout) if isinstance(target, str) else self._run(target, body, timeout)
+                    self._send(target, payload, timeout)
+                    if isinstance(target, str)
+                    else self._run(target, body, timeout)
                 )
             if problem:
                 self._report(target, payload, problem)
+
+    def _send(self, url: str, payload: dict[str, Any], timeout: float) -> str | None:
+        """A message that is turned away has not been delivered, so it is sent again when the server allows."""
+        while True:
+            pause = self._paused_until.get(url, 0) - time.monotonic()
+            if pause > _LONGEST_REFUSAL_SECONDS:
+                return f"it has asked for no messages for another {duration(pause)}"
+            with self._idle:
+                if self._idle.wait_for(lambda: self._closed, pause):
+                    return "it turned the message away, and the daemon stopped before the next try"
+            undelivered = webhooks.post(url, payload, timeout)
+            if undelivered is None or undelivered.try_again_in is None:
+                self._refused_since.pop(url, None)
+                return undelivered.problem if undelivered else None
+            now = time.monotonic()
+            refused_for = now - self._refused_since.setdefault(url, now)
+            # Where it names no pause, each is as long as all before it.
+            self._paused_until[url] = now + max(undelivered.try_again_in or refused_for, _LEAST_PAUSE_SECONDS)
+            if self._paused_until[url] - self._refused_since[url] > _LONGEST_REFUSAL_SECONDS:
+                if not undelivered.try_again_in:
+                    del self._paused_until[url]
+                return f"{undelivered.problem}, for longer than {duration(_LONGEST_REFUSAL_SECONDS)}"
+
+    def _await_turned_away(self, patience: float) -> None:
+        """The time that a webhook asks us to wait does not count against the patience. It needs the lock."""
+        while self._lanes and self._paused_until:
+            left = max(self._paused_until.values()) + patience - time.monotonic()
+            if not 0 < left < _LONGEST_REFUSAL_SECONDS + patience or self._is_hurried():
+                return
+            self._idle.wait(min(left, 0.2))
 
     def _run(self, command: list[str], body: bytes, timeout: float) -> str | None:
         config = self._config()
@@ -177,7 +173,7 @@ class HookRunner:
                     stdout=output,
                     stderr=output,
                     cwd=config.base,
-                    env=os.environ | NO_GPU,
+                    env=os.environ | NO_ACCELERATORS,
                     start_new_session=True,
                 )
                 self._commands.add(process.pid)
@@ -196,11 +192,14 @@ class HookRunner:
         return f"it {describe_exit(process.returncode)}: {tail}".removesuffix(": ") if process.returncode else None
 
     def close(self, patience: float) -> None:
-        deadline = time.monotonic() + patience
         with self._idle:
             self._idle.wait_for(lambda: not self._lanes, patience)
+            if patience:  # None is left once the daemon has wound down.
+                self._await_turned_away(patience)
             self._closed = True
-            while self._commands or (self._lanes and time.monotonic() < deadline + 0.5):
+            self._idle.notify_all()
+            deadline = time.monotonic() + 0.5
+            while self._commands or (self._lanes and time.monotonic() < deadline):
                 for pid in list(self._commands):
                     end_group(pid)
                 self._idle.wait(0.05)

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,12 @@ _SWITCHES = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
 }
-_SERIES, _FAMILY = "orchestrator.series", "orchestrator.version"
+_SERIES, _FAMILY, _TRACK = "orchestrator.series", "orchestrator.version", "orchestrator.track"
+_SUPERSEDED = "orchestrator.superseded"
+# Those that we set, and those that MLflow does.
+_OWN_TAGS = re.compile(r"orchestrator\..*|mlflow\.(runName|user|source\..*)")
+# We send a point with the time of its evaluation, or a moment later.
+_LEEWAY_MS = 1000
 _POINTS_PER_REQUEST, _PARAMETERS_PER_REQUEST, _LONGEST_VALUE = 1000, 100, 500
 # The key, the step, and the value as text, since NaN equals nothing.
 Point = tuple[str, int, str]
@@ -55,10 +60,32 @@ def _points(track: Tracked) -> list[tuple[Point, int]]:
     ]
 
 
+def _parameters(settings: dict[str, Any]) -> dict[str, str]:
+    texts = {name: each if isinstance(each, str) else json.dumps(each) for name, each in settings.items()}
+    return {_key(name): text[:_LONGEST_VALUE] for name, text in texts.items()}
+
+
+class _Sent:
+    """Tells what we once sent from what a user has logged to the same run."""
+
+    def __init__(self, track: Tracked) -> None:
+        self.parameters = {item for settings in track.every_setting for item in _parameters(settings).items()}
+        # By key and value, since steps may have been numbered anew.
+        self._times: dict[tuple[str, str], list[float]] = defaultdict(list)
+        for score in track.every_score:
+            key, _, value = _point(_key(metric_label(score.dataset, score.metric)), 0, score.value)
+            self._times[key, value].append(epoch_seconds(score.evaluated_at) * 1000)
+
+    def count(self, point: Point, times: set[int]) -> int:
+        """How many of the times at which a run has this point are ours."""
+        ours = self._times.get((point[0], point[2]), ())
+        return sum(any(abs(at - own) < _LEEWAY_MS for own in ours) for at in times)
+
+
 @dataclass
 class _Run:
     id: str
-    family: str
+    tags: dict[str, str]
     # Each point's times.
     points: dict[Point, set[int]] = field(default_factory=dict)
     parameters: dict[str, str] = field(default_factory=dict)
@@ -82,45 +109,67 @@ class Mirror:
         self._runs: dict[str, _Run] = {}
 
     def _read(self, stored: Any) -> _Run:
-        run = _Run(stored.info.run_id, stored.data.tags.get(_FAMILY), parameters=dict(stored.data.params))
+        run = _Run(stored.info.run_id, dict(stored.data.tags), parameters=dict(stored.data.params))
         for key in stored.data.metrics:
             for each in self._client.get_metric_history(run.id, key):
                 run.points.setdefault(_point(key, each.step, each.value), set()).add(each.timestamp)
         return run
 
+    def _holds_only_ours(self, run_id: str, track: Tracked, sent: _Sent) -> bool:
+        stored = self._client.get_run(run_id)
+        run = self._read(stored)
+        if stored.info.run_name != track.run or not all(map(_OWN_TAGS.fullmatch, run.tags)):
+            return False
+        if not run.parameters.items() <= sent.parameters:
+            return False
+        if any(sent.count(point, times) < len(times) for point, times in run.points.items()):
+            return False
+        if getattr(stored.inputs, "dataset_inputs", None) or getattr(
+            getattr(stored, "outputs", None), "model_outputs", None
+        ):
+            return False
+        if self._client.search_runs([self._experiment], f"tags.`mlflow.parentRunId` = '{run_id}'", max_results=1):
+            return False
+        try:
+            return not self._client.list_artifacts(run_id)
+        except Exception:  # Its artifacts may lie in a store that we cannot read.
+            return False
+
+    def _retire(self, run_id: str, track: Tracked, sent: _Sent) -> None:
+        """It goes into MLflow's bin only if nothing of its user's would go with it."""
+        if self._holds_only_ours(run_id, track, sent):
+            self._client.delete_run(run_id)
+        else:
+            self._client.set_tag(run_id, _SUPERSEDED, "true")
+
     def _run_for(self, track: Tracked, wanted: Counter[Point], parameters: dict[str, str]) -> _Run:
-        """MLflow takes back no point and changes no parameter, so a run with outdated ones goes into its bin."""
+        """MLflow takes back no point and changes no parameter, so a run with outdated ones is replaced."""
         series = xxhash.xxh3_64_hexdigest(json.dumps([track.since, track.job, track.run]).encode())
-        found = [self._runs[series]] if series in self._runs else []
-        found = found or list(
-            map(self._read, self._client.search_runs([self._experiment], f"tags.`{_SERIES}` = '{series}'"))
-        )
-        kept = None
+        tags = {_SERIES: series, _FAMILY: track.family, _TRACK: str(track.track_id)}
+        if series in self._runs:
+            found = [self._runs.pop(series)]
+        else:
+            stored = self._client.search_runs([self._experiment], f"tags.`{_SERIES}` = '{series}'")
+            found = [self._read(each) for each in stored if _SUPERSEDED not in each.data.tags]
+        kept, sent = None, _Sent(track)
         for run in found:
-            is_true = all(len(times) <= wanted[point] for point, times in run.points.items())
-            if kept is None and run.family == track.family and is_true and run.parameters.items() <= parameters.items():
+            is_this_track = all(run.tags.get(name, value) == value for name, value in tags.items())
+            surplus = {point: times for point, times in run.points.items() if len(times) > wanted[point]}
+            has_old_points = any(sent.count(point, times) > wanted[point] for point, times in surplus.items())
+            old_parameters = (run.parameters.items() & sent.parameters) - parameters.items()
+            if kept is None and is_this_track and not has_old_points and not old_parameters:
                 kept = run
             else:
-                self._client.delete_run(run.id)
+                self._retire(run.id, track, sent)
         if kept is None:
-            tags = {
-                _SERIES: series,
-                _FAMILY: track.family,
-                "orchestrator.job": track.job,
-                "orchestrator.run": track.run,
-            }
-            kept = _Run(
-                self._client.create_run(self._experiment, tags=tags, run_name=track.run).info.run_id, track.family
-            )
+            tags |= {"orchestrator.job": track.job, "orchestrator.run": track.run}
+            kept = _Run(self._client.create_run(self._experiment, tags=tags, run_name=track.run).info.run_id, tags)
         self._runs[series] = kept
         return kept
 
     def update(self, track: Tracked) -> None:
         points = _points(track)
-        values = (
-            (name, each if isinstance(each, str) else json.dumps(each)) for name, each in track.hyperparameters.items()
-        )
-        parameters = {_key(name): value[:_LONGEST_VALUE] for name, value in values}
+        parameters = _parameters(track.hyperparameters)
         run, seen, new = self._run_for(track, Counter(point for point, _ in points), parameters), Counter[Point](), []
         for point, at in points:
             seen[point] += 1
@@ -133,6 +182,6 @@ class Mirror:
             self._client.log_batch(run.id, params=unsent[start : start + _PARAMETERS_PER_REQUEST], synchronous=True)
         for start in range(0, len(new), _POINTS_PER_REQUEST):
             self._client.log_batch(run.id, metrics=new[start : start + _POINTS_PER_REQUEST], synchronous=True)
-        run.parameters = parameters
+        run.parameters = parameters | run.parameters
         if new or unsent:
             self._client.set_terminated(run.id)

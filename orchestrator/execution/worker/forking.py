@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
-from orchestrator.core.processes import end_group
+from orchestrator.core.processes import end_group, go_first_when_memory_runs_out
 from orchestrator.execution.worker import frameworks, serving
 
 _PRELOADED = ("orchestrator.evaluation.kinds.dataset", "orchestrator.evaluation.kinds.episodes")
@@ -31,6 +31,7 @@ def _yield_to_training(nice: int) -> None:
     # With Linux's autogroups, a nice value counts only within its own session.
     with suppress(OSError):
         Path("/proc/self/autogroup").write_text(str(nice))
+    go_first_when_memory_runs_out()
 
 
 def _preload(control: socket.socket, backend: str) -> None:

@@ -24,7 +24,7 @@ from orchestrator.core.formatting import printable
 from orchestrator.core.hyperparameters import parameter_for_them
 from orchestrator.core.messages import Answer, Failure, Fault, Ready, Request, Result
 from orchestrator.core.paths import absolute
-from orchestrator.core.processes import end_group, hide_gpus, temporary_folder
+from orchestrator.core.processes import end_group, hide_accelerators, temporary_folder
 from orchestrator.core.secrets import hide_in_text
 from orchestrator.core.usercode import import_module, load_callable, located, module_of
 from orchestrator.evaluation.data.source import DOWNLOADED
@@ -48,7 +48,7 @@ def _end_with_the_daemon(descriptor: int) -> None:
 
 
 def _settle_in(request: Request) -> None:
-    hide_gpus()
+    hide_accelerators()
     frameworks.isolate(request)
     if request.plain_kernels:
         os.environ[onednn.SWITCH] = "0"
