@@ -11,7 +11,7 @@ from orchestrator.config.jobs import Job
 from orchestrator.config.versions import Listing
 from orchestrator.core.drafts import write_atomically
 from orchestrator.core.errors import JobError
-from orchestrator.core.paths import StateDir, absolute, is_url, shown
+from orchestrator.core.paths import StateDir, absolute, bucket_parts, is_url, shown
 
 _SECONDS_BETWEEN_LISTINGS = 60.0
 _SECONDS_AFTER_A_FAILURE = 5.0
@@ -71,20 +71,37 @@ class DataListings:
         self._due_at[url] = time.monotonic() + pause
 
 
-def download(url: str, folder: Path) -> tuple[str, Listing]:
-    """Returns what stands for it in `folder`, and which versions those files are."""
-    from orchestrator.checkpoints.sources.bucket import BucketSource
-    from orchestrator.checkpoints.sources.bucket_globs import matching_objects
+def bytes_in(listings: dict[str, Listing] | None) -> int:
+    return sum(int(version.partition(" ")[0]) for listing in (listings or {}).values() for _, version in listing)
 
-    try:
-        objects = matching_objects(url)
-        source = BucketSource(Path(*absolute(url).parts[:3]))
-        for path, item in objects.items():
-            (target := folder / path.relative_to("/")).parent.mkdir(parents=True, exist_ok=True)
-            with source.open_listed(item) as stored, target.open("wb") as copy:
-                shutil.copyfileobj(stored, copy, 1 << 20)
-    except OSError as error:
-        raise JobError(f"cannot download {url}: {error.strerror}") from None
-    if not objects:
-        raise JobError(f"{url}: there is no such object; upload it or correct `data`")
-    return str(folder / absolute(url).relative_to("/")), _as_listing(objects)
+
+class Download:
+    """One source of a job's data, which is listed first so that its size is known. Its methods raise JobError."""
+
+    def __init__(self, url: str) -> None:
+        from orchestrator.checkpoints.sources.bucket_globs import matching_objects
+
+        self.url = url
+        try:
+            self._objects = matching_objects(url)
+        except OSError as error:
+            raise JobError(f"cannot download {url}: {error.strerror}") from None
+        if not self._objects:
+            raise JobError(f"{url}: there is no such object; upload it or correct `data`")
+        self.listing = _as_listing(self._objects)
+
+    def into(self, folder: Path) -> str:
+        """Returns what stands for the source in that folder."""
+        from orchestrator.checkpoints.sources.bucket import Object, Reader
+
+        reader = Reader(*bucket_parts(absolute(self.url))[:2])
+        for path, item in self._objects.items():
+            target = folder / path.relative_to("/")
+            try:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.touch(0o600)
+                with Object(reader, item) as stored, target.open("wb") as copy:
+                    shutil.copyfileobj(stored, copy, 1 << 20)
+            except OSError as error:
+                raise JobError(f"cannot download {shown(path)}: {error.strerror or 'it has changed'}") from None
+        return str(folder / absolute(self.url).relative_to("/"))

@@ -4,6 +4,7 @@ import glob
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -37,6 +38,10 @@ class BucketRuns:
     def search(self, pattern: str, least_pause: float) -> Search:
         """What is known now. It starts another look if one is due."""
         if not glob.has_magic(pattern):
+            from orchestrator.checkpoints.sources.bucket_globs import note_spelling
+
+            with suppress(OSError):  # The run's own scan says what is wrong.
+                note_spelling(pattern)
             return Search([absolute(pattern)], has_answer=True)
         search = self._searches.setdefault(pattern, Search())
         if time.monotonic() >= search.due_at:

@@ -21,6 +21,8 @@ from orchestrator.checkpoints.saved import SavedCheckpoint
 # How long files must stand unchanged where their structure cannot show that the writer is done.
 SETTLE_SECONDS = 2.0
 _SOONEST_RECHECK_SECONDS = 0.05
+# What may not be read is tried less and less often, since each try in a bucket costs money.
+_SHARE_OF_THE_REFUSAL, _LONGEST_RECHECK_SECONDS = 0.1, 600.0
 T = TypeVar("T")
 
 
@@ -32,6 +34,8 @@ class Unfinished:
     recheck_at: float = -math.inf
     has_failed: bool = False
     is_native: bool = True
+    # It may not be read. That can change while its files stay the same, so it is tried again although it has failed.
+    is_refused: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +72,9 @@ class Settling(Generic[T]):
 
     def is_worth_a_look(self, name: str, now: float) -> bool:
         unfinished = self._unfinished.get(name)
-        return unfinished is None or (not unfinished.has_failed and now >= unfinished.recheck_at)
+        if unfinished is None:
+            return True
+        return (unfinished.is_refused or not unfinished.has_failed) and now >= unfinished.recheck_at
 
     def look_again(self) -> None:
         for unfinished in self._unfinished.values():
@@ -87,7 +93,9 @@ class Settling(Generic[T]):
     def found_incomplete(self, candidate: Candidate, reason: str, age: float = 0.0, *, is_native: bool = True) -> bool:
         """Returns whether it has now failed. `age` is how long it is known to have stood before this first look."""
         now = self._clock()
-        unfinished = self._unfinished.setdefault(candidate.name, Unfinished(candidate, now - age))
+        unfinished = self._unfinished.get(candidate.name)
+        if unfinished is None or unfinished.is_refused:
+            unfinished = self._unfinished[candidate.name] = Unfinished(candidate, now - age)
         unfinished.reason, unfinished.is_native, waited = reason, is_native, now - unfinished.since
         # File times are coarse, so the write that closes a file can leave no trace in its version.
         soon = (
@@ -98,6 +106,16 @@ class Settling(Generic[T]):
         unfinished.recheck_at = min(soon, unfinished.since + self.incomplete_timeout)
         unfinished.has_failed = waited >= self.incomplete_timeout
         return unfinished.has_failed
+
+    def found_refused(self, candidate: Candidate) -> bool:
+        """Returns whether that is news."""
+        now, earlier = self._clock(), self._unfinished.get(candidate.name)
+        since = earlier.since if earlier and earlier.is_refused else now
+        pause = min((now - since) * _SHARE_OF_THE_REFUSAL, _LONGEST_RECHECK_SECONDS)
+        self._unfinished[candidate.name] = Unfinished(
+            candidate, since, recheck_at=now + pause, has_failed=True, is_refused=True
+        )
+        return earlier is None or not earlier.is_refused
 
     def changed_while_copied(self, candidate: Candidate) -> None:
         """It is due at once, for the next scan to tell what became of it."""

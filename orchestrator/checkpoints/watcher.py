@@ -253,6 +253,8 @@ class RunWatcher:
                 raise Incomplete("it is changing")
         except NotACheckpoint as verdict:
             self._require_source()
+            if self._is_refused(candidate, now):
+                return None
             self._others[name] = candidate, str(verdict)
             self._settling.forget(name)
         except Exception as error:  # Whatever a damaged file provokes must not stop the watching.
@@ -260,8 +262,21 @@ class RunWatcher:
             self._postpone(candidate, reason, now, getattr(error, "is_native", True))
         else:
             self._require_source()  # A step that could not be read is no missing step.
-            return metadata
+            return None if self._is_refused(candidate, now) else metadata
         return None
+
+    def _refusal(self, candidate: Candidate) -> str | None:
+        for file in candidate.files:
+            if error := self._place.source.refusal_of(file.name):
+                return f"{file.name} cannot be read, and is scored once it can be: {error.strerror}"
+        return None
+
+    def _is_refused(self, candidate: Candidate, seen_at: float) -> bool:
+        """If it is, its row says so at once, and it holds up no other."""
+        if (reason := self._refusal(candidate)) and self._settling.found_refused(candidate):
+            self.last_change = self.clock()
+            self.emit(Missed(self.run, candidate, None, reason, True, seen_at))
+        return reason is not None
 
     def _require_enough(self, candidate: Candidate, metadata: Metadata) -> None:
         is_native, earlier = metadata.format.is_native, self._just_left.get(candidate.name)
@@ -279,6 +294,8 @@ class RunWatcher:
 
     def _postpone(self, candidate: Candidate, reason: str, seen_at: float, is_native: bool) -> None:
         self._require_source()
+        if self._is_refused(candidate, seen_at):
+            return
         if candidate.is_in_bucket and not candidate.is_unchanged(self._place):
             self._settling.changed_while_copied(candidate)
             return
@@ -305,6 +322,8 @@ class RunWatcher:
             return self.pins.pin(self.run, self.directory, candidate, metadata, live=live), True
         except OSError:
             self._require_source()
+            if self._refusal(candidate):
+                raise
             return named(), False
 
     def _take(self, candidate: Candidate, metadata: Metadata, seen_at: float, live: bool) -> None:

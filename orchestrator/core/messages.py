@@ -49,6 +49,8 @@ class Request:
     private_copy: Path | None = None
     # On a disk that is nearly full, the size that no file may pass.
     largest_file: int | None = None
+    # The room that is set apart for data from a bucket, which a new worker downloads. None where no daemon counts.
+    room_for_data: int | None = None
     # The data is not the job's own, and may lack the columns that describe its examples.
     has_other_data: bool = False
     # One batch or one episode only, with warnings about likely mistakes.

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from orchestrator.checkpoints.bucket_data import bytes_in
 from orchestrator.checkpoints.pins import Pins
 from orchestrator.checkpoints.space import SAVES_TO_LEAVE_ROOM_FOR
 from orchestrator.core import drafts, own_files
@@ -56,6 +57,7 @@ class _Grant:
     draft: Path
     count: int
     largest_file: int | None
+    room_for_data: int
 
 
 @dataclass(kw_only=True)
@@ -87,14 +89,24 @@ class Disk:
         loan = space.min_free // SAVES_TO_LEAVE_ROOM_FOR if job.wrote < pinned else 0
         if (spare := space.spare) < needed and (spare + loan < needed or pending.checkpoint.is_unchanged):
             return f"room on the disk: {space.shortage(needed)}"
-        largest = max(spare - needed, 0) + job.wrote + _ROWS_BYTES if spare < _PLENTY_BYTES else None
-        self._grants[pending] = _Grant(draft, needed, largest)
-        space.reserve(pending, needed)
+        # Only a new worker needs it, so a warm one goes on without.
+        data = bytes_in(job.version.listings)
+        room_for_data = data if spare >= needed + data else 0
+        largest = max(spare - needed - room_for_data, 0) + job.wrote + _ROWS_BYTES if spare < _PLENTY_BYTES else None
+        self._grants[pending] = _Grant(draft, needed, largest, room_for_data)
+        space.reserve(pending, needed + room_for_data)
         space.working_room = max(needed, space.working_room if job.wrote < space.working_room <= spare else 0)
         return None
 
     def largest_file(self, pending: Pending) -> int | None:
         return self._grants[pending].largest_file
+
+    def room_for_data(self, pending: Pending) -> int:
+        return self._grants[pending].room_for_data
+
+    def has_loaded(self, pending: Pending) -> None:
+        """Its data is on the disk now, or was before, and so shows in what is free."""
+        self._space.reserve(pending, self._grants[pending].count)
 
     def _note_written(self, job: JobState, name: str, count: int) -> None:
         # A job whose sizes waver needs no row rewritten each time.
@@ -159,7 +171,8 @@ class Disk:
         if not grants or self._space.free >= self._space.min_free:
             return
         written = sum(map(size_of, drafts.drafts_in(self.state.scratch)))
-        excess = written - sum(grant.count for grant in self._grants.values())
+        data = sum(bytes_in(job.version.listings) for job in self.planner.jobs.values())
+        excess = written - data - sum(grant.count for grant in self._grants.values())
         if excess > 0:
             pending = max(grants, key=lambda pending: size_of(grants[pending].draft))
             job, name = self._job_of(pending), self.planner.track_of(pending).job

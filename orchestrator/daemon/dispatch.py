@@ -96,6 +96,7 @@ class Dispatcher:
                 examples={} if pending.repeat else job.examples,
                 private_copy=None if job.config.loads_models else _private_copy_beside(draft),
                 largest_file=self.disk.largest_file(pending),
+                room_for_data=self.disk.room_for_data(pending),
             )
         )
         return True
@@ -128,6 +129,8 @@ class Dispatcher:
         if pending is None:
             return
         if report.outcome is None:
+            if report.phase not in ("start", "data"):
+                self.disk.has_loaded(pending)
             if not pending.abandoned:
                 recording.add_news(self.db, report)
             return

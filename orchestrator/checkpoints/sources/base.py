@@ -55,6 +55,9 @@ class Source(Protocol):
     def state(self, name: str) -> FileState:
         """Raises IsADirectoryError for a folder."""
 
+    def refusal_of(self, name: str) -> OSError | None:
+        """Why this one file could not be read since the last `refresh`. A library may have swallowed that too."""
+
     def permissions(self, name: str, copy: Path) -> Permissions:
         """The most that a copy at that path may allow, so that it is no more open than the file."""
 

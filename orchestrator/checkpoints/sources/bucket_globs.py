@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from itertools import takewhile
 from pathlib import Path
 
-from orchestrator.checkpoints.sources.stores import Item, store_of
+from orchestrator.checkpoints.sources.stores import Item, Unreachable, plain_key, store_of
 from orchestrator.core.paths import absolute, bucket_parts
 
 
@@ -25,23 +25,49 @@ def _split(pattern: str) -> tuple[Path, tuple[str, ...]]:
     return Path(*fixed), parts[len(fixed) :]
 
 
-def _list(folder: Path, *, is_flat: bool) -> tuple[dict[Path, Item], list[Path]]:
-    scheme, bucket, prefix = bucket_parts(folder)
-    page, root = store_of(scheme, bucket).list(f"{prefix}/" if prefix else "", is_flat=is_flat), Path(*folder.parts[:3])
-    is_plain = {item: not {"", ".", ".."} & set(item.key.split("/")) for item in page.items}
-    folders = [root / each.lstrip("/") for each in page.folders]
-    return {root / item.key: item for item in page.items if is_plain[item]}, [
-        each for each in folders if each != folder
-    ]
+def note_spelling(pattern: str) -> None:
+    """A path has no `//` or `/./`, but the keys of a folder that is typed with them do."""
+    scheme, _, rest = pattern.partition("://")
+    bucket, *parts = rest.rstrip("/").split("/")
+    fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
+    if {"", "."}.intersection(fixed):
+        store_of(scheme, bucket).note_spelling("/".join(fixed) + "/")
+
+
+def _list(folder: Path, *, is_flat: bool) -> tuple[list[tuple[Path | None, Item]], list[Path]]:
+    """Returns the objects, each with its path if it can have one, and the folders."""
+    scheme, bucket, key = bucket_parts(folder)
+    store, root = store_of(scheme, bucket), Path(*folder.parts[:3])
+    items, folders, waiting = {}, set(), store.prefixes_of(key)
+    while waiting:
+        page = store.list(waiting.pop(), is_flat=is_flat)
+        items |= {item: plain_key(item.key) for item in page.items if not item.key.endswith("/")}
+        for prefix in page.folders:
+            if (plain := plain_key(prefix)) == key:
+                waiting.append(prefix)
+            elif plain is not None:
+                store.note_spelling(prefix)
+                folders.add(root / plain)
+    return [(root / plain if plain else None, item) for item, plain in items.items()], sorted(folders)
+
+
+def _folders_of(item: Item, root: Path) -> list[Path]:
+    scheme, bucket, _ = bucket_parts(root)
+    parts = item.key.split("/")
+    prefixes = ["/".join(parts[:depth]) + "/" for depth in range(1, len(parts))]
+    for prefix in prefixes if plain_key(item.key) != item.key else ():
+        store_of(scheme, bucket).note_spelling(prefix)
+    return [root, *(root / plain for prefix in prefixes if (plain := plain_key(prefix)))]
 
 
 def matching_folders(pattern: str) -> list[Path]:
     """One request for each folder that a wildcard looks into. `**` lists every key below it."""
+    note_spelling(pattern)
     fixed, rest = _split(pattern)
     if "**" in rest:
-        below = {
-            folder for path in _list(fixed, is_flat=True)[0] for folder in path.parents if folder.is_relative_to(fixed)
-        }
+        root = Path(*fixed.parts[:3])
+        folders = (folder for _, item in _list(fixed, is_flat=True)[0] for folder in _folders_of(item, root))
+        below = {folder for folder in folders if folder.is_relative_to(fixed)}
         return sorted(folder for folder in below if matches(folder.relative_to(fixed).parts, rest))
     found = [fixed]
     for part in rest:
@@ -49,15 +75,27 @@ def matching_folders(pattern: str) -> list[Path]:
     return sorted(found)
 
 
+def _by_path(objects: list[tuple[Path | None, Item]]) -> dict[Path, Item]:
+    found: dict[Path, Item] = {}
+    for path, item in objects:
+        if path is None or path in found:
+            raise Unreachable(f"the key {item.key} has no name of its own as a path; upload it under another")
+        found[path] = item
+    return found
+
+
 def matching_objects(pattern: str) -> dict[Path, Item]:
     """The object of that name, or those below that folder, or those that the wildcards match."""
+    note_spelling(pattern)
     fixed, rest = _split(pattern)
     if rest:
-        return {
-            path: item
-            for path, item in _list(fixed, is_flat=True)[0].items()
-            if matches(path.relative_to(fixed).parts, rest)
-        }
+        below = _list(fixed, is_flat=True)[0]
+        return _by_path(
+            [(path, item) for path, item in below if not path or matches(path.relative_to(fixed).parts, rest)]
+        )
     scheme, bucket, key = bucket_parts(fixed)
-    named = [item for item in store_of(scheme, bucket).list(key, is_flat=False).items if item.key == key]
-    return {fixed: named[0]} if named else _list(fixed, is_flat=True)[0]
+    for spelling in dict.fromkeys([key, pattern.partition(f"://{bucket}/")[2].rstrip("/") or key]):
+        named = [item for item in store_of(scheme, bucket).list(spelling, is_flat=False).items if item.key == spelling]
+        if named:
+            return {fixed: named[0]}
+    return _by_path(_list(fixed, is_flat=True)[0])

@@ -8,16 +8,21 @@ from google.auth import exceptions
 from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
 
-from orchestrator.checkpoints.sources.stores import CONNECT_SECONDS, READ_SECONDS, Item, Page, Store
+from orchestrator.checkpoints.sources.stores import CONNECT_SECONDS, READ_SECONDS, Fault, Item, Page, Store
 
-# What fails is tried again at the next scan, and shows in `status` meanwhile.
+# `Store` tries again.
 _ONCE: dict[str, Any] = {"timeout": (CONNECT_SECONDS, READ_SECONDS), "retry": None}
+
+
+_COMPRESSED = "it is stored with Content-Encoding: gzip, which allows no ranged reads; upload it without -z or -Z"
 
 
 def _item(blob: Any) -> Item:
     checksum = int.from_bytes(base64.b64decode(blob.crc32c), "big") if blob.crc32c else None
     token = blob.md5_hash or f"{blob.crc32c} {blob.generation}"
-    return Item(blob.name, blob.size, round(blob.updated.timestamp() * 1e3) * 10**6, token, blob.generation, checksum)
+    modified_ns = round(blob.updated.timestamp() * 1e3) * 10**6
+    problem = _COMPRESSED if blob.content_encoding == "gzip" else None
+    return Item(blob.name, blob.size, modified_ns, token, blob.generation, checksum, problem)
 
 
 class Gcs(Store):
@@ -34,10 +39,11 @@ class Gcs(Store):
         blob = client.bucket(self.bucket).blob(item.key, generation=item.version)
         return blob.download_as_bytes(start=start, end=stop - 1, raw_download=True, checksum=None, **_ONCE)
 
-    def _status_of(self, error: Exception) -> tuple[str, int | None]:
+    def _fault_of(self, error: Exception) -> Fault:
         is_of_credentials = isinstance(error, exceptions.DefaultCredentialsError | exceptions.RefreshError)
-        status = getattr(error, "code", None)
-        return type(error).__name__, 401 if is_of_credentials else int(status) if isinstance(status, int) else None
+        code = 401 if is_of_credentials else getattr(error, "code", None)
+        headers = getattr(getattr(error, "response", None), "headers", {})
+        return Fault(type(error).__name__, int(code) if isinstance(code, int) else None, headers.get("Retry-After"))
 
 
 STORE = Gcs

@@ -50,6 +50,11 @@ class LocalSource:
             raise FileNotFoundError(errno.ENOENT, "it is no plain file", name)
         return FileState(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
+    def refusal_of(self, name: str) -> OSError | None:
+        path = self._root + name
+        is_refused = not os.access(path, os.R_OK) and os.path.exists(path)
+        return PermissionError(errno.EACCES, os.strerror(errno.EACCES), name) if is_refused else None
+
     def permissions(self, name: str, copy: Path) -> Permissions:
         original, copy = Path(os.path.realpath(self._root + name)), Path(os.path.realpath(copy))
         status = original.stat()

@@ -6,15 +6,14 @@ import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from orchestrator.checkpoints.sources.stores import CONNECT_SECONDS, READ_SECONDS, Item, Page, Store, Superseded
+from orchestrator.checkpoints.sources.stores import CONNECT_SECONDS, READ_SECONDS, Fault, Item, Page, Store, Superseded
 
 _OF_CREDENTIALS = ("Credential", "Token", "Profile")
 
 
 class S3(Store):
     def _connect(self) -> Any:
-        # What fails is tried again at the next scan, and shows in `status` meanwhile.
-        retries: Any = {"total_max_attempts": 2, "mode": "standard"}
+        retries: Any = {"total_max_attempts": 1, "mode": "standard"}  # `Store` tries again.
         config = Config(connect_timeout=CONNECT_SECONDS, read_timeout=READ_SECONDS, retries=retries)
         return boto3.Session().client("s3", config=config)
 
@@ -38,12 +37,13 @@ class S3(Store):
                 raise Superseded
             return body.read()
 
-    def _status_of(self, error: Exception) -> tuple[str, int | None]:
+    def _fault_of(self, error: Exception) -> Fault:
         is_answer = isinstance(error, exceptions.ClientError)
         answer = error.response if is_answer else {}  # type: ignore[attr-defined]
         word = answer.get("Error", {}).get("Code") or type(error).__name__
-        status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        return word, 401 if any(part in word for part in _OF_CREDENTIALS) else status
+        about = answer.get("ResponseMetadata", {})
+        status = 401 if any(part in word for part in _OF_CREDENTIALS) else about.get("HTTPStatusCode")
+        return Fault(word, status, about.get("HTTPHeaders", {}).get("retry-after"))
 
 
 STORE = S3

@@ -18,9 +18,10 @@ from orchestrator.backends.probe import Probe
 from orchestrator.checkpoints import bucket_data
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.checkpoints.run_settings import restore_secrets
+from orchestrator.checkpoints.space import room_for_one_copy
 from orchestrator.core.attempt import Attempt, seed_everything
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError, describe
-from orchestrator.core.formatting import printable
+from orchestrator.core.formatting import printable, size
 from orchestrator.core.hyperparameters import parameter_for_them
 from orchestrator.core.messages import Answer, Failure, Fault, Ready, Request, Result
 from orchestrator.core.paths import absolute
@@ -71,10 +72,19 @@ def _backend(request: Request) -> str:
 
 def _download_data(request: Request) -> str | None:
     """Returns a source that is not as the job's version has it."""
-    for url in bucket_data.urls_of(request.job):
-        DOWNLOADED[url], listing = bucket_data.download(url, temporary_folder(request.scratch, os.getpid()))
-        if request.version.listings and listing != request.version.listings[url]:
-            return url
+    downloads = [bucket_data.Download(url) for url in dict.fromkeys(bucket_data.urls_of(request.job))]
+    for download in downloads:
+        if request.version.listings and download.listing != request.version.listings[download.url]:
+            return download.url
+    folder = temporary_folder(request.scratch, os.getpid())
+    needed = bucket_data.bytes_in({download.url: download.listing for download in downloads})
+    if needed and needed > (room_for_one_copy(folder) if request.room_for_data is None else request.room_for_data):
+        raise JobError(
+            f"there is no room for its data ({size(needed)}) in {request.scratch.parent} beside what must stay free "
+            "for trainers (min_free); free some space, or copy the data to another disk and name it there"
+        )
+    for download in downloads:
+        DOWNLOADED[download.url] = download.into(folder)
     return None
 
 
@@ -136,9 +146,8 @@ class Server:
             if self._evaluator is None:
                 with attempt.phase("data"):
                     _settle_in(request)
-                    with files_up_to(request.largest_file):
-                        if url := _download_data(request):
-                            return Failure(Fault.STALE, f"{url} keeps changing, and the job's scores depend on it")
+                    if url := _download_data(request):
+                        return Failure(Fault.STALE, f"{url} keeps changing, and the job's scores depend on it")
                     is_in_time = _import_users_code(request)
                     if frameworks.trainers_keras(request) == os.environ.get("KERAS_BACKEND", ""):
                         raise JobError("the job's code chooses another back end for Keras")
