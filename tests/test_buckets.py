@@ -2,11 +2,13 @@
 
 import json
 import sys
+import time
 from contextlib import closing
 
 import pytest
 
 from tests.support import models, toy
+from tests.support.disks import CannotMount, small_disk
 from tests.support.project import wait_for
 from tests.support.servers import SECRET, STAY_HERE, Bucket
 
@@ -176,13 +178,65 @@ def test_changed_data_in_a_bucket_is_another_version_of_the_job(project, bucket,
     assert project.column("SELECT count(*) FROM all_results") == [2]
 
 
-def test_an_object_that_cannot_be_read_holds_up_no_other(project, bucket):
+@pytest.mark.parametrize("status", [400, 403])
+def test_an_object_that_cannot_be_read_holds_up_no_other_and_is_scored_once_it_can_be(project, bucket, status):
     for step in (1, 2):
         bucket.put(f"run/ckpt-{step}.safetensors", toy.content(step))
-    bucket.gate.before = lambda path, _: 403 * ("ckpt-1" in path)
-    project.toy_config(watch=f"{bucket.url}/run")
-    project.once(status=1)
+    bucket.gate.before = lambda path, _: status * ("ckpt-1" in path)
+    project.toy_config(watch=f"{bucket.url}/run", settings="scan_interval = 0.2")
+    project.start()
+    project.await_count(1)
     assert project.states() == {1: "failed", 2: "done"}
+    assert "cannot be read" in project.job()["last_failed"][0]["reason"]
+    bucket.gate.before = lambda path, _: None
+    project.await_count(2)
+    assert sorted(project.rows("SELECT step, state FROM evaluations")) == [(1, "done"), (2, "done")]
+
+
+def test_a_piece_that_fails_is_read_again_and_no_other_is(project, bucket):
+    bucket.put("run/ckpt-1.safetensors", toy.content(1, size=40_000_000))
+    refusals = [503, 500, 429]
+    second_piece = f"bytes={16 << 20}"
+    bucket.gate.before = lambda _, headers: (
+        refusals and (headers["Range"] or "").startswith(second_piece) and refusals.pop()
+    )
+    project.toy_config(watch=f"{bucket.url}/run")
+    project.once()
+    assert (refusals, project.states(), round(bucket.gate.bytes_read("ckpt-1") / 1e6)) == ([], {1: "done"}, 40)
+
+
+def test_no_request_comes_before_retry_after_has_passed(project, bucket):
+    bucket.put("run/ckpt-1.safetensors", toy.content(1))
+    asked_at = []
+    bucket.gate.retry_after = "2"
+    bucket.gate.before = lambda *_: asked_at.append(time.monotonic()) or 429 * (len(asked_at) == 1)
+    project.toy_config(watch=f"{bucket.url}/run")
+    project.once()
+    assert (asked_at[1] - asked_at[0] >= 2, project.states()) == (True, {1: "done"})
+
+
+@pytest.mark.parametrize("bucket", ["s3"], indirect=True)
+def test_no_key_vanishes_for_its_spelling(project, bucket):
+    keys = ["runs/a//ckpt-1", "runs/a/./ckpt-2", "runs//b/ckpt-3", "runs/a/ckpt-4", "runs/a//ckpt-4"]
+    for step, key in enumerate(keys, 1):
+        bucket.put(f"{key}.safetensors", toy.content(step))
+    project.toy_config(watch=f"{bucket.url}/runs/*")
+    project.once()
+    assert sorted(project.column("SELECT value FROM results")) == [1, 2, 3, 4]
+    assert "runs/a//ckpt-4" in project.run("status").stdout
+
+
+@pytest.mark.parametrize("bucket", ["s3"], indirect=True)
+def test_data_that_has_no_room_is_not_downloaded(project, bucket, trained):
+    bucket.put("data/a.csv", bytes(20_000_000))
+    try:
+        with small_disk(project.root / "disk", 20) as disk:
+            job = f'watch = "{trained}/saves/1"\ndata = "{bucket.url}/data/*.csv"\nmetrics = ["loss"]'
+            project.config(f'[orchestrator]\nstate_dir = "{disk}"\n[jobs.j]\n{job}')
+            assert "no room for its data (20MB)" in project.once(status=1).stderr
+    except CannotMount as error:
+        pytest.skip(str(error))
+    assert bucket.gate.bytes_read("a.csv") == 0
 
 
 def shard(name, value):

@@ -14,7 +14,7 @@ import pytest
 
 from orchestrator.config.jobs import KINDS
 from orchestrator.config.schema import Settings
-from tests.support.project import ROOT, Project
+from tests.support.project import ROOT, Project, wait_for
 from tests.support.servers import Bucket
 
 TUTORIAL = ROOT / "docs/tutorial.md"
@@ -190,3 +190,25 @@ def test_every_key_is_in_the_manual_and_every_link_leads_somewhere():
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_warned", [False, True])
+def test_the_slurm_script_lets_its_trainer_end_and_passes_on_its_status(project, is_warned):
+    (script,) = (code for code in code_in(ROOT / "docs/guides/running.md", "sh") if "#SBATCH" in code)
+    trainer = """
+        import os, pathlib, time
+        pathlib.Path("began").touch()
+        while not os.path.exists("go on"):
+            time.sleep(0.01)
+        raise SystemExit(3)
+    """
+    project.write("train.py", trainer)
+    project.toy_config()
+    project.environment["PATH"] = f"{Path(sys.executable).parent}:{project.environment['PATH']}"
+    job = project.spawn("bash", project.write("job.sh", script))
+    wait_for((project.root / "began").exists)
+    if is_warned:
+        job.terminate()
+    project.write("go on", "")
+    assert (job.wait(90), project.processes()) == (3, [])

@@ -114,3 +114,26 @@ def test_patience(written, values, waiting, length):
     goal, rule = Goal("default", "m", "max", 1), EarlyStop(patience=2, min_delta=0.1)
     found = find_plateau(trace(saves(written)), dict(enumerate(values)), waiting, goal, rule)
     assert (found and found.length) == length
+
+
+@pytest.mark.parametrize(
+    ("before", "pause", "after", "stops"),
+    [
+        ([0.6, 0.8, 0.85], 7200, [0.3, 0.5, 0.7], False),
+        ([0.6, 0.8, 0.85], 7200, [0.3, 0.5, 0.45, 0.7], False),
+        ([0.92, 0.96, 0.97], 200, [0.93, 0.95, 0.96], False),
+        ([0.6, 0.85, 0.1], 7200, [0.3, 0.5, 0.7], False),
+        # The new line can stop improving in its turn.
+        ([0.6, 0.8, 0.85], 7200, [0.3, 0.7, 0.6, 0.6, 0.6], True),
+        # A pause alone, or a fall alone, is no restart.
+        ([0.6, 0.8, 0.85], 7200, [0.84, 0.83, 0.84], True),
+        ([0.6, 0.8, 0.85], 60, [0.3, 0.5, 0.4], True),
+    ],
+)
+@pytest.mark.parametrize("prefix", ["first", "second"])
+def test_a_long_pause_and_a_large_fall_start_a_new_line(before, pause, after, stops, prefix):
+    old = [f"first{step}@{step * 60}" for step in range(1, len(before) + 1)]
+    new = [f"{prefix}{100 + step}@{len(before) * 60 + pause + step * 60}" for step in range(len(after))]
+    history, values = trace(saves(" ".join(old + new))), dict(enumerate(before + after))
+    plateau = find_plateau(history, values, (), Goal("default", "accuracy", "max", 1), EarlyStop(patience=3))
+    assert bool(plateau) is stops

@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.checkpoints import copying, formats
 from orchestrator.checkpoints.fetching import fetch
-from orchestrator.checkpoints.news import Abandoned, Arrived, Missed
+from orchestrator.checkpoints.news import Abandoned, Arrived, Missed, Scanned
 from orchestrator.checkpoints.pins import ARRIVAL, Holder, Pins, Use
 from orchestrator.checkpoints.space import Space
 from orchestrator.checkpoints.watcher import RunWatcher
@@ -194,3 +194,33 @@ def test_a_long_backlog_begins_to_arrive_before_all_of_it_is_examined(rig, monke
     monkeypatch.setattr(formats, "examine", lambda *a, **k: arrived_before.append(len(rig.events)) or examine(*a, **k))
     assert [event.checkpoint.name for event in rig.scan()] == [f"ckpt-{step}.safetensors" for step in range(450)]
     assert arrived_before[-1] > 400
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        (["step-100/.metadata", "step-100/__0_0.distcp"], "torch.distributed.checkpoint"),
+        (["global_step100/mp_rank_00_model_states.pt", "latest"], "DeepSpeed"),
+        (
+            ["checkpoint-100/trainer_state.json", "checkpoint-100/global_step100/mp_rank_00_model_states.pt"],
+            "DeepSpeed",
+        ),
+        (["iter_0000100/mp_rank_00/model_optim_rng.pt"], "Megatron"),
+        (["epoch_100/layer0.dat"], "a format that we do not read"),
+    ],
+)
+def test_folders_that_we_cannot_read_are_named(rig, files, words):
+    for name in files:
+        (rig.run / name).parent.mkdir(parents=True, exist_ok=True)
+        (rig.run / name).write_text('{"global_step": 100}')
+    rig.watcher.reconsider([parse_job({"watch": ".", "data": "a.npz", "metrics": "loss"}, "test")], 600)
+    (scanned,) = rig.scan(Scanned)
+    (note,) = scanned.notes
+    assert words in note
+    assert "100" in note
+
+
+def test_a_pipe_under_the_name_of_a_file_of_settings_blocks_nothing(rig):
+    os.mkfifo(rig.run / "params.json")
+    rig.save(1)
+    assert len(rig.scan()) == 1

@@ -3,13 +3,16 @@ import json
 import math
 import sys
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
+from orchestrator.daemon.actions.chat import body_for
 from tests.support import toy
-from tests.support.project import wait_for
+from tests.support.project import ROOT, wait_for
 
 pytestmark = pytest.mark.slow
 BEST = 'best = { metric = "score", mode = "max", keep = 2 }'
@@ -182,3 +185,75 @@ def test_a_webhooks_password_works_and_no_secret_is_shown(project):
         shown += project.run("start", status=2).stderr
     assert "secret" not in shown.replace("secret4", "") + (project.root / "r.html").read_text()
     assert b"secret" not in (project.state / "results.db").read_bytes()
+
+
+@pytest.mark.parametrize("pause", ["0.3", "date", None])
+def test_a_message_that_is_turned_away_is_sent_again_once_the_server_allows(project, pause):
+    taken, open_at, early = [], [None], []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            event, now = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), time.time()
+            if open_at[0] is None:
+                open_at[0] = math.ceil(now) if pause == "date" else now + 0.3
+                self.send_response(429)
+                if pause:
+                    self.send_header("Retry-After", formatdate(open_at[0], usegmt=True) if pause == "date" else pause)
+            else:
+                early.append(pause and now < open_at[0] - 0.01)
+                taken.append(event["step"])
+                open_at[0] = None
+                self.send_response(204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        project.toy_config(f'on = {{ result = "http://127.0.0.1:{server.server_port}/hook" }}')
+        for step in range(3):
+            project.save(step)
+        project.once()
+        server.shutdown()
+    assert (taken, any(early)) == ([0, 1, 2], False)
+
+
+@pytest.mark.parametrize(
+    "path", ["/api/v1/webhooks/training", "/api/webhooks/team/x", "/services/notify", "/services/ml/hooks/training"]
+)
+def test_a_path_that_only_starts_like_a_chats_gets_the_documented_json(path):
+    event = {"event": "result", "job": "j", "run": "r", "checkpoint": "c", "step": 1, "metrics": {}, "reason": None}
+    assert json.loads(body_for(f"https://example.invalid{path}", event)) == event
+
+
+def test_a_trainer_obeys_with_nothing_but_the_standard_library(project):
+    project.toy_config(f"{BEST}\nearly_stop = {{ patience = 1 }}", settings='state_dir = "out"')
+    project.state = project.root / "out"
+    project.start()
+    (project.root / "orchestrator").symlink_to(ROOT / "orchestrator")
+    script = """
+        import time
+        from orchestrator.callbacks import should_stop
+        print("began", should_stop("run"), flush=True)
+        while not (reason := should_stop("run")):
+            time.sleep(0.05)
+        print(reason)
+    """
+    trainer = project.spawn(sys.executable, "-S", "-E", "-B", project.write("train.py", script))
+    wait_for(lambda: (project.root / "spawned.log").read_text())
+    project.save(1, 2), project.save(2, 1)
+    trainer.wait(90)
+    assert (
+        project.root / "spawned.log"
+    ).read_text() == "began None\nscore has not improved for 1 evaluation since step 1\n"
+
+
+def test_no_secret_of_a_run_a_config_or_a_log_reaches_a_file(project):
+    project.write("run/params.json", '{"lr": 0.1, "db": {"password": "hush"}}')
+    project.save(1, do="print('python train.py --api-key hu' + 'sh')")
+    project.toy_config(f'{BEST}\nparams = {{ github_token = "hush" }}')
+    project.once()
+    project.run("export", "best", "-o", "ship")
+    project.run("report")
+    written = [path for folder in (project.state, project.root / "ship") for path in folder.rglob("*")]
+    assert [path for path in written if path.is_file() and b"hush" in path.read_bytes()] == []
+    assert project.rows("SELECT name, value FROM hyperparameters") == [("lr", 0.1)]
+    assert "--api-key [hidden]" in project.run("logs").stdout

@@ -207,3 +207,16 @@ def test_a_run_that_went_while_no_daemon_ran_loses_nothing_to_a_full_disk(small)
     fill(small, leaving=2 * MB)
     wait_for(lambda: "min_free" in str(small.status()["daemon"]["troubles"]))
     assert small.column("SELECT count(*) FROM best UNION ALL SELECT count(*) FROM artifacts") == [4, 3]
+
+
+def test_firsts_that_nobody_asked_for_never_stop_a_sweep_from_being_scored(small):
+    """The originals take 60 of the 100 MB, so there is no room for a copy of each."""
+    small.toy_config(watch="runs/*", settings='min_free = "5MB"')
+    for run in range(12):
+        small.save(1, run=f"runs/{run}", size=5 * MB, do=f"scores['instead'] = dict(accuracy={run * 7 % 12})")
+    small.once()
+    assert small.column("SELECT count(*) FROM results") == [12]
+    kept = small.column("SELECT value FROM best")
+    assert 11 in kept
+    assert len(kept) < 12
+    assert free(small) >= 5 * MB

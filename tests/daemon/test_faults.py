@@ -338,3 +338,14 @@ def test_the_largest_scores_can_be_shown(project):
     assert "trouble" not in project.once().stdout
     for command in (["board"], ["report"], ["plot", "score"], ["plot", "score", "-o", "p.png"], ["compare", 1, 3]):
         assert "Warning" not in project.run(*command).stderr
+
+
+def test_a_worker_sees_no_accelerator_and_goes_first_when_memory_runs_out(project):
+    project.environment |= {"TPU_LOAD_LIBRARY": "1", "PJRT_DEVICE": "TPU", "JAX_PLATFORMS": "tpu"}
+    project.toy_config()
+    look = "print(*(os.environ[name] for name in ('TPU_LOAD_LIBRARY', 'PJRT_DEVICE', 'JAX_PLATFORMS')), end=' ')"
+    project.save(
+        1, do=f"os.environ['PJRT_DEVICE'] = 'TPU'; {look}; print(Path('/proc/self/oom_score_adj').read_text())"
+    )
+    project.once()
+    assert project.column("SELECT message FROM logs") == ["0 CPU cpu 1000"]

@@ -78,3 +78,32 @@ def test_every_point_arrives_once_through_restarts_outages_and_lost_answers(proj
         assert (is_mirrored(), len(runs_in(port, "sweep"))) == (True, 2)
     shown += project.output + project.run("report", "-o", "r.html").stdout + (project.root / "r.html").read_text()
     assert SECRET not in shown + (project.state / "results.db").read_bytes().decode("latin1")
+
+
+@pytest.mark.parametrize(
+    ("route", "addition"),
+    [
+        ("log-metric", {"key": "test_accuracy", "value": 0.9, "timestamp": 1}),
+        ("log-metric", {"key": "score", "value": 1, "timestamp": 1, "step": 99}),
+        ("log-parameter", {"key": "reviewed_by", "value": "me"}),
+        ("set-tag", {"key": "mlflow.note.content", "value": "ship this one"}),
+    ],
+)
+def test_a_run_that_its_user_added_to_is_never_deleted(project, port_of, route, addition):
+    port, name = port_of("mlflow"), f"{route}-{addition['key']}"
+    settings = f'mlflow = {{ uri = "http://127.0.0.1:{port}", experiment = "{name}" }}'
+    project.toy_config(settings=settings)
+    project.save(1)
+    project.once()
+    (theirs,) = (run["info"]["run_id"] for run in runs_in(port, name))
+    ask(port, f"runs/{route}", {"run_id": theirs, **addition})
+    project.save(2)
+    project.once()
+    assert [run["info"]["run_id"] for run in runs_in(port, name)] == [theirs]
+    assert ("run", "score", 2, 2) in points_in(port, name)
+
+    project.toy_config("seed = 1", settings=settings)
+    project.once()
+    tags = {run["info"]["run_id"]: {tag["key"] for tag in run["data"]["tags"]} for run in runs_in(port, name)}
+    assert "orchestrator.superseded" in tags.pop(theirs)
+    assert ["orchestrator.superseded" in each for each in tags.values()] == [False]

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import tarfile
-from collections import Counter
 from pathlib import Path
 
 import keras
@@ -11,32 +9,14 @@ import numpy as np
 import pytest
 
 import orchestrator
+from tests.release.projects import stored_files, stored_rows, unpack, view_columns
 
 pytestmark = pytest.mark.slow
-ARCHIVE = Path(__file__).parent / "0001" / "project.tar.gz"
 
 
 @pytest.fixture
 def released(project):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(project.root, filter="data")
-    return project
-
-
-def view_columns(project):
-    views = project.column("SELECT name FROM sqlite_master WHERE type = 'view'")
-    return {view: project.column("SELECT name FROM pragma_table_info(?)", view) for view in views}
-
-
-def stored_rows(project, columns):
-    """Without paths, which follow the project, and steps, which may be corrected."""
-    kept = {view: [name for name in names if name not in ("path", "step")] for view, names in columns.items()}
-    return {view: Counter(project.rows(f"SELECT {', '.join(names)} FROM {view}")) for view, names in kept.items()}
-
-
-def stored_files(project):
-    files = (path for folder in ("kept", "artifacts", "best") for path in (project.state / folder).rglob("*"))
-    return {path: path.read_bytes() for path in files if path.is_file()}
+    return unpack("0001", project)
 
 
 def test_it_opens_with_every_result_and_evaluates_nothing_again(released):
@@ -47,11 +27,14 @@ def test_it_opens_with_every_result_and_evaluates_nothing_again(released):
     assert rows["evaluations"].total() == 23
     released.once()
     assert view_columns(released).items() >= columns.items()
-    assert stored_rows(released, columns) == rows
+    now = stored_rows(released, columns)
+    # Jobs without `best` now keep their firsts.
+    assert now.pop("best") >= rows.pop("best")
+    assert now == rows
     assert released.rows(steps) == numbered
-    assert stored_files(released) == files
+    assert stored_files(released).items() >= files.items()
     assert {Path(path) for path in released.column("SELECT path FROM best UNION SELECT path FROM artifacts")} <= {
-        *files
+        *stored_files(released)
     }
     assert (released.state / "best/runs/plain/plain/best.keras").exists()
     dump = orchestrator.open_dump(min(rows["variables"])[0], config=released.root / "orchestrator.toml")

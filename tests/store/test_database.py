@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -19,6 +20,7 @@ from orchestrator.core.paths import StateDir, shipped
 from orchestrator.store import REVISION, registry, tables
 from orchestrator.store.database import Database, connect, make_engine, migrate
 from orchestrator.store.reading import open_database, run_query
+from tests.support.project import ROOT
 
 RESULT = "run job dataset step checkpoint metric value is_nan evaluated_at evaluation_id"
 EPISODE = "run job step checkpoint episode seed reward length seconds terminated truncated evaluation_id"
@@ -169,3 +171,10 @@ def test_another_users_reader_leaves_nothing_behind(path, monkeypatch):
     with open_database(StateDir(path.parent, path)) as db:
         assert db.value("SELECT count(*) FROM results") == 0
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_no_statement_needs_more_than_the_sqlite_of_debian_11():
+    """That has 3.34. These came with 3.35 and later, or with them are only sure to be there."""
+    newer = re.compile(r"RETURNING|\.returning\(|ON CONFLICT DO UPDATE|MATERIALIZED|DROP COLUMN|->>|serialize\(")
+    sources = [*(ROOT / "orchestrator/store").glob("*.py"), *(ROOT / "migrations").rglob("*.py")]
+    assert [path.name for path in sources if newer.search(path.read_text())] == []

@@ -72,7 +72,11 @@ class _Forwarder(BaseHTTPRequestHandler):
         if gate.refusal:
             return self.send_error(gate.refusal)
         if refusal := gate.before(unquote(self.path), self.headers):
-            return self.send_error(refusal)
+            self.send_response(refusal)
+            if gate.retry_after:
+                self.send_header("Retry-After", gate.retry_after)
+            self.send_header("Content-Length", "0")
+            return self.end_headers()
         with closing(http.client.HTTPConnection("127.0.0.1", gate.target)) as connection:
             connection.request(self.command, self.path, body, dict(self.headers))
             content = (answer := connection.getresponse()).read()
@@ -96,6 +100,7 @@ class Gate:
     def __init__(self, target):
         self.target, self.port, self.passed, self.refusal = target, 0, [], None
         self.before, self.loses_answer = lambda path, headers: None, lambda path: False
+        self.retry_after = None
         self.open()
         self.url = f"http://127.0.0.1:{self.port}"
 

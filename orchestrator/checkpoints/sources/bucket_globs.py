@@ -38,7 +38,8 @@ def _list(folder: Path, *, is_flat: bool) -> tuple[list[tuple[Path | None, Item]
     """Returns the objects, each with its path if it can have one, and the folders."""
     scheme, bucket, key = bucket_parts(folder)
     store, root = store_of(scheme, bucket), Path(*folder.parts[:3])
-    items, folders, waiting = {}, set(), store.prefixes_of(key)
+    items: dict[Item, str | None] = {}
+    folders, waiting = set(), store.prefixes_of(key)
     while waiting:
         page = store.list(waiting.pop(), is_flat=is_flat)
         items |= {item: plain_key(item.key) for item in page.items if not item.key.endswith("/")}
