@@ -122,7 +122,8 @@ def _names_in_list(items: list[Any], place: int) -> tuple[str, ...]:
     before, item = items[place - 1] if place else None, items[place]
     if not isinstance(before, str) or (isinstance(item, str) and _FLAG.fullmatch(item)):
         return ()
-    return (before,) if _FLAG.fullmatch(before) or (len(items) == 2 and " " not in before) else ()
+    is_pair = len(items) == 2 and " " not in before and before not in _DOUBTFUL_WORDS
+    return (before,) if is_pair or _FLAG.fullmatch(before) else ()
 
 
 def _hide_in_table(table: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -41,6 +41,8 @@ class Admission:
     def __post_init__(self) -> None:
         self._last_scan = checkpoints.last_scan(self.db)
         self._scans: dict[str, tuple[float, int]] = {}
+        # The runs in whose present scan a known checkpoint has turned up again, as all do in a copied project.
+        self._with_returns: set[str] = set()
 
     def _scan_number(self, run: str, seen_at: float) -> int:
         if self._scans.get(run, (None,))[0] != seen_at:
@@ -130,6 +132,7 @@ class Admission:
             self.lines.outdate(track)
         if before:
             self.planner.seen_again(checkpoint, tracks)
+            self._with_returns.add(checkpoint.run)
             self._renew_kept_copies(before.id, checkpoint, tracks)
         if event.pinned and checkpoint.metadata.must_settle:
             self.pins.mark_whole(checkpoint.key)
@@ -186,8 +189,13 @@ class Admission:
 
     def scan_ended(self, run: str) -> None:
         for track in (job.tracks[run] for job in self.planner.jobs.values() if run in job.tracks):
-            for action in self.actions if self.lines.update(track) else ():
-                action.reordered(track)
+            has_moved = self.lines.update(track)
+            for action in self.actions:
+                if has_moved:
+                    action.reordered(track)
+                if run in self._with_returns:
+                    action.files_changed(track)
+        self._with_returns.discard(run)
 
     def described(self, event: Described) -> None:
         """What failed for want of them, or with wrong ones, gets another try."""

@@ -113,6 +113,8 @@ def _swap_in(new: Path, target: Path) -> None:
 
 def _fill_in_place(new: Path, target: Path, earlier: list[str]) -> None:
     """The card goes first and comes last, so that a folder with a card is whole."""
+    for half_written_list in filter(Path.is_file, drafts.drafts_in(target)):
+        drafts.discard(half_written_list)
     own_files.record(target, earlier)
     (target / CARD).unlink(missing_ok=True)
     own_files.empty(target)
