@@ -23,16 +23,9 @@ class Log(Protocol):
     def __call__(self, message: object, level: str = "info") -> None: ...
 
 
-@dataclass(frozen=True)
-class Restored:
-    # Equal for the same weights, whatever file they came from.
-    digest: str | None
-    # How the first release restored them differently.
-    corrections: frozenset[str] = frozenset()
-
-
-# Is given a checkpoint and a seed, again and again.
-Restorer = Callable[[CheckpointCopy, int], Restored]
+# Is given a checkpoint and a seed, again and again. Where it can, it returns a digest that is equal for the same
+# weights, whatever file they came from.
+Restorer = Callable[[CheckpointCopy, int], str | None]
 
 
 class ModelLoader(Protocol):

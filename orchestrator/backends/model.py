@@ -100,8 +100,6 @@ class Model(ABC):
         self.classes: list[Label] = []
         # Its share of the worker's, while batches run side by side.
         self.threads_for_each_batch = 1
-        # How the first release treated this model differently.
-        self.corrections: set[str] = set()
         # How to read an output's labels for the model's own loss.
         self.labelling: Callable[[Output], Labelling] = lambda _: Labelling()
 

@@ -28,11 +28,3 @@ def index_of(wanted: str | None, outputs: list[Output], key: str) -> int:
     if wanted is not None and wanted.isdecimal() and wanted not in names and int(wanted) < len(names):
         return int(wanted)
     return names.index(choose("output", wanted, names, key))
-
-
-def was_misread(wanted: str | None, index: int, returned: Any, layer_names: list[str]) -> bool:
-    """Whether the first release took another output for this one, or another output's labels."""
-    if isinstance(returned, dict):
-        return wanted not in (None, *returned) and list(returned)[index] != sorted(returned)[index]
-    last_of_each_name = list({name: at for at, name in enumerate(layer_names)}.values())
-    return index < len(last_of_each_name) and last_of_each_name[index] != index

@@ -14,7 +14,7 @@ from orchestrator.config.document import locate_state
 from orchestrator.core.formatting import counted, interval, printable
 from orchestrator.core.hyperparameters import differing
 from orchestrator.core.paths import StateDir
-from orchestrator.store import evaluations, leaders
+from orchestrator.store import evaluations, leaders, rechecks
 from orchestrator.store.reading import open_database
 
 if TYPE_CHECKING:
@@ -67,7 +67,12 @@ def leaderboard(
     job: JobName = None, as_json: AsJson = False, config: ConfigFile = CONFIG, state_dir: StateOverride = None
 ) -> None:
     """Rank the runs, with intervals, ties and the hyperparameters that differ."""
-    boards = read_leaderboards(locate_state(config, state_dir), job)
+    state = locate_state(config, state_dir)
+    boards = read_leaderboards(state, job)
+    with open_database(state) as db:
+        notes = {
+            name: f"{name}: {rechecks.UNCHECKED_NOTE}." for name in boards if rechecks.has_unchecked_scores(db, name)
+        }
     if as_json:
         rows = []
         for board in boards.values():
@@ -77,10 +82,14 @@ def leaderboard(
                 for row in board
             ]
         print_json(rows)
+        for note in notes.values():
+            say(note)
         return
     for place, (name, board) in enumerate(boards.items()):
         print(end="\n" * bool(place))
         print_leaderboard(name, board)
+        if name in notes:
+            print(printable(notes[name]))
 
 
 def print_errors(

@@ -57,8 +57,6 @@ class Settled:
     descriptions: dict[str, Description] = field(default_factory=dict)
     # The columns of a table, in the order in which they made up the model's input.
     columns: list[str] = field(default_factory=list)
-    # Whether the first release took this job version's outputs for logits, if it had to decide.
-    released_logits: bool | None = None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -115,8 +115,6 @@ class Result:
     artifacts: dict[str, str] = field(default_factory=dict)
     variables: list[VariableStats] = field(default_factory=list)
     settled: Settled | None = None
-    # How the first release read this job differently, so that its scores cannot stand beside these.
-    corrections: set[str] = field(default_factory=set)
     # Equal for the same weights in any format, where the back end can tell.
     weights: str | None = None
     # By set that a function gave: equal for the same examples in any order.

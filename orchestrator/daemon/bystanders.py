@@ -34,7 +34,7 @@ class Bystanders:
         if (job.include and not job.loads_models) or not all(each.is_native for each in scored):
             return False
         ours = (s for s in seen if s.format and (s.is_present or s.state == "done") and wants(job, s.name))
-        return (state.has_first_release_scores and not job.include) or any(map(_is_native, ours))
+        return any(map(_is_native, ours))
 
     def passes_over(self, track: Track, name: str) -> bool:
         """Of a checkpoint in a format that is not native."""

@@ -16,6 +16,7 @@ from orchestrator.daemon.journal import Journal
 from orchestrator.daemon.lines import Lines
 from orchestrator.daemon.planner import Planner
 from orchestrator.daemon.planning import Pending
+from orchestrator.daemon.rechecking import Finding, Rechecks
 from orchestrator.daemon.retrying import Fate, judge
 from orchestrator.store import findings, histories, home, queue, recording, versions
 from orchestrator.store.database import Database
@@ -34,6 +35,7 @@ class Committer:
     journal: Journal
     lines: Lines
     best: BestCopies
+    rechecks: Rechecks
     actions: list[Action]
     clock: Callable[[], float]
     # Called when a job's version has been given a successor.
@@ -53,6 +55,10 @@ class Committer:
             action.failed(self.planner.track_of(pending), pending.id)
 
     def close_queued(self, pendings: list[Pending], state: str, reason: str, cause: Cause | None) -> None:
+        for recheck in [pending for pending in pendings if pending.is_recheck]:
+            self.planner.remove(recheck)
+            self.rechecks.end(recheck, problem=reason, is_gone=True)
+        pendings = [pending for pending in pendings if not pending.is_recheck]
         # A checkpoint's own row already says that it lacks some scores.
         dropped = [pending.id for pending in pendings if pending.completes and state == "skipped"]
 
@@ -77,8 +83,8 @@ class Committer:
             return _OTHER_VERSION
         if isinstance(outcome, Failure):
             return self._met_other_examples(name, outcome) if outcome.other_examples else outcome
-        if outcome.corrections and job.has_first_release_scores:
-            return self._give_up_scores(name, f"an earlier release {' and '.join(sorted(outcome.corrections))}")
+        if pending.is_recheck:
+            return self._rechecked(pending, outcome)
         if outcome.settled and job.inherited.contradicts(outcome.settled):
             return self._give_up_scores(name, "since the last edit, its outputs are taken to mean something else")
         if outcome.settled and job.settled.descriptions and job.settled != outcome.settled:
@@ -101,8 +107,16 @@ class Committer:
         self.on_succeeded()
         return _OTHER_VERSION
 
-    def _give_up_scores(self, name: str, why: str) -> Failure:
-        versions.give_up_family(self.db, name, self.planner.jobs[name].version.id)
+    def _rechecked(self, pending: Pending, result: Result) -> Result | Failure:
+        finding = self.rechecks.compare(pending, result.scores)
+        if finding is Finding.DIFFERS:
+            why = f"an earlier release gave {pending.checkpoint.name} other scores"
+            return self._give_up_scores(self.planner.track_of(pending).job, why, failed_its_recheck=True)
+        return result if finding is Finding.AGREES else Failure(Fault.INTERRUPTED, "its scores differ")
+
+    def _give_up_scores(self, name: str, why: str, *, failed_its_recheck: bool = False) -> Failure:
+        version = self.planner.jobs[name].version.id
+        versions.give_up_family(self.db, name, version, failed_its_recheck=failed_its_recheck)
         self.journal.say(f"corrected  {name}  {why}; its scores move to `all_results`")
         return self._follow_successor(name)
 
@@ -123,6 +137,9 @@ class Committer:
         return self._follow_successor(name)
 
     def commit(self, pending: Pending, report: Report, result: Result, finished_at: str) -> None:
+        if pending.is_recheck:
+            self.rechecks.end(pending)
+            return
         track, evaluation_id = self.planner.track_of(pending), pending.completes or pending.id
         version, same_as, ranking = self.planner.job_of(track).version.id, None, None
         if not pending.repeat:
@@ -169,6 +186,10 @@ class Committer:
         track = self.planner.track_of(pending)
         job = self.planner.job_of(track)
         verdict = judge(failure, pending, job)
+        if pending.is_recheck and verdict.fate is Fate.FAIL:
+            self.planner.apply_verdict(pending, failure, verdict, self.clock())
+            self.rechecks.end(pending, problem=failure.reason)
+            return
         is_news = verdict.was_tried or (verdict.fate is Fate.HOLD and job.held != failure.reason)
 
         def store() -> None:

@@ -31,6 +31,7 @@ from orchestrator.daemon.journal import Journal
 from orchestrator.daemon.lines import Lines
 from orchestrator.daemon.planner import Planner
 from orchestrator.daemon.queues import Fetcher, Queues
+from orchestrator.daemon.rechecking import Rechecks
 from orchestrator.daemon.registry import register_jobs
 from orchestrator.daemon.ticks import Tick
 from orchestrator.daemon.upkeep import Upkeep
@@ -90,11 +91,13 @@ class Coordinator:
         )
         self._disk = Disk(**shared, pins=pins, journal=journal, actions=actions, cancel=around.cancel)
         self._upkeep = Upkeep(**shared, actions=actions, clock=around.clock)
+        self._rechecks = Rechecks(**shared, pins=pins, queues=self._queues, journal=journal)
         committer = Committer(
             **shared,
             journal=journal,
             lines=lines,
             best=self._best,
+            rechecks=self._rechecks,
             actions=actions,
             clock=around.clock,
             on_succeeded=lambda: around.post(Succeeded()),
@@ -126,6 +129,7 @@ class Coordinator:
         self.config, self._pins.budget = config, config.settings.pin_budget
         self._pins.space.configured = config.settings.min_free
         edited = register_jobs(self._db, config, versions)
+        self._rechecks.drop_waiting()
         self._undo_time.edited()
         self.planner.configure(config.jobs, versions)
         for name in edited:
@@ -144,6 +148,7 @@ class Coordinator:
         self._queues.reload(enrol=self._admission.enrol_pinned)
         self._admission.adopt(self._survivors)
         self._survivors = []
+        self._rechecks.plan()
         self.waiting.scans.clear()
         self._tell_of_jobs()
         # No scan will enrol the tracks of a run whose directory has gone, but its best link must work.
@@ -218,6 +223,7 @@ class Coordinator:
         if action in ("retry", "resume") and target in self.planner.jobs:
             self.planner.try_now(target)
         self._queues.reload()
+        self._rechecks.plan()
         if action == "forget":
             self._tell_of_jobs()
         return answer

@@ -8,6 +8,7 @@ from orchestrator.checkpoints.fetching import Fetched
 from orchestrator.checkpoints.pins import ARRIVAL, Pins
 from orchestrator.checkpoints.saved import copy_in
 from orchestrator.core import drafts
+from orchestrator.core.description import Settled
 from orchestrator.core.formatting import timestamp
 from orchestrator.core.messages import Failure, Fault, Report, Request, Result
 from orchestrator.core.paths import StateDir
@@ -91,7 +92,8 @@ class Dispatcher:
                 seed=job.config.seed + pending.repeat * job.config.seeds_per_evaluation,
                 artifacts=draft,
                 scratch=self.state.scratch,
-                earlier=job.settled,
+                # What an earlier release took the outputs to mean is among what is checked.
+                earlier=Settled(columns=job.settled.columns) if pending.is_recheck else job.settled,
                 # A repeat has another seed, and ranks nothing.
                 examples={} if pending.repeat else job.examples,
                 private_copy=None if job.config.loads_models else _private_copy_beside(draft),

@@ -105,9 +105,12 @@ class Planner:
 
     def load_job(self, name: str, record: JobRecord) -> None:
         job = self.jobs[name]
-        job.paused, job.has_first_release_scores = record.paused, record.has_first_release_scores
+        job.paused = record.paused
         job.settled, job.inherited, job.examples = record.settled, record.inherited, record.examples
         job.wrote, job.no_room_until = record.wrote, -math.inf
+
+    def set_being_rechecked(self, name: str, is_so: bool) -> None:
+        self.jobs[name].is_being_rechecked = is_so
 
     def note_written(self, name: str, count: int) -> None:
         self.jobs[name].wrote = count
@@ -277,6 +280,8 @@ class Planner:
         if result is None:
             return
         job.held, job.holds, job.successes = None, 0, job.successes + 1
+        if pending.is_recheck:
+            return
         job.settled = result.settled or job.settled
         job.inherited = Settled() if result.settled else job.inherited
         job.examples = job.examples if pending.repeat else result.examples
@@ -358,6 +363,8 @@ class Planner:
         return not job.paused and now >= max(job.held_until, job.no_room_until) and not on_trial
 
     def _is_released(self, job: JobState, pending: Pending) -> bool:
+        if job.is_being_rechecked:
+            return pending.is_recheck
         return not job.config.interval or pending.seen_at <= job.released_until
 
     def _next_in(self, job: JobState, track: Track, now: float) -> Pending | Skip | None:
@@ -407,6 +414,8 @@ class Planner:
 
         def counts(pending: Pending) -> bool:
             track = self.tracks.get(pending.track_id)
+            if track and self.job_of(track).is_being_rechecked:
+                return pending.is_recheck
             return not pending.repeat or (track is not None and bool(self.job_of(track).config.max_evaluations))
 
         tracks = (track for track in self._active_tracks() if not self.job_of(track).lacks_room)

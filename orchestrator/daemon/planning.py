@@ -23,8 +23,9 @@ class Pending:
     attempts: int = 0
     seen_at: float = -math.inf
     requested: bool = False
-    # The evaluation that is to get this one's scores, since it lacks some.
+    # The evaluation that is to get this one's scores, since it lacks some. A recheck's are only compared with its.
     completes: int | None = None
+    is_recheck: bool = False
     crashes: int = 0
     stale_tries: int = 0
     # How many scores its job had when this last failed in a way that looked like the job's fault.
@@ -65,7 +66,8 @@ class JobState:
     version: Version
     paused: bool = False
     settled: Settled = field(default_factory=Settled)
-    has_first_release_scores: bool = False
+    # Nothing else of it runs meanwhile, since those scores might not stand beside the older ones.
+    is_being_rechecked: bool = False
     inherited: Settled = field(default_factory=Settled)
     examples: dict[str, str] = field(default_factory=dict)
     # The bytes that one of its evaluations takes, and why the disk has no room for that.

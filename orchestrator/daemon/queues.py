@@ -34,6 +34,7 @@ def _pending(entry: Entry, seen_at: float = -math.inf) -> Pending:
         seen_at=seen_at,
         requested=entry.is_requested,
         completes=entry.completes,
+        is_recheck=entry.is_recheck,
     )
 
 

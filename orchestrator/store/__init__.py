@@ -7,4 +7,4 @@ joins several.
 """
 
 # The newest revision in `migrations/`. Knowing it spares readers the import of Alembic.
-REVISION = "0005"
+REVISION = "0006"

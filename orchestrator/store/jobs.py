@@ -18,7 +18,6 @@ class JobRecord:
 
     paused: bool
     settled: Settled
-    has_first_release_scores: bool
     # What the scores that it took over from an earlier version were based on, until it has settled the task itself.
     inherited: Settled = field(default_factory=Settled)
     # By set: which examples its scores are of.
@@ -76,20 +75,18 @@ def job_record(db: Reader, job: str) -> JobRecord:
     query = """SELECT v.*, j.paused FROM _versions v JOIN _jobs j ON j.name = v.job
         WHERE j.name = ? ORDER BY v.version = j.version DESC, v.rowid DESC"""
     if not (rows := db.rows(query, job)):
-        return JobRecord(False, Settled(), False)
+        return JobRecord(False, Settled())
     current, stored = rows[0], [Settled.from_json(row["settled"]) for row in rows]
     settled, inherited = stored[0], Settled()
     if not settled.descriptions:
         columns = next((each.columns for each in stored if each.columns), [])
-        logits = None if current["logits"] is None else bool(current["logits"])
-        settled = replace(settled, columns=columns, released_logits=logits)
+        settled = replace(settled, columns=columns)
         family = (each for each, row in zip(stored, rows, strict=True) if row["family"] == current["family"])
         inherited = next((each for each in family if each.descriptions), inherited)
     examples = Parts.from_json(current["parts"]).examples if current["parts"] else {}
     return JobRecord(
         bool(current["paused"]),
         settled,
-        bool(current["has_first_release_scores"]),
         inherited,
         examples,
         current["wrote"],

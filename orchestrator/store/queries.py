@@ -13,5 +13,7 @@ NEWEST_FIRST = "e.position DESC, e.id DESC"
 ON_THE_LINE = "e.position >= 0"
 # The `repeat` of a row that is to give a checkpoint's first evaluation the scores that it lacks, and then goes.
 COMPLETION = -1
+# That of a row that scores a checkpoint again after an upgrade, to be compared, and then goes.
+RECHECK = -2
 # The name of the format of the checkpoint `c`. The first release stored it by position.
 FORMAT = "coalesce(json_extract(c.found, '$.format'), json_extract(c.found, '$[3].format'))"

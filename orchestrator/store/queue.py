@@ -10,12 +10,12 @@ from orchestrator.checkpoints import formats
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.checkpoints.steps import Step
 from orchestrator.core.formatting import storable, timestamp
-from orchestrator.store.checkpoints import CheckpointRecord
+from orchestrator.store.checkpoints import CheckpointRecord, of_evaluation
 from orchestrator.store.database import Database, atomic
-from orchestrator.store.queries import COMPLETION, EVALUATIONS, FORMAT, NEWEST_FIRST
+from orchestrator.store.queries import COMPLETION, EVALUATIONS, FORMAT, NEWEST_FIRST, RECHECK
 from orchestrator.store.tables import Cause, evaluations, jobs, tracks
 
-_COMPLETES = f"""iif(e.repeat = {COMPLETION},
+_COMPLETES = """iif(e.repeat < 0,
     (SELECT id FROM _evaluations WHERE checkpoint_id = c.id AND track_id = t.id AND repeat = 0), NULL)"""
 _ADD = insert(evaluations)
 
@@ -33,8 +33,9 @@ class Entry:
     repeat: int
     attempts: int
     is_requested: bool
-    # The evaluation that is to get this one's scores.
+    # The evaluation that is to get this one's scores, or to be compared with them.
     completes: int | None
+    is_recheck: bool
 
 
 class Standing(NamedTuple):
@@ -54,8 +55,9 @@ def _entries(db: Database, clauses: str, *parameters: object) -> list[Entry]:
             step=Step(row["step"], row["step_source"]),
             repeat=max(row["repeat"], 0),
             attempts=row["attempts"],
-            is_requested=row["cause"] == Cause.REQUESTED or row["repeat"] == COMPLETION,
+            is_requested=row["cause"] == Cause.REQUESTED or row["repeat"] < 0,
             completes=row["completes"],
+            is_recheck=row["repeat"] == RECHECK,
         )
         for row in db.rows(f"SELECT e.*, c.found, {_COMPLETES} AS completes FROM {EVALUATIONS} {clauses}", *parameters)
     ]
@@ -116,6 +118,11 @@ def add_completion(db: Database, track_id: int, checkpoint: CheckpointRecord, st
         reopen(db, [known.id])
         return known.id
     return None
+
+
+def add_recheck(db: Database, evaluation_id: int) -> int:
+    first = entry(db, evaluation_id)
+    return add(db, first.track_id, of_evaluation(db, evaluation_id), first.step, repeat=RECHECK)
 
 
 def drop(db: Database, ids: list[int]) -> None:

@@ -114,6 +114,7 @@ def add_result(
     _add(db, tables.artifacts, evaluation_id, artifacts)
     _add(db, tables.variables, evaluation_id, map(vars, result.variables))
     ending = {"state": "done", "reason": None, "finished_at": finished_at, "is_partial": False}
+    ending["is_unchecked"] = False
     add_usage(db, report, time.perf_counter() - began, weights=result.weights, same_as=same_as, **ending)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from orchestrator.core.description import Settled
 from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import duration, epoch_seconds
+from orchestrator.store import rechecks
 from orchestrator.store.jobs import job_record
 from orchestrator.store.queries import CURRENT_VERSION, EVALUATIONS, NEWEST_FIRST
 from orchestrator.store.reading import Reader
@@ -76,12 +77,25 @@ def _lost_copies(db: Reader, job: str) -> list[str]:
     return [f"kept copies are gone, and so are their originals: {short_list(names, 3)}; their scores stay in `results`"]
 
 
-def _other_examples(db: Reader, job: str) -> list[str]:
-    query = """SELECT new.created_at FROM _jobs j JOIN _versions new ON new.job = j.name AND new.version = j.version
-        JOIN _versions old ON old.job = j.name AND old.successor = new.version
-        WHERE j.name = ? AND old.had_other_examples"""
-    note = "its data function has given other examples since {}; the scores of the earlier ones are in `all_results`"
-    return [note.format(f"{at[:19]}Z") for at in db.column(query, job)]
+def _notes_on_scores(db: Reader, job: str) -> list[str]:
+    """Says why earlier scores have left the ranking, and whether those in it are unchecked."""
+    query = """SELECT new.created_at, old.had_other_examples, old.failed_its_recheck FROM _jobs j
+        JOIN _versions new ON new.job = j.name AND new.version = j.version
+        JOIN _versions old ON old.job = j.name AND old.successor = new.version WHERE j.name = ?"""
+    notes = [rechecks.UNCHECKED_NOTE] if rechecks.has_unchecked_scores(db, job) else []
+    for created_at, had_other_examples, failed_its_recheck in db.rows(query, job):
+        since = f"{created_at[:19]}Z"
+        if had_other_examples:
+            notes.append(
+                f"its data function has given other examples since {since}; "
+                "the scores of the earlier ones are in `all_results`"
+            )
+        if failed_its_recheck:
+            notes.append(
+                f"an earlier release scored it differently, so the checkpoints that survived on {since} "
+                "are scored again; the older scores are in `all_results`"
+            )
+    return notes
 
 
 def read_jobs(db: Reader, *, is_alive: bool) -> list[JobStatus]:
@@ -104,7 +118,7 @@ def read_jobs(db: Reader, *, is_alive: bool) -> list[JobStatus]:
                 RunStatus(track["id"], track["name"], counts, track["waiting_for"], stop, track["is_unwatched"])
             )
         job.settled = job_record(db, job.name).settled
-        job.notes += _lost_copies(db, job.name) + _other_examples(db, job.name)
+        job.notes += _lost_copies(db, job.name) + _notes_on_scores(db, job.name)
         job.runs.sort(
             key=lambda run: [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", run.name)]
         )

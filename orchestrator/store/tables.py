@@ -79,14 +79,12 @@ versions = Table(
     Column("version", Text, primary_key=True),
     Column("config", Text, nullable=False),
     Column("created_at", Text, nullable=False),
-    # Whether the first release took the outputs for logits.
-    Column("logits", Boolean),
     # A `Settled`, as JSON.
     Column("settled", Text),
-    _flag("has_first_release_scores"),
     # The version that took this one's place once its scores proved wrong, or its examples changed.
     Column("successor", Text),
     _flag("had_other_examples"),
+    _flag("failed_its_recheck"),
     # The first of the versions that it shares scores with, and its `Parts` as JSON.
     Column("family", Text),
     Column("parts", Text),
@@ -173,6 +171,9 @@ evaluations = Table(
     Column("same_as", Integer),
     # It lacks scores that an edit added.
     _flag("is_partial"),
+    # An earlier release gave its scores; see `rechecks`.
+    _flag("is_unchecked"),
+    Index("_evaluations_unchecked", "track_id", sqlite_where=text("is_unchecked = 1")),
     Index("_evaluations_on_line", "track_id", "state", "position"),
     CheckConstraint(f"state IN {STATES}", name="known_state"),
     CheckConstraint("state IN ('queued', 'running', 'done') OR reason IS NOT NULL", name="has_reason"),

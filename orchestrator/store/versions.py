@@ -40,7 +40,7 @@ def register(db: Database, job: str, version: str, keys: dict[str, Any], parts: 
     values = {"job": job, "version": version, "config": json.dumps(secrets.hide(plain)), "family": version}
     if parts and (relative := _relative(db, job, parts)):
         parts = parts.with_examples_of(Parts.from_json(relative["parts"]))
-        values |= {key: relative[key] for key in ("family", "has_first_release_scores", "logits")}
+        values["family"] = relative["family"]
     db.execute(insert(versions), values | {"created_at": timestamp(), "parts": parts and parts.to_json()})
 
 
@@ -78,13 +78,13 @@ def _next_name(version: str) -> str:
     return f"{digest}.{int(number or 1) + 1}"
 
 
-def give_up_family(db: Database, job: str, version: str) -> None:
+def give_up_family(db: Database, job: str, version: str, *, failed_its_recheck: bool) -> None:
     """Its scores cannot stand beside new ones. Each of its configs stands for a successor from now on."""
 
     def change() -> None:
         query = "SELECT version FROM _versions WHERE job = ? AND family = ? AND successor IS NULL"
         for member in db.column(query, job, _row(db, job, version)["family"]):
-            _change(db, job, member, successor=_next_name(member))
+            _change(db, job, member, successor=_next_name(member), failed_its_recheck=failed_its_recheck)
 
     db.transaction(change, durable=True)
 
@@ -96,7 +96,7 @@ def follow_examples(db: Database, job: str, version: str, examples: dict[str, st
     new = replace(old, examples=examples)
     values = row | {"version": name, "parts": new.to_json(), "settled": None, "created_at": timestamp()}
     if not old.shares_scores_with(new):
-        values |= {"family": name, "has_first_release_scores": False, "logits": None}
+        values["family"] = name
 
     def change() -> None:
         db.execute(insert(versions), values)

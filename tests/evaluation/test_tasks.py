@@ -73,7 +73,6 @@ def test_a_mask_holds_for_every_kind_of_metric(run):
     assert run.last.settled.lines() == [
         "multiclass, 4 classes on axis 2, outputs are probabilities, masked positions do not count"
     ]
-    assert run.last.result.corrections == {"counted masked or ignored positions"}
 
 
 def test_an_export_has_lost_its_mask_so_the_job_says_what_padding_is(run):
@@ -298,7 +297,6 @@ def test_labels_that_contradict_the_model_hold_the_job(run):
 def test_sigmoids_with_one_hot_labels_still_pick_one_class(run):
     model = stack((4,), layers.Dense(3, "sigmoid"), loss="binary_crossentropy")
     assert run(model, X, np.eye(3)[THREE], ["accuracy"]) == near({"accuracy": (np.argmax(model(X), 1) == THREE).mean()})
-    assert not run.last.result.corrections
 
 
 def test_columns_that_may_be_positions_hold_only_an_average(run):
@@ -398,7 +396,6 @@ def test_outputs_that_share_a_name_go_by_position(run):
     with pytest.raises(EvaluationError, match="set `output` to one of: 0, 1"):
         run(model, X, 2 * X, ["mae"])
     assert run(model, X, 2 * X, ["mae"], output="0") == {"mae": 0}
-    assert run.last.result.corrections == {"mixed up the model's outputs"}
 
 
 def test_ctc_finds_its_blank(run):
@@ -454,7 +451,6 @@ def test_one_hot_labels_outweigh_a_chance_likeness_of_shapes(run, shape, body, l
     chosen = np.argmax(model(x), -1)
     y = RANDOM.integers(5, size=chosen.shape)
     assert run(model, x, np.eye(5)[y], ["accuracy"]) == near({"accuracy": (chosen == y).mean()})
-    assert not run.last.result.corrections
 
 
 def test_two_outputs_for_one_target_are_no_classes(run):
@@ -508,7 +504,6 @@ def test_a_function_of_ranks_is_not_said_to_have_been_wrong(run):
         assert run(model, X, BINARY, ["own.py:area"], source=source) == near(
             {"area": sk.roc_auc_score(BINARY, model(X))}
         )
-        assert not run.last.result.corrections
 
 
 @pytest.mark.parametrize("package", [keras, tf_keras])

@@ -14,24 +14,29 @@ from tests.release.projects import stored_files, stored_rows, unpack, view_colum
 pytestmark = pytest.mark.slow
 
 
+CORRECTED = "SELECT DISTINCT job FROM all_results GROUP BY job HAVING count(DISTINCT job_version) > 1"
+
+
 @pytest.fixture
 def released(project):
     return unpack("0001", project)
 
 
-def test_it_opens_with_every_result_and_evaluates_nothing_again(released):
+def test_it_opens_whole_and_only_wrong_scores_leave_the_ranking(released):
     columns = view_columns(released)
     rows, files = stored_rows(released, columns), stored_files(released)
-    steps = "SELECT id, step FROM evaluations WHERE job != 'agent'"
-    numbered = released.rows(steps)
+    scores = (
+        "SELECT job, evaluation_id, metric, value, step FROM results WHERE job NOT IN ('agent', 'labels', 'tagger')"
+    )
+    right = released.rows(scores)
     assert rows["evaluations"].total() == 23
     released.once()
     assert view_columns(released).items() >= columns.items()
     now = stored_rows(released, columns)
-    # Jobs without `best` now keep their firsts.
-    assert now.pop("best") >= rows.pop("best")
-    assert now == rows
-    assert released.rows(steps) == numbered
+    assert all(now[view] >= rows[view] for view in ("all_results", "all_episodes", "episodes"))
+    assert sorted(released.rows(scores)) == sorted(right)
+    assert released.column(CORRECTED) == ["labels", "tagger"]
+    assert "unchecked" not in released.run("status").stdout
     assert stored_files(released).items() >= files.items()
     assert {Path(path) for path in released.column("SELECT path FROM best UNION SELECT path FROM artifacts")} <= {
         *stored_files(released)
@@ -64,9 +69,7 @@ def test_wrong_scores_give_way_to_corrected_ones_and_right_ones_stay(released):
     now = released.rows(scores.format("results"))
     assert set(before) <= set(released.rows(scores.format("all_results")))
     assert {row for row in before if row[0] not in ("tagger", "labels")} <= set(now)
-    assert released.column(
-        "SELECT DISTINCT job FROM all_results GROUP BY job HAVING count(DISTINCT job_version) > 1"
-    ) == ["labels", "tagger"]
+    assert released.column(CORRECTED) == ["labels", "tagger"]
 
     data = np.load(released.root / "labels.npz")
     expected = {

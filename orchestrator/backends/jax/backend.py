@@ -11,7 +11,7 @@ from flax import nnx
 
 from orchestrator.backends.eager import Builder, EagerModel
 from orchestrator.backends.inputs import ImageShape, Port
-from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restored, Restorer, Sample
+from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, Sample
 from orchestrator.backends.jax import restoring
 from orchestrator.backends.model import Model, Prediction, digest_of
 from orchestrator.backends.preparing import Preparer
@@ -83,9 +83,9 @@ class Jax(Backend):
         return _Loader(job, base)
 
     def restorer(self, target: Any, job: RestoringJob) -> Restorer:
-        def restore(checkpoint: CheckpointCopy, _seed: int) -> Restored:
+        def restore(checkpoint: CheckpointCopy, _seed: int) -> str | None:
             restoring.restore(target, checkpoint, job)
-            return Restored(_digest(target))
+            return _digest(target)
 
         return restore
 

@@ -11,7 +11,7 @@ import numpy as np
 from orchestrator.backends import formats
 from orchestrator.backends.eager import NO_ARCHITECTURE, Builder
 from orchestrator.backends.inputs import Port, arrange, fit, port_of
-from orchestrator.backends.interface import Backend, Log, ModelLoader, Restored, Restorer, Sample
+from orchestrator.backends.interface import Backend, Log, ModelLoader, Restorer, Sample
 from orchestrator.backends.keras import keras_internals, keras_whole, layers
 from orchestrator.backends.keras.keras_files import KerasFile, open_keras_file
 from orchestrator.backends.keras.keras_weights import KerasWeights
@@ -162,10 +162,10 @@ class _Keras(Backend):
         return _Loader(job, base)
 
     def restorer(self, target: Any, job: RestoringJob) -> Restorer:
-        def restore(checkpoint: CheckpointCopy, _seed: int) -> Restored:
+        def restore(checkpoint: CheckpointCopy, _seed: int) -> str | None:
             with open_keras_file(checkpoint) as stored:
                 _restore(target, stored, job)
-            return Restored(digest_of(array for _, array, _ in _arrays_of(target)))
+            return digest_of(array for _, array, _ in _arrays_of(target))
 
         return restore
 

@@ -30,7 +30,6 @@ class LegacyPairing:
         self._model, self._check_names, self._differences = model, check_names, Differences()
         # Each variable with its stored array.
         self.pairs: list[tuple[Any, Any]] = []
-        self.is_reordered = False
         self._pair_layers(group)
         self._differences.check()
         refuse_theano_kernels(group, model)
@@ -59,7 +58,6 @@ class LegacyPairing:
     def _pair_weights(self, layer: Any, group: Any, weights: list[Any]) -> None:
         differences, names = self._differences, listed(group, "weight_names")
         if order := pairing.pair_weights([layers.variable_name(weight) for weight in weights], names):
-            self.is_reordered |= order != sorted(order)
             names = [names[position] for position in order]
         differences.missing += [f"{layer.name}/{_role(weight.name)}" for weight in weights[len(names) :]]
         differences.unexpected += names[len(weights) :]

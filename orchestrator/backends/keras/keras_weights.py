@@ -54,8 +54,6 @@ class KerasWeights:
         self._model, self._ema, self._check_names = model, ema, check_names
         self._package = package
         self._owners = layers.owners(model)
-        # Whether the last file listed a layer's weights in another order than the model does.
-        self.was_reordered = False
 
     def restore(self, stored: KerasFile) -> bool:
         if stored.tree:
@@ -65,10 +63,10 @@ class KerasWeights:
             return bool(stored.tree.assets)
         if stored.legacy_group is not None:
             legacy = LegacyPairing(self._model, stored.legacy_group, check_names=self._check_names)
-            pairs, by_keras, self.was_reordered = legacy.pairs, False, legacy.is_reordered
+            pairs, by_keras = legacy.pairs, False
         else:
             pairs, has_moved = self._pair_by_path(stored)
-            by_keras, self.was_reordered = not self._is_plain and not has_moved, False
+            by_keras = not self._is_plain and not has_moved
         if by_keras:
             self._let_keras_load(stored)
         else:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from orchestrator.backends.interface import Backend, Contents, ModelLoader, Restored, Restorer
+from orchestrator.backends.interface import Backend, Contents, ModelLoader, Restorer
 from orchestrator.backends.probe import Probe
 from orchestrator.backends.tensorflow.loader import Loader
 from orchestrator.backends.tensorflow.restoring import restorer_for
@@ -22,9 +22,9 @@ class TensorFlow(Backend):
     def restorer(self, target: Any, job: RestoringJob) -> Restorer:
         restore = restorer_for(target, job)
 
-        def restore_and_tell(checkpoint: CheckpointCopy, seed: int) -> Restored:
-            corrections = restore(checkpoint, seed)
-            return Restored(digest_of_weights(target), frozenset(corrections))
+        def restore_and_tell(checkpoint: CheckpointCopy, seed: int) -> str | None:
+            restore(checkpoint, seed)
+            return digest_of_weights(target)
 
         return restore_and_tell
 

@@ -24,7 +24,7 @@ from orchestrator.backends.model import (
     Prediction,
     in_fixed_batches,
 )
-from orchestrator.backends.outputs import flat, index_of, outputs_in, was_misread
+from orchestrator.backends.outputs import flat, index_of, outputs_in
 from orchestrator.backends.tensorflow import keras_loss, protos
 from orchestrator.backends.tensorflow.compiling import Compiled, call_users_code
 from orchestrator.backends.tensorflow.endings import ending_of
@@ -128,7 +128,6 @@ class CallableModel(Model):
         self._with_loss: dict[str, Compiled] = {}
         self._every_output = self._compiled(self._flat_outputs)
         self._generators = generators_in(self.object)
-        self._has_activity_penalties = any(layer.activity_regularizer for layer in every)
         self._stateful = [
             layer
             for layer in every
@@ -237,8 +236,6 @@ class CallableModel(Model):
         ]
         if ports != self.inputs:
             self._switch_to(ports, arrays)
-        if any(port.layout == layout_of(array) == "ragged" for array, port in zip(arrays, self.inputs, strict=True)):
-            self.corrections.add("padded ragged inputs")
 
     def _take_other_lengths(self, arrays: list[Any]) -> bool:
         """A Sequential without an Input records the shape of its first batch, but may take others."""
@@ -270,11 +267,9 @@ class CallableModel(Model):
         return self.outputs[self._index(key)]
 
     def select(self, returned: Any, key: str) -> Any:
-        chosen = flat(returned)[index := self._index(key)]
+        chosen = flat(returned)[self._index(key)]
         if not tf.is_tensor(chosen):
             raise EvaluationError(f"the model's output is a {type(chosen).__name__}, not a tensor")
-        if was_misread(key or self._job.output, index, returned, self._layer_names):
-            self.corrections.add("mixed up the model's outputs")
         return chosen
 
     def _select(self, returned: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -358,8 +353,6 @@ class CallableModel(Model):
         outputs, masks, losses, each, shapes = compiled([*staged, *targets.tensors])
         self._in_use = compiled
         targets.require_shapes(self.object, [tuple(shape.numpy().tolist()) for shape in shapes])
-        if compiled.traces > 1 and self._has_activity_penalties:
-            self.corrections.add("let threads spoil the activity penalties")
         values = {key: float(loss) for key, loss in losses.items()}
         return Prediction(_as_arrays(outputs), _as_arrays(masks), values, each[0].numpy() if each else None)
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.keras.loss_hints import hint_of
 from orchestrator.backends.model import Model, Output
 from orchestrator.backends.tensorflow import keras_loss
 from orchestrator.backends.tensorflow.tensors import as_float32_tensor
@@ -68,8 +67,6 @@ def _for_each_position(weights: Any, model: Model, keras_model: Any, labels: dic
         if output not in labels or (place is None and len(model.outputs) > 1) or not isinstance(given, np.ndarray):
             return given
         shape = keras_loss.positions_of(keras_loss.loss_of(keras_model, output), labels[output])
-        if len(shape) > given.ndim and len(given) == shape[-1]:
-            model.corrections.add("gave the loss each example's weight along another axis")
         return np.broadcast_to(aligned(given, len(shape)), shape) if given.shape == shape[: given.ndim] else given
 
     if isinstance(weights, dict):
@@ -94,8 +91,6 @@ def make_targets(
         to_compare[output] = labels.shape
         if is_same_input:
             keras_loss.require_same_positions(loss, labels.shape, (len(labels), *shape[1:]))
-        if mask is not None and hint_of(loss).ignored_class is None:
-            model.corrections.add("counted ignored labels in the loss")
         counted.update({} if mask is None else {output.names[0]: tf.constant(mask)})
         return labels
 

@@ -14,7 +14,7 @@ from orchestrator.backends import formats
 from orchestrator.backends.differences import NO_AVERAGES, DoesNotFit
 from orchestrator.backends.eager import NO_ARCHITECTURE
 from orchestrator.backends.interface import Log, Sample
-from orchestrator.backends.keras import keras_upgrades, keras_whole, layers
+from orchestrator.backends.keras import keras_whole, layers
 from orchestrator.backends.keras.keras_files import KerasFile, open_keras_file
 from orchestrator.backends.model import Model
 from orchestrator.backends.tensorflow import graph_safety, protos, switches
@@ -85,7 +85,6 @@ class Loader(GraphLoader):
             if restorer.restore(checkpoint):
                 model.recompile()
             layers.require_vocabularies(model.object)
-            model.corrections |= restorer.corrections
             if checkpoint.format in formats.KERAS_FILES and ".weights." not in checkpoint.path.name:
                 self._compare_with_stored(model, checkpoint, sample, seed)
         elif checkpoint.format in formats.KERAS_FILES:
@@ -151,7 +150,6 @@ class Loader(GraphLoader):
             with suppress(DoesNotFit):
                 if restorer.restore_keras(stored):
                     model.recompile()
-                model.corrections |= restorer.corrections
                 return model
             del self._warm[key]
         loaded = keras_whole.load_whole(stored, self._custom, trust=job.trust)
@@ -163,8 +161,6 @@ class Loader(GraphLoader):
         model = CallableModel(loaded, job, sample, log)
         model.stored_loss = stored.compiled.get("loss")
         model.compile_as_stored = partial(keras_whole.compile_metrics, loaded, stored.compiled, self._custom, job.trust)
-        if keras_upgrades.stale_training_flags(stored.config, stored.version):
-            model.corrections.add("left augmentation or dropout switched on")
         weights = len(loaded.weights)
         model.build(sample)
         restorer = Restorer(loaded, job, check_names=False)

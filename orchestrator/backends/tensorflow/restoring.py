@@ -58,11 +58,6 @@ class Restorer:
             self._keras = KerasWeights(self._model, ema=self._job.weights == "ema", check_names=self._check_names)
         return self._keras.restore(stored) | self._finalise()
 
-    @property
-    def corrections(self) -> set[str]:
-        was_reordered = self._keras is not None and self._keras.was_reordered
-        return {"restored a nested model's weights in the wrong order"} if was_reordered else set()
-
     def _finalise(self) -> bool:
         digest = xxhash.xxh3_128()
         for layer in self._finalised:
@@ -74,14 +69,13 @@ class Restorer:
         return bool(self._finalised) and earlier != self._constants
 
 
-def restorer_for(target: Any, job: RestoringJob) -> Callable[[CheckpointCopy, int], set[str]]:
-    """For `ctx.restore`, which also takes a TensorFlow 1 session. It is given a seed, and returns its corrections."""
+def restorer_for(target: Any, job: RestoringJob) -> Callable[[CheckpointCopy, int], None]:
+    """For `ctx.restore`, which also takes a TensorFlow 1 session. It is given a seed."""
     if isinstance(target, tf.compat.v1.Session):
 
-        def into_session(checkpoint: CheckpointCopy, _: int) -> set[str]:
+        def into_session(checkpoint: CheckpointCopy, _: int) -> None:
             with open_variables(checkpoint) as stored:
                 restore_by_name(target, stored, ema=job.weights == "ema")
-            return set()
 
         return into_session
     if not tensorflow_internals.is_trackable(target):
@@ -91,13 +85,12 @@ def restorer_for(target: Any, job: RestoringJob) -> Callable[[CheckpointCopy, in
         )
     restorer = Restorer(target, job)
 
-    def into_object(checkpoint: CheckpointCopy, seed: int) -> set[str]:
+    def into_object(checkpoint: CheckpointCopy, seed: int) -> None:
         if restorer.restore(checkpoint):
             # Keras's own compiled functions, behind `predict` and `evaluate`, hold the old constants.
             for layer in layers.all_layers(target):
                 if hasattr(layer, "predict_function"):
                     layer.predict_function = layer.test_function = None
         reset_generators(generators_in(target), seed)
-        return restorer.corrections
 
     return into_object

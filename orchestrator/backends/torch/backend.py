@@ -12,7 +12,7 @@ from torch import nn
 
 from orchestrator.backends.eager import Builder
 from orchestrator.backends.inputs import Port
-from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restored, Restorer, Sample
+from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, Sample
 from orchestrator.backends.model import Model
 from orchestrator.backends.probe import Probe
 from orchestrator.backends.torch import lightning, restoring
@@ -97,10 +97,10 @@ class Torch(Backend):
         return Loader(job, base)
 
     def restorer(self, target: Any, job: RestoringJob) -> Restorer:
-        def restore(checkpoint: CheckpointCopy, _seed: int) -> Restored:
+        def restore(checkpoint: CheckpointCopy, _seed: int) -> str | None:
             module = target if isinstance(target, nn.Module) else target.policy
             restoring.restore(module, load_saved(checkpoint.path, trust=job.trust), job)
-            return Restored(restoring.digest_of_weights(module))
+            return restoring.digest_of_weights(module)
 
         return restore
 

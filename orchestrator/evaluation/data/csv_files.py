@@ -34,7 +34,6 @@ class CsvTable(Table):
         self._path, self._layout, self._job = path, find_layout(path, _known_name(job)), job
         self.names, self.width = self._layout.header, self._layout.width
         self.index_columns = {0} if _is_row_number(self._layout) else set()
-        self.corrections = set()
         # By the columns of numbers that were looked at: how they are written, and how many rows there are.
         self._surveys: dict[frozenset[int], tuple[Numbers, int]] = {}
 
@@ -78,8 +77,6 @@ class CsvTable(Table):
 
     def _value(self, line: int, cell: str, column: Column, numbers: Numbers) -> Any:
         if column.is_text and column.may_have_gaps:
-            if cell != cell.strip():
-                self.corrections.add("cut the spaces off text inputs")
             return cell
         cell = cell.strip()
         if not cell or (not column.is_text and is_gap(cell)):

@@ -51,7 +51,6 @@ class ParquetTable(Table):
     def __init__(self, paths: list[Path]) -> None:
         self._paths, self._schema = paths, pq.read_schema(paths[0])
         self.names, self.width = self._schema.names, len(self._schema.names)
-        self.corrections = set()
         indices = (self._schema.pandas_metadata or {}).get("index_columns", [])
         self.index_columns = {self.names.index(name) for name in indices if name in self.names}
 

@@ -54,8 +54,6 @@ class Source:
     shape_advice: str | None = None
     label_advice: str = "have it give `(x, y)`"
     warnings: list[str] = field(default_factory=list)
-    # How the first release read it differently. Reading adds to it.
-    corrections: set[str] = field(default_factory=set)
 
 
 Opener = Callable[[Needs], Source]

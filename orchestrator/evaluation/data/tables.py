@@ -37,7 +37,6 @@ class Table(ABC):
     index_columns: set[int]
     # Where the first gap that has been read is.
     first_gap: str | None = None
-    corrections: set[str]
 
     @abstractmethod
     def is_text(self, index: int) -> bool: ...
@@ -252,7 +251,6 @@ def table_source(table: Table, job: DatasetJob, needs: Needs) -> Source:
         columns=in_order,
         read_columns=read_columns,
         label_advice=f"set `label` to its column, one of: {short_list(table.names or range(table.width), 12)}",
-        corrections=table.corrections,
         first_gap=lambda: table.first_gap,
         shape_advice=f"the input is made of {len(stacked)} columns{used}, so {advice}" if stacked else None,
     )

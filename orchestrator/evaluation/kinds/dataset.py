@@ -92,8 +92,6 @@ class _Scorer:
             first_steps = self._settle(model, steps, columns, attempt)
             last_views = self._score(chain(first_steps, steps), attempt)
         attempt.view_of = partial(self._view_of, model) if self._readings else None
-        attempt.result.corrections |= model.corrections.union(*(each.corrections for each in self._readings.values()))
-        attempt.result.corrections.update(*(dataset.source.corrections for dataset in self._datasets))
         for dataset in self._datasets if request.trial else ():
             for mistake in likely_mistakes(dataset.first, model):
                 attempt.log(f"{dataset.text}: {mistake}", "warning")
@@ -152,7 +150,7 @@ class _Scorer:
         if any(broken_rows(seen)[1] for step in taken for seen in step.seen.values()):
             return _drained(taken)  # NaN says nothing of the checkpoints to come.
         descriptions = {key: reading.description for key, reading in self._readings.items()} or {"": Description()}
-        settled = earlier if earlier.descriptions else Settled(descriptions, columns, earlier.released_logits)
+        settled = earlier if earlier.descriptions else Settled(descriptions, columns)
         for line in () if earlier.descriptions else settled.lines():
             attempt.log(f"the task: {line}")
         for warning in (warning for reading in self._readings.values() for warning in reading.warnings):

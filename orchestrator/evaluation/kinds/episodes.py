@@ -80,7 +80,6 @@ class _Player:
         seed_everything(attempt.request.seed)
         attempt.model, attempt.fixed_batches = (model, {"default": Batch.of(self._inputs(model))})
         attempt.result.episodes = self._play(model, attempt)
-        attempt.result.corrections |= model.corrections
         summarise_episodes(attempt.result)
 
     def _inputs(self, model: Model | None) -> Any:

@@ -34,9 +34,8 @@ def factory(job: PythonJob, base: Path, _backend: str) -> Evaluator:
         restorers[id(model)] = model, restorer
         if len(restorers) > _REMEMBERED_MODELS:
             del restorers[next(iter(restorers))]
-        restored = restorer(attempt.request.checkpoint, attempt.request.seed)
-        attempt.result.corrections |= restored.corrections
-        attempt.model, attempt.result.weights = model, restored.digest
+        attempt.result.weights = restorer(attempt.request.checkpoint, attempt.request.seed)
+        attempt.model = model
 
     def evaluate(attempt: Attempt) -> None:
         if {"keras", "tensorflow"} <= sys.modules.keys() and sys.modules["keras"].backend.backend() == "tensorflow":

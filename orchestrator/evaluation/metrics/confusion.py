@@ -18,9 +18,6 @@ class Counting(Metric):
         self._totals = np.zeros((4, 2))
         self._class_count: int | None = None
         self._is_multilabel = False
-        # The classes at positions that do not count, over which the first release averaged too.
-        self._hidden: set[int] = set()
-        self._corrected: Callable[[str], None] = lambda _: None
 
     def update(self, view: View) -> None:
         true, predicted = view.true_classes, view.predicted_classes
@@ -33,9 +30,6 @@ class Counting(Metric):
         true, predicted = true.ravel(), predicted.ravel()
         length = max(self._totals.shape[1], least, true.max() + 1, predicted.max() + 1)
         self._totals = np.pad(self._totals, [(0, 0), (0, length - self._totals.shape[1])])
-        if view.counted is not None:
-            self._hidden |= {*np.unique(true[weights == 0]).tolist(), *np.unique(predicted[weights == 0]).tolist()}
-            self._corrected = view.corrected
         occurs = np.ones(len(true)) if view.counted is None else (weights > 0).astype(float)
         counted = (
             (true, weights),
@@ -49,10 +43,6 @@ class Counting(Metric):
         require_weight(self._totals[0].sum())
         totals = self._totals.reshape(4, 2, -1).transpose(0, 2, 1) if self._is_multilabel else self._totals[:, None]
         occurs = self._totals[3] > 0
-        is_binary = (self._class_count or len(occurs)) == 2 and self._average is None and self._name != "mean_iou"
-        is_mean_of_classes = self._name not in ("balanced_accuracy", "mcc") and self._average in (None, "macro")
-        if is_mean_of_classes and not (self._is_multilabel or is_binary or occurs[list(self._hidden)].all()):
-            self._corrected("counted masked or ignored positions")
         return float(counts.measure(self._name, self._average, totals[:3], occurs, is_multilabel=self._is_multilabel))
 
 

@@ -74,8 +74,6 @@ class Decoder:
 
     def _is_ctc(self, view: View) -> bool:
         asks_for_it = "label_error_rate" in self._names if self._job.ctc is None else self._job.ctc
-        if view.description.blank not in (None, self._job.blank % view.outputs.shape[-1] if asks_for_it else None):
-            view.corrected("decoded CTC with the wrong blank")
         return asks_for_it or view.description.blank is not None
 
     def _tokens(self, view: View) -> list[str]:
@@ -140,16 +138,9 @@ class Decoder:
         outputs, end = view.outputs, self._end(self._tokens(view))
         blank = view.reading.require("blank").blank if self._is_ctc(view) else None
 
-        def decoded(in_labels: np.ndarray | None, in_outputs: np.ndarray | None) -> tuple[list[Tokens], list[Tokens]]:
-            references = self._rows(view.labels, in_labels, end, blank, collapse=False)
-            return references, self._rows(outputs, in_outputs, end, blank, collapse=blank is not None)
-
-        references, hypotheses = decoded(*(shown := self._shown(view)))
-        if any(part is not None and not part.all() for part in shown) and decoded(None, None) != (
-            references,
-            hypotheses,
-        ):
-            view.corrected("counted masked or ignored positions")
+        in_labels, in_outputs = self._shown(view)
+        references = self._rows(view.labels, in_labels, end, blank, collapse=False)
+        hypotheses = self._rows(outputs, in_outputs, end, blank, collapse=blank is not None)
         largest = max((max(row, default=0) for row in references if not isinstance(row, str)), default=0)
         if outputs.ndim == 3 and 1 < outputs.shape[-1] <= largest:
             raise EvaluationError(

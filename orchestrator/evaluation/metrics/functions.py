@@ -65,7 +65,6 @@ class WholeSet(Metric):
     def __init__(self, entry: MetricEntry, function: Callable[..., Any]) -> None:
         self._entry, self._function = entry, function
         self._parts: list[_Part] = []
-        self._corrected: Callable[[str], None] = lambda _: None
         parameters = _parameters(function)
         self._takes_weights = "sample_weight" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self._needs_weights = (
@@ -73,7 +72,7 @@ class WholeSet(Metric):
         )
 
     def update(self, view: View) -> None:
-        own, outputs, self._corrected = view.seen.labels, view.seen.outputs, view.corrected
+        own, outputs = view.seen.labels, view.seen.outputs
         labels = own if self._entry.output else mapped(lambda part: dense(part, LABEL_PADDING), view.all_labels)
         if view.seen.weights is not None and not self._takes_weights:
             raise JobError(f"the data has sample weights, so {self._entry.name} must take an argument `sample_weight`")
@@ -81,16 +80,10 @@ class WholeSet(Metric):
             own, outputs = None if own is None else view.labels, view.outputs
             labels = own if isinstance(labels, np.ndarray) else labels
         if wants_probabilities(self._function):
-            given, probabilities = (
-                (labels, outputs),
-                view.probabilities if view.form == "scores" else view.checked_probabilities,
-            )
+            probabilities = view.probabilities if view.form == "scores" else view.checked_probabilities
             outputs = probabilities.reshape(view.outputs.shape)
             if own is not None and view.description.classes and own.size == view.true_classes.size:
                 labels = own = view.true_classes.reshape(own.shape)
-            is_changed = view.form in ("logits", "log-probabilities") and not self._parts
-            if is_changed and not self._gives_the_same(given, (labels, outputs), view.seen.weights):
-                view.corrected("gave logits to a function that wants probabilities")
         self._parts.append(_Part(labels, outputs, view.seen.weights, view.counted, own))
 
     def _call(self, labels: Any, outputs: np.ndarray, weights: np.ndarray | None) -> Value:
@@ -102,12 +95,6 @@ class WholeSet(Metric):
         except Exception as error:
             raise EvaluationError(f"{name} failed: {located(error)}") from error
         return checked_scores(value, name) if isinstance(value, Mapping) else as_number(value, f"what {name} returns")
-
-    def _gives_the_same(self, one: tuple, other: tuple, weights: np.ndarray | None) -> bool:
-        """As a function of ranks does for logits and for probabilities."""
-        with suppress(EvaluationError):
-            return _agree(*(self._call(labels, outputs.copy(), weights) for labels, outputs in (one, other)))
-        return False
 
     def _whole(self) -> tuple[Any, np.ndarray, np.ndarray | None]:
         try:
@@ -128,7 +115,6 @@ class WholeSet(Metric):
         ]
         if (value := self._if_it_leaves_them_out(counted, by_weights=False)) is not None:
             return value
-        self._corrected("counted masked or ignored positions")
         if self._takes_weights and (value := self._if_it_leaves_them_out(counted, by_weights=True)) is not None:
             return value
         return self._on_counted_positions(counted)

@@ -105,8 +105,6 @@ class KerasMetric(Metric):
         if arguments[-1].ndim == 1 and "axis" not in inspect.signature(type(self._metric)).parameters:
             # Keras would take the batch for one example, so that a short last batch weighed as much as the others.
             arguments = [array[:, None] for array in arguments]
-            if self._name not in ("Mean", "Sum", "RootMeanSquaredError", "R2Score"):
-                view.corrected("weighed a short last batch like a whole one")
         needs_rows = self._module.endswith(("f_score_metrics", "iou_metrics")) or self._name == "R2Score"
         if view.weights is None and not view.description.is_masked and not needs_rows:
             self._metric.update_state(*arguments)

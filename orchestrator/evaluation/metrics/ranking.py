@@ -31,8 +31,6 @@ def ranking_scores(view: View, average: str | None) -> np.ndarray:
     if average or scores.shape[-1] > 2:
         return view.probabilities if scores.shape[-1] > 1 else view.distributions
     is_softmax = view.form in ("logits", "log-probabilities") and not view.description.is_sigmoid
-    if view.form == "logits" and not is_softmax:
-        view.corrected("put logits that stand alone through a softmax")
     return np.diff(scores.astype(float)) if is_softmax else scores[..., 1:]
 
 

@@ -84,14 +84,11 @@ class _Words:
 def _rouge(texts: Texts, name: str) -> Metric:
     from rouge_score.rouge_scorer import RougeScorer
 
-    kind, words = _ROUGE_TYPES[name], _Words()
-    scorer = RougeScorer([kind], tokenizer=words)
+    kind = _ROUGE_TYPES[name]
+    scorer = RougeScorer([kind], tokenizer=_Words())
 
     def scores(view: View) -> tuple[np.ndarray, np.ndarray]:
         references, hypotheses = texts(view)
-        foreign = (text for text in (*references, *hypotheses) if not text.isascii())
-        if not all(word.isascii() for text in foreign for word in words.tokenize(text)):
-            view.corrected("dropped letters outside ASCII for ROUGE")
         values = [scorer.score(*pair)[kind].fmeasure for pair in zip(references, hypotheses, strict=True)]
         return np.array(values, float), view.example_weights
 

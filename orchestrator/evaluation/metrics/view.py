@@ -38,10 +38,6 @@ class View:
     def ignoring(self, label: Label) -> "View":
         return View(self.seen, self.reading.ignoring(label), self.all_labels)
 
-    def corrected(self, how: str) -> None:
-        """Notes that the first release gave the metric at hand something else."""
-        self.reading.corrections.add(how)
-
     @cached_property
     def outputs(self) -> np.ndarray:
         outputs, mask = self.seen.outputs, self.seen.mask
@@ -118,9 +114,6 @@ class View:
             )
         if self.counted is None:
             return weights
-        hidden = _product([weights, ~self.counted])
-        if hidden is not None and hidden.any():
-            self.corrected("counted masked or ignored positions")
         return _product([weights, self.counted.astype(float)])
 
     def weights_for(self, shape: tuple[int, ...]) -> np.ndarray:
@@ -180,8 +173,6 @@ class View:
             raise JobError('the task is "regression", and this metric is for classes; remove it, or correct `task`')
         if self.gives_classes:
             raise EvaluationError("the model's output is a class, and this metric needs its scores; set `output`")
-        if self._moved_axis is not None:
-            self.corrected("took the last axis for the classes'")
         return (
             self.outputs.reshape(*self._positions, 1)
             if self.description.class_axis is None and not self.is_multilabel
@@ -238,15 +229,11 @@ class View:
                     "these outputs are not probabilities, but the job's earlier ones seemed to be; "
                     "set logits = true if they are all logits, or use two jobs"
                 )
-        if self.reading.released_logits not in (None, form in ("logits", "log-probabilities")):
-            self.corrected("mistook whether the outputs are logits")
         return form
 
     def _exceeds_threshold(self, scores: np.ndarray) -> np.ndarray:
         threshold = self.description.threshold
         scale = {"logits": logit(threshold), "log-probabilities": math.log(threshold)}
-        if self.form == "log-probabilities":
-            self.corrected("took log-probabilities for logits")
         return (scores > scale.get(self.form, threshold)).astype(np.int64)
 
     @cached_property
@@ -274,8 +261,6 @@ class View:
             return softmax(scores, axis=-1)
         if self.form == "log-probabilities":
             return np.exp(scores)
-        if self.outputs.ndim > 1 and self.seen.outputs.shape[-1] > 1:
-            self.corrected("put logits that stand alone through a softmax")
         return expit(scores)
 
     @cached_property

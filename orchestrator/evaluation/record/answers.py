@@ -81,8 +81,8 @@ def _of_numbers(view: View) -> dict[str, np.ndarray]:
 
 
 def answers_of(view: View, *, wants_scores: bool) -> Answers:
-    """It never fails an evaluation, and what it looks at is no reason to correct the first release's scores."""
-    task, corrections = view.description, set(view.reading.corrections)
+    """It never fails an evaluation."""
+    task = view.description
     try:
         with np.errstate(all="ignore"):
             if task.kind in ("binary", "multiclass", "multilabel"):
@@ -91,5 +91,3 @@ def answers_of(view: View, *, wants_scores: bool) -> Answers:
             return Answers(About(0, "", "regression", columns), _of_numbers(view))
     except (OrchestratorError, ValueError, IndexError):
         return Answers(About(0), {})
-    finally:
-        view.reading.corrections.intersection_update(corrections)

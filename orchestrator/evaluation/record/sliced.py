@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -35,8 +34,7 @@ def _follows_from_the_record(entry: MetricEntry, metric: Metric, answers: Answer
 def _part_of(view: View, rows: np.ndarray) -> View:
     seen = view.seen
     parts = (seen.outputs, seen.labels, seen.weights, seen.mask, seen.labelled, seen.first_input)
-    # What a slice shows is no reason to correct the first release's scores.
-    return View(Seen(*sliced(parts, rows)), replace(view.reading, corrections=set()), sliced(view.all_labels, rows))
+    return View(Seen(*sliced(parts, rows)), view.reading, sliced(view.all_labels, rows))
 
 
 class SlicedMetrics:

@@ -29,12 +29,9 @@ class Reading:
     doubts: dict[str, OrchestratorError] = field(default_factory=dict)
     # Only the range of earlier outputs says that these are probabilities, so each batch must bear it out.
     is_form_guessed: bool = False
-    released_logits: bool | None = None
     # Another axis is as long as the classes', and only the outputs tell them apart, so each checkpoint is looked at.
     is_provisional: bool = False
     warnings: list[str] = field(default_factory=list)
-    # How the first release read the task differently, as far as that has mattered to a metric.
-    corrections: set[str] = field(default_factory=set)
 
     def require(self, what: str) -> Description:
         if what in self.doubts:
@@ -127,6 +124,4 @@ def settle(evidence: Evidence, earlier: Settled) -> Reading:
         blank=_find_blank(evidence, doubts),
     )
     is_provisional = axis is not None and evidence.shape[1:].count(columns) > 1 and evidence.hint.class_axis is None
-    return Reading(
-        description, Labelling(classes, ignored), doubts, is_guessed, earlier.released_logits, is_provisional, warnings
-    )
+    return Reading(description, Labelling(classes, ignored), doubts, is_guessed, is_provisional, warnings)

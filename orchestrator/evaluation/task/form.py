@@ -63,17 +63,6 @@ def _by_the_range(evidence: Evidence, rows: np.ndarray, is_sigmoid: bool) -> For
     return "logits" if not is_in_range or (evidence.ending == "linear" and is_narrow) else "probabilities"
 
 
-def _earlier_form(evidence: Evidence, earlier: Settled) -> Form | None:
-    if before := earlier.descriptions.get(evidence.output):
-        return before.form
-    # The first release took some probabilities for logits, but never behind a linear layer.
-    return (
-        "logits"
-        if earlier.released_logits and evidence.ending == "linear" and evidence.hint.family != "regression"
-        else None
-    )
-
-
 def find_form(
     evidence: Evidence, axis: int | None, is_sigmoid: bool, earlier: Settled, doubts: dict[str, OrchestratorError]
 ) -> tuple[Form | None, bool]:
@@ -85,13 +74,9 @@ def find_form(
         return "log-probabilities" if _are_logarithms(
             evidence, rows
         ) else "logits" if configured else "probabilities", False
-    before, form = _earlier_form(evidence, earlier), _by_the_model(evidence, rows)
-    if (
-        form
-        and evidence.output in earlier.descriptions
-        and before
-        and (before == "probabilities") != (form == "probabilities")
-    ):
+    described = earlier.descriptions.get(evidence.output)
+    before, form = described.form if described else None, _by_the_model(evidence, rows)
+    if form and before and (before == "probabilities") != (form == "probabilities"):
         doubts["form"] = EvaluationError(
             f"this model gives {form}, but the job's earlier ones gave {before}; use two jobs"
         )

@@ -81,7 +81,6 @@ def test_a_layer_that_was_frozen_in_a_nested_model(tmp_path, names):
     model.save_weights(str(tmp_path / "m.h5"))
     score = Scorer(tmp_path, arrays={"x": X}, predictions=True, source=source, model="own.py:build")
     assert score.outputs("m.h5") == near(model(X).numpy())
-    assert score.result.corrections
 
 
 @pytest.mark.parametrize("is_whole", [False, True])
