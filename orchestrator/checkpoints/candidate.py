@@ -16,8 +16,8 @@ class Candidate:
     # FILE, FOLDER, or the word of the format that grouped its files.
     grouping: str
     files: tuple[FileState, ...]
-    # Of the files that its trainer saves with it, but that scoring does not need.
-    bytes_left_out: int = field(default=0, compare=False)
+    # The training state that its trainer saves with it, and that is not copied.
+    left_out: tuple[FileState, ...] = field(default=(), compare=False)
     # The files of a folder that are copied with it, but say nothing of which checkpoint it is, such as a log.
     # None in a record of format 0004 or earlier, whose copies lacked them.
     extras: frozenset[str] | None = field(default=frozenset(), compare=False)
@@ -56,7 +56,10 @@ class Candidate:
         if extras is None:
             new = (file.name for file in self.files if file.name not in known)
             extras = frozenset(name for name in new if "/" in name.removeprefix(f"{self.name}/"))
-        return replace(self, extras=(self.extras - known) | extras)
+        # Earlier releases copied the training state too, for a job that named the folder in `include`.
+        files = tuple(sorted([*self.files, *(file for file in self.left_out if file.name in known)]))
+        left_out = tuple(file for file in self.left_out if file.name not in known)
+        return replace(self, files=files, left_out=left_out, extras=(self.extras - known) | extras)
 
     def is_unchanged(self, directory: SourcePath) -> bool:
         try:

@@ -192,14 +192,12 @@ def digest_of_copy(folder: SourcePath, candidate: Candidate) -> str | None:
         return None
 
 
-def find_candidate(path: Path, *, is_whole: bool = False) -> Candidate:
+def find_candidate(path: Path) -> Candidate:
     """A checkpoint by its name, its prefix, or any of its files."""
     directory = sources.locate(path.parent)
     try:
         directory.source.refresh()
         candidates, folders, _ = list_candidates(directory)
-        if is_whole and path.name in candidates:
-            candidates = list_candidates(directory, lambda name: name == path.name)[0]
         inside = list_candidates(directory, folder=path.name)[0] if path.name in folders else None
     except OSError as error:
         raise OrchestratorError(f"cannot read {shown(path.parent)}: {error.strerror}") from None
@@ -220,7 +218,7 @@ def snapshot(
     path = absolute(path)
     if any(each.names_its_folder(path.name) for each in formats.FORMATS):
         path = path.parent
-    candidate, directory = find_candidate(path, is_whole=accept_foreign), sources.locate(path.parent)
+    candidate, directory = find_candidate(path), sources.locate(path.parent)
     with tempfile.TemporaryDirectory(prefix="orchestrator-", dir=parent) as folder:
         try:
             metadata = formats.examine(directory, candidate, accept_foreign=accept_foreign)

@@ -34,10 +34,7 @@ def fetch(pins: Pins, checkpoint: SavedCheckpoint, *, forced: bool) -> Fetched:
             directory.source.refresh()
         if not candidate.is_unchanged(directory):
             name = candidate.name
-            # As it was listed before: with all that is in it, or only with what scoring needs.
-            inner = (file.name.removeprefix(f"{name}/") for file in candidate.files)
-            is_whole = metadata.is_foreign or not all(map(metadata.format.needs, inner))
-            candidate = list_candidates(directory, lambda other: is_whole and other == name, candidate.folder)[0][name]
+            candidate = list_candidates(directory, name.__eq__, candidate.folder).candidates[name]
             candidate = candidate.identified_like(checkpoint.candidate)
             formats.examine(directory, candidate, accept_foreign=metadata.is_foreign)
         pinned = pins.pin(checkpoint.run, checkpoint.directory, candidate, metadata, live=forced, forced=forced)

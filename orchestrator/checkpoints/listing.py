@@ -58,27 +58,23 @@ def _folder_candidate(directory: SourcePath, name: str, is_handed_on: bool) -> C
     owner = format_claiming(directory / name)
     if owner is None and not is_handed_on:
         return None
-    files, extras, bytes_left_out = [], set(), 0
+    files, extras, left_out = [], set(), []
     for file, is_linked in sorted(_files_below(directory / name)):
         inner = file.name.removeprefix(f"{name}/")
-        if owner and not is_handed_on and not owner.needs(inner):
-            bytes_left_out += file.size
+        if owner and not owner.needs(inner):
+            left_out.append(file)
             continue
         files.append(file)
-        if is_linked or (owner and not is_handed_on and not owner.identifies(inner)):
+        if is_linked or (owner and not owner.identifies(inner)):
             extras.add(file.name)
-    candidate = Candidate(name, FOLDER, tuple(files), bytes_left_out, frozenset(extras))
+    candidate = Candidate(name, FOLDER, tuple(files), tuple(left_out), frozenset(extras))
     # Temporary files alone are no checkpoint yet.
     return candidate if identifying_files(candidate) else replace(candidate, files=())
 
 
-def _groups_of(name: str, names: dict[str, FileState], is_handed_on: Callable[[str], bool]) -> list[tuple[str, str]]:
-    """A job that includes the shards of another framework gets each by itself."""
-    for each in FORMATS:
-        if group := each.group_of(name, names):
-            is_alone_too = not each.is_native and group[0] != name and is_handed_on(name)
-            return [group, (name, FILE)] if is_alone_too else [group]
-    return [(name, FILE)]
+def _group_of(name: str, names: dict[str, FileState]) -> tuple[str, str]:
+    groups = (each.group_of(name, names) for each in FORMATS)
+    return next(filter(None, groups), (name, FILE))
 
 
 def _companions_of(name: str, names: dict[str, FileState]) -> list[FileState]:
@@ -112,7 +108,7 @@ def list_candidates(
 ) -> Listing:
     """Names are from the directory, also for what lies in `folder`. Raises OSError for the one that is listed.
 
-    `is_handed_on` says whether a job's own code gets what has that name, which it then gets whole.
+    `is_handed_on` says whether a folder of that name is a checkpoint even if no format claims it.
     """
     files: dict[str, FileState] = {}
     candidates, _, unreadable = listing = Listing({}, [], {})
@@ -133,8 +129,8 @@ def list_candidates(
             _add_folder(listing, directory, name, is_handed_on(name))
     groups: dict[tuple[str, str], list[FileState]] = defaultdict(list)
     for name, state in files.items():
-        for group in () if name.endswith(COMPANIONS) else _groups_of(name, files, is_handed_on):
-            groups[group].append(state)
+        if not name.endswith(COMPANIONS):
+            groups[_group_of(name, files)].append(state)
     for (name, grouping), members in groups.items():
         members += _companions_of(name, files)
         # Some scripts leave an empty marker file under a prefix's own name.

@@ -50,7 +50,6 @@ class Missed:
     reason: str
     damaged: bool
     seen_at: float
-    is_native: bool = True
 
     @property
     def is_foreign(self) -> bool:

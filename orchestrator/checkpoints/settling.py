@@ -33,7 +33,6 @@ class Unfinished:
     reason: str = ""
     recheck_at: float = -math.inf
     has_failed: bool = False
-    is_native: bool = True
     # It may not be read. That can change while its files stay the same, so it is tried again although it has failed.
     is_refused: bool = False
 
@@ -90,13 +89,13 @@ class Settling(Generic[T]):
     def forget(self, name: str) -> None:
         self._unfinished.pop(name, None)
 
-    def found_incomplete(self, candidate: Candidate, reason: str, age: float = 0.0, *, is_native: bool = True) -> bool:
+    def found_incomplete(self, candidate: Candidate, reason: str, age: float = 0.0) -> bool:
         """Returns whether it has now failed. `age` is how long it is known to have stood before this first look."""
         now = self._clock()
         unfinished = self._unfinished.get(candidate.name)
         if unfinished is None or unfinished.is_refused:
             unfinished = self._unfinished[candidate.name] = Unfinished(candidate, now - age)
-        unfinished.reason, unfinished.is_native, waited = reason, is_native, now - unfinished.since
+        unfinished.reason, waited = reason, now - unfinished.since
         # File times are coarse, so the write that closes a file can leave no trace in its version.
         soon = (
             now + max(_SOONEST_RECHECK_SECONDS, waited)

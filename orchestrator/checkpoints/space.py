@@ -51,7 +51,8 @@ class Space:
                 with self._lock:
                     saves = self._saves.get(run, {})
                     for each in candidates:
-                        saves[each.modified] = max(each.size + each.bytes_left_out, saves.get(each.modified, 0))
+                        written = each.size + sum(file.size for file in each.left_out)
+                        saves[each.modified] = max(written, saves.get(each.modified, 0))
                     self._saves[run] = dict(sorted(saves.items())[-_SAVES_REMEMBERED:])
 
     @property

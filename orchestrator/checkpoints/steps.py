@@ -1,15 +1,12 @@
 """Which step a checkpoint belongs to."""
 
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.checkpoints.formats.base import as_step
 
-if TYPE_CHECKING:
-    from orchestrator.config.jobs import Job
-
 # Raised when names come to be read otherwise, so that stored results are numbered anew.
-NAMING_RULES = 2
+NAMING_RULES = 3
 
 _SUFFIX = re.compile(r"(\.weights)?\.(h5|hdf5|keras|json|ckpt|pt|pth|bin|safetensors|pkl|npz|zip)$")
 _GAP = r"[-_=.: ]*"
@@ -36,6 +33,9 @@ _DATE_OR_TIME = re.compile(
 _OTHER_NUMBERS = re.compile(
     rf"\d+x\d+|\d+-of-\d+|{_START}({_SETTINGS}){_GAP}({_DECIMAL}|\d+)|({_NUMBERED})v?\d+k?"
     r"|(resnet[-_](18|34|50|101|152)|vgg[-_]1[1369]|cifar[-_]100?|imagenet[-_]\d+k)(?!\d)"
+    # As torchvision and timm name theirs: vit_b_16, swin_t_4, regnet_y_400mf, resnext50_32x4d, vit_base_patch16_224.
+    r"|(?<![a-z])(vit|deit|beit|swin|mixer)([-_](t|s|b|l|h|g|ti|tiny|small|base|large|huge))?"
+    r"([-_]?(patch|p|window)?(4|7|8|12|14|16|32)(?!\d))+([-_](224|256|384|512)(?!\d))?"
 )
 _AMOUNTS = re.compile(rf"\d+[-_]?(layers?|units|dim|classes|heads|batch|bits?|px|gpus?){_END}")
 _NICKNAME = re.compile(r"best|final|last|latest")
@@ -103,9 +103,3 @@ def resolve_step(rule: str, name: str, stored: int | None) -> Step:
         match = re.search(rule, name)
         step, source = as_step(int(match[1])) if match and (match[1] or "").isdecimal() else None, "regex"
     return Step(step, "none" if step is None else source)
-
-
-def step_for(job: "Job", name: str, stored: int | None, *, is_native: bool) -> Step:
-    """Files of other frameworks that a job's own code reads go by their names, as they did before we read them."""
-    is_handed_on = not is_native and not job.loads_models and bool(job.include)
-    return resolve_step(job.step, name, None if is_handed_on and job.step == "auto" else stored)

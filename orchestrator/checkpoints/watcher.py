@@ -83,8 +83,6 @@ class RunWatcher:
         self._released_seen_at: float | None = None
         # Until its first change: from when it is known to have had none.
         self.quiet_since = self.clock()
-        # Of other frameworks. They are told of last, when it is known whether the run is TensorFlow's.
-        self._damaged: list[Missed] = []
         self._searched: tuple[list[str], list[str]] = ([], [])
 
     def reconsider(self, jobs: list[Job], incomplete_timeout: float) -> None:
@@ -153,8 +151,6 @@ class RunWatcher:
             self._take(candidate, metadata, seen_at, live)
             self._release_settled(seen_at)
         self._release_settled(seen_at)
-        while self._damaged:
-            self.emit(self._damaged.pop(0))
         self.first_scan = self.at_start = False
         self.emit(self._summary(problem, found))
 
@@ -200,10 +196,10 @@ class RunWatcher:
         return [[*(each for each in new if steps[each.name] < 0), *first], *later]
 
     def _complete(self, group: list[Candidate], seen_at: float) -> list[tuple[Candidate, Metadata]]:
-        def order(item: tuple[Candidate, Metadata]) -> tuple[bool, int, float, str]:
+        def order(item: tuple[Candidate, Metadata]) -> tuple[int, float, str]:
             candidate, metadata = item
             step = self._step(candidate.name, metadata.stored_step)
-            return not metadata.format.is_native, step, candidate.modified, candidate.name
+            return step, candidate.modified, candidate.name
 
         return sorted(((each, metadata) for each in group if (metadata := self._examine(each, seen_at))), key=order)
 
@@ -220,7 +216,7 @@ class RunWatcher:
             )
             if never_whole and not self._moved(each.candidate, listing):
                 reason = f"it was deleted before it was seen complete ({each.reason})"
-                self.emit(Missed(self.run, each.candidate, None, reason, False, seen_at, each.is_native))
+                self.emit(Missed(self.run, each.candidate, None, reason, False, seen_at))
         self._just_left = {**{n: c for n, c in self._just_left.items() if n in listing}, **earlier}
         self._others = {name: entry for name, entry in self._others.items() if name in listing}
 
@@ -259,7 +255,7 @@ class RunWatcher:
             self._settling.forget(name)
         except Exception as error:  # Whatever a damaged file provokes must not stop the watching.
             reason = str(error) if isinstance(error, Incomplete) else describe(error)
-            self._postpone(candidate, reason, now, getattr(error, "is_native", True))
+            self._postpone(candidate, reason, now)
         else:
             self._require_source()  # A step that could not be read is no missing step.
             return None if self._is_refused(candidate, now) else metadata
@@ -279,20 +275,18 @@ class RunWatcher:
         return reason is not None
 
     def _require_enough(self, candidate: Candidate, metadata: Metadata) -> None:
-        is_native, earlier = metadata.format.is_native, self._just_left.get(candidate.name)
+        earlier = self._just_left.get(candidate.name)
         # Without its tokeniser, say, it is still whole by its structure.
         has_lost_files = earlier and len(formats.identifying_files(candidate)) < len(formats.identifying_files(earlier))
-        if not is_native and candidate.grouping == FOLDER and has_lost_files and self._is_remains(candidate):
+        if candidate.grouping == FOLDER and has_lost_files and self._is_remains(candidate):
             raise NotACheckpoint
         if earlier and _may_mix_two_saves(candidate, earlier):
             raise Incomplete("only some of its shards have been overwritten")
         reasons = [metadata.format.why_companion_is_needed(job) for job in self.jobs if wants(job, candidate.name)]
         if metadata.lacks_companion and all(reasons):
-            problem = Incomplete(*reasons[:1])
-            problem.is_native = is_native
-            raise problem
+            raise Incomplete(*reasons[:1])
 
-    def _postpone(self, candidate: Candidate, reason: str, seen_at: float, is_native: bool) -> None:
+    def _postpone(self, candidate: Candidate, reason: str, seen_at: float) -> None:
         self._require_source()
         if self._is_refused(candidate, seen_at):
             return
@@ -301,10 +295,9 @@ class RunWatcher:
             return
         if self._settling.is_unseen(candidate.name):
             self.last_change = self.clock()
-        if self._settling.found_incomplete(candidate, reason, self._age(candidate), is_native=is_native):
+        if self._settling.found_incomplete(candidate, reason, self._age(candidate)):
             reason = f"incomplete or damaged, and unchanged for {duration(self._settling.incomplete_timeout)}: {reason}"
-            tell = self.emit if is_native else self._damaged.append
-            tell(Missed(self.run, candidate, None, reason, True, seen_at, is_native))
+            self.emit(Missed(self.run, candidate, None, reason, True, seen_at))
 
     def _copy(self, candidate: Candidate, metadata: Metadata, live: bool) -> tuple[SavedCheckpoint, bool]:
         """Also returns whether it made a pin. Without one it is only named, and copied when it is needed."""
@@ -335,7 +328,7 @@ class RunWatcher:
             self._note_loss(candidate, metadata, seen_at)
             return
         except (Incomplete, OSError) as error:
-            self._postpone(candidate, str(error), seen_at, metadata.format.is_native)
+            self._postpone(candidate, str(error), seen_at)
             return
         self.known[candidate.name] = candidate
         if not self.first_scan:
@@ -360,9 +353,7 @@ class RunWatcher:
         was_still_written = fate == "overwritten" and metadata.must_settle
         if fate and not was_still_written and not was_renamed(self._place, candidate):
             reason = f"it was {fate} before it could be copied"
-            self.emit(
-                Missed(self.run, candidate, metadata.stored_step, reason, False, seen_at, metadata.format.is_native)
-            )
+            self.emit(Missed(self.run, candidate, metadata.stored_step, reason, False, seen_at))
         self._settling.changed_while_copied(candidate)
         self._just_left[candidate.name] = candidate
 

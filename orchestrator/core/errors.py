@@ -5,6 +5,8 @@ import shlex
 import sys
 from collections.abc import Iterable
 
+EXCLUDE_ADVICE = "; if it is not meant for this job, name it in `exclude`"
+
 
 class OrchestratorError(Exception):
     """A request could not be met."""

@@ -12,7 +12,7 @@ from orchestrator.checkpoints.listing import wants
 from orchestrator.checkpoints.news import Arrived, Described, Listed, Missed
 from orchestrator.checkpoints.pins import ARRIVAL, Pins
 from orchestrator.checkpoints.saved import SavedCheckpoint
-from orchestrator.checkpoints.steps import step_for
+from orchestrator.checkpoints.steps import resolve_step
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action
 from orchestrator.daemon.journal import Journal
@@ -126,8 +126,6 @@ class Admission:
         ids, before = self.db.transaction(record)
         queued = self.queues.enqueue(ids, -math.inf if event.at_start else event.seen_at)
         self.queues.pin_in_background([pending for pending in queued if pending.is_in_bucket])
-        if checkpoint.metadata.format.is_native:
-            self._withdraw_bystanders([t for t in tracks if wants(self.planner.job_of(t).config, checkpoint.name)])
         for track in tracks:
             self.lines.outdate(track)
         if before:
@@ -148,21 +146,15 @@ class Admission:
             for action in self.actions:
                 action.files_changed(track)
 
-    def _withdraw_bystanders(self, tracks: list[Track]) -> None:
-        if mistaken := [row for track in tracks for row in self.queues.bystanders.met_native(track)]:
-            queue.drop(self.db, mistaken)
-            self.queues.reload()
-
     def missed(self, event: Missed) -> None:
         name, state = event.candidate.name, "failed" if event.damaged else "skipped"
         watching = {track: self.planner.job_of(track).config for track in self.queues.tracks_of(event.run)}
         tracks = [track for track, job in watching.items() if wants(job, name, is_foreign=event.is_foreign)]
         tracks = tracks or [track for track, job in watching.items() if wants(job, name)]
-        tracks = [track for track in tracks if event.is_native or not self.queues.bystanders.passes_over(track, name)]
         look = [(file.name, file.size, file.mtime_ns) for file in event.candidate.files]
         digest = f"{state}-{xxhash.xxh3_64_hexdigest(json.dumps(look).encode())}"
         scan, modified = self._scan_number(event.run, event.seen_at), event.candidate.modified
-        steps = {t: step_for(watching[t], name, event.stored_step, is_native=event.is_native) for t in tracks}
+        steps = {t: resolve_step(watching[t].step, name, event.stored_step) for t in tracks}
 
         def record() -> tuple[dict[Track, int], list[int]]:
             row = checkpoints.record_unread(
@@ -181,11 +173,6 @@ class Admission:
             self.journal.about(state, track, name, steps[track].number, event.reason)
             for action in self.actions if event.damaged else ():
                 action.failed(track, evaluation_id)
-
-    def notes(self, run: str) -> list[str]:
-        return self.queues.bystanders.notes(
-            [job.tracks[run] for job in self.planner.jobs.values() if run in job.tracks]
-        )
 
     def scan_ended(self, run: str) -> None:
         for track in (job.tracks[run] for job in self.planner.jobs.values() if run in job.tracks):

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from orchestrator.checkpoints import formats
 from orchestrator.core import own_files, state_files
+from orchestrator.core.errors import EXCLUDE_ADVICE
 from orchestrator.core.formatting import duration, metric_label, number
 from orchestrator.core.messages import Failure, Fault, Report, Result
 from orchestrator.core.paths import StateDir
@@ -18,7 +20,7 @@ from orchestrator.daemon.planner import Planner
 from orchestrator.daemon.planning import Pending
 from orchestrator.daemon.rechecking import Finding, Rechecks
 from orchestrator.daemon.retrying import Fate, judge
-from orchestrator.store import findings, histories, home, queue, recording, versions
+from orchestrator.store import checkpoints, findings, histories, home, queue, recording, versions
 from orchestrator.store.database import Database
 from orchestrator.store.rankings import Contender
 from orchestrator.store.tables import Cause
@@ -182,8 +184,20 @@ class Committer:
         for action in self.actions:
             action.scored(Scored(track, evaluation_id, bool(pending.repeat), is_new_best, is_outdated))
 
+    def _blamed(self, pending: Pending, failure: Failure) -> Failure:
+        """A file of another framework, such as an export, may break the job's code. It must not hold the job."""
+        name, backend = self.planner.track_of(pending).job, pending.checkpoint.metadata.format.backend
+        if not self.planner.jobs[name].config.loads_models or failure.fault in (Fault.INTERRUPTED, Fault.STALE):
+            return failure
+        scored = {formats.by_name(each).backend for each in checkpoints.formats_scored(self.db, name)}
+        if scored and backend not in scored:
+            return Failure(Fault.CHECKPOINT, failure.reason.removesuffix(EXCLUDE_ADVICE) + EXCLUDE_ADVICE)
+        waiting = {each.checkpoint.metadata.format.backend for each in self.planner.queued(name)}
+        # Those are tried first, and show whose fault it is.
+        return replace(failure, fault=Fault.JOB, in_setup=False) if not scored and waiting - {backend} else failure
+
     def fail(self, pending: Pending, report: Report, failure: Failure) -> None:
-        track = self.planner.track_of(pending)
+        track, failure = self.planner.track_of(pending), self._blamed(pending, failure)
         job = self.planner.job_of(track)
         verdict = judge(failure, pending, job)
         if pending.is_recheck and verdict.fate is Fate.FAIL:

@@ -202,7 +202,7 @@ class Coordinator:
         if not message.is_split:
             self.planner.scan_ended(message.run)
         self._admission.scan_ended(message.run)
-        self.waiting.scanned(replace(message, notes=(*message.notes, *self._admission.notes(message.run))))
+        self.waiting.scanned(message)
         for action in self._actions:
             action.scanned()
 

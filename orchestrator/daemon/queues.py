@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable
 from orchestrator.checkpoints.listing import wants
 from orchestrator.checkpoints.pins import Pins
 from orchestrator.checkpoints.saved import SavedCheckpoint
-from orchestrator.checkpoints.steps import step_for
-from orchestrator.daemon.bystanders import Bystanders
+from orchestrator.checkpoints.steps import resolve_step
 from orchestrator.daemon.planner import Planner
 from orchestrator.daemon.planning import Pending, Track
 from orchestrator.store import checkpoints, jobs, queue, registry
@@ -43,13 +42,10 @@ class Queues:
         self, *, db: Database, planner: Planner, pins: Pins, fetch: Fetcher, cancel: Callable[[int], None]
     ) -> None:
         self._db, self._planner, self._pins, self._fetch, self._cancel = db, planner, pins, fetch, cancel
-        self.bystanders = Bystanders(db, planner)
 
     def reload(self, *, enrol: Callable[[SavedCheckpoint], None] | None = None) -> None:
         """Rebuilds the queues from the rows. With `enrol`, jobs look at the pins now, and at their runs next."""
         db, planner = self._db, self._planner
-        if enrol:
-            self.bystanders.forget()
         with self._pins.all_held():
             with planner.rebuilding(keep_enrolment=enrol is None) as was_queued:
                 for name in planner.jobs:
@@ -97,10 +93,7 @@ class Queues:
         job = self._planner.job_of(track).config
         if not wants(job, checkpoint.name, is_foreign=checkpoint.metadata.is_foreign):
             return None
-        is_native = checkpoint.metadata.format.is_native
-        if not is_native and self.bystanders.passes_over(track, checkpoint.name):
-            return None
-        step = step_for(job, checkpoint.name, checkpoint.metadata.stored_step, is_native=is_native)
+        step = resolve_step(job.step, checkpoint.name, checkpoint.metadata.stored_step)
         if (known := queue.standing(self._db, track.id, record.id)) is None:
             return queue.add(self._db, track.id, record, step)
         if known.state == "done":

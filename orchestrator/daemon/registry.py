@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator.checkpoints.runs import is_watched
-from orchestrator.checkpoints.steps import NAMING_RULES, step_for
+from orchestrator.checkpoints.steps import NAMING_RULES, resolve_step
 from orchestrator.config.jobs import Job
 from orchestrator.config.loading import parse_job
 from orchestrator.config.schema import Config
@@ -40,7 +40,7 @@ def register_jobs(db: Database, config: Config, in_use: dict[str, Version]) -> s
         if old and any((old.get(key) or None) != (new.get(key) or None) for key in _MAY_MEND):
             queue.reconsider_failed(db, name)
         if old and any(old.get(key) != new[key] for key in ("step", "naming")):
-            queue.renumber(db, name, partial(step_for, job))
+            queue.renumber(db, name, partial(resolve_step, job.step))
         version = in_use[name]
         if old and jobs.version_in_use(db, name) != version.id:
             edited.add(name)

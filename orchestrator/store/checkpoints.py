@@ -1,14 +1,14 @@
 """The checkpoints that have been seen in each run."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import ColumnElement, delete, func, insert, select, update
 
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.core.formatting import storable, timestamp
 from orchestrator.store.database import Database, atomic
-from orchestrator.store.queries import EVALUATIONS, FORMAT
+from orchestrator.store.queries import CURRENT_VERSION, EVALUATIONS, FORMAT
 from orchestrator.store.registry import ensure_run
 from orchestrator.store.tables import Cause, checkpoints, evaluations, runs
 
@@ -81,30 +81,10 @@ def departed_before(db: Database, track_id: int) -> list[Departed]:
     return [Departed(_record(row), row["kept"]) for row in db.rows(query, track_id)]
 
 
-class Sighting(NamedTuple):
-    name: str
-    # None for one that never came whole.
-    format: str | None
-    is_present: bool
-    # The track's row for it, if it has one.
-    evaluation_id: int | None
-    state: str | None
-
-
-def sightings(db: Database, track_id: int) -> list[Sighting]:
-    """All checkpoints of the track's run."""
-    query = f"""SELECT c.name, {FORMAT}, c.present, e.id, e.state
-        FROM _checkpoints c JOIN _tracks t ON t.run_id = c.run_id
-        LEFT JOIN _evaluations e ON e.checkpoint_id = c.id AND e.track_id = t.id AND e.repeat = 0 WHERE t.id = ?"""
-    return [Sighting(*row) for row in db.rows(query, track_id)]
-
-
-def formats_scored(db: Database, track_id: int) -> list[str]:
-    """On the track's run, by any version of its job."""
-    query = f"""SELECT DISTINCT {FORMAT} FROM _tracks t JOIN _tracks o ON o.job = t.job AND o.run_id = t.run_id
-        JOIN _evaluations e ON e.track_id = o.id AND e.state = 'done' JOIN _checkpoints c ON c.id = e.checkpoint_id
-        WHERE t.id = ?"""
-    return list(filter(None, db.column(query, track_id)))
+def formats_scored(db: Database, job: str) -> list[str]:
+    """By its current version."""
+    query = f"SELECT DISTINCT {FORMAT} FROM {EVALUATIONS} {CURRENT_VERSION} WHERE t.job = ? AND e.state = 'done'"
+    return list(filter(None, db.column(query, job)))
 
 
 def cut_off(db: Database, saved: SavedCheckpoint, since: str) -> list[int]:

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, delete, insert, select, update
 
-from orchestrator.checkpoints import formats
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.checkpoints.steps import Step
 from orchestrator.core.formatting import storable, timestamp
 from orchestrator.store.checkpoints import CheckpointRecord, of_evaluation
 from orchestrator.store.database import Database, atomic
-from orchestrator.store.queries import COMPLETION, EVALUATIONS, FORMAT, NEWEST_FIRST, RECHECK
+from orchestrator.store.queries import COMPLETION, EVALUATIONS, NEWEST_FIRST, RECHECK
 from orchestrator.store.tables import Cause, evaluations, jobs, tracks
 
 _COMPLETES = """iif(e.repeat < 0,
@@ -184,9 +183,9 @@ def reconsider_failed(db: Database, job: str) -> None:
 
 
 @atomic
-def renumber(db: Database, job: str, step_of: Callable[..., Step]) -> None:
-    """`step_of` gets each checkpoint's name, its stored step, and whether its format `is_native`."""
-    query = f"SELECT e.id, c.name, c.stored_step, {FORMAT} FROM {EVALUATIONS} WHERE t.job = ?"
-    for evaluation_id, name, stored, found in db.rows(query, job):
-        step = step_of(name, stored, is_native=found is None or formats.by_name(found).is_native)
+def renumber(db: Database, job: str, step_of: Callable[[str, int | None], Step]) -> None:
+    """`step_of` gets each checkpoint's name and its stored step."""
+    query = f"SELECT e.id, c.name, c.stored_step FROM {EVALUATIONS} WHERE t.job = ?"
+    for evaluation_id, name, stored in db.rows(query, job):
+        step = step_of(name, stored)
         _change(db, evaluations.c.id == evaluation_id, step=step.number, step_source=step.source)

@@ -12,7 +12,7 @@ from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.copying import snapshot
 from orchestrator.checkpoints.run_settings import read_settings, restore_secrets
 from orchestrator.checkpoints.runs import run_directory
-from orchestrator.checkpoints.steps import step_for
+from orchestrator.checkpoints.steps import resolve_step
 from orchestrator.config.jobs import DatasetJob, Job
 from orchestrator.config.loading import choose_job, load_config, parse_job
 from orchestrator.config.schema import Config, Settings
@@ -104,10 +104,8 @@ def run_once(
         if path is not None:
             checkpoint, candidate, metadata = stack.enter_context(snapshot(path, accept_foreign=not job.loads_models))
             directory = run_directory(absolute(path), job)
-            step, run = (
-                step_for(job, candidate.name, metadata.stored_step, is_native=metadata.format.is_native).number,
-                run_name(directory, config.base),
-            )
+            step = resolve_step(job.step, candidate.name, metadata.stored_step).number
+            run = run_name(directory, config.base)
             checkpoint = replace(
                 checkpoint, hyperparameters=hyperparameters or _hyperparameters(config, job, absolute(path))
             )

@@ -1,8 +1,7 @@
-"""What jobs that were written before we read other frameworks' files get of them now."""
+"""Runs that hold the files of several frameworks, and jobs that read checkpoints by themselves."""
 
 import json
 import pickle
-import shutil
 import sqlite3
 import zipfile
 
@@ -10,8 +9,11 @@ import keras
 import numpy as np
 import pytest
 
+from orchestrator.checkpoints import sources
+from orchestrator.checkpoints.candidate import Candidate
+from orchestrator.checkpoints.copying import read_through
+from orchestrator.checkpoints.listing import list_candidates
 from tests.support import toy
-from tests.support.project import wait_for
 
 LISTING = """
 def factory():
@@ -36,23 +38,33 @@ def save_trainers_folder(folder, step):
         (folder / name).write_text(json.dumps(content))
 
 
-def test_own_code_gets_the_same_checkpoints_files_and_steps(project):
+def test_include_changes_neither_the_listing_nor_the_steps(project):
     save_torch(project.root / "run/epoch=3.pt", global_step=120)
     save_torch(project.root / "run/optimizer.pt", param_groups=[])
     save_trainers_folder(project.root / "run/checkpoint-50", 50)
     for number in (1, 2):
         toy.save(project.root / f"run/w-0000{number}-of-00002.safetensors", number)
+    shards = {str(number): f"w-0000{number}-of-00002.safetensors" for number in (1, 2)}
+    project.write("run/w.safetensors.index.json", json.dumps({"weight_map": shards}))
     project.write("listing.py", LISTING)
     keys = 'kind = "python"\nwatch = "run"\nentry = "listing.py:factory"'
-    project.config(f'[jobs.j]\n{keys}\ninclude = ["*.pt", "checkpoint-*", "*.safetensors"]')
+    project.config(f'[jobs.j]\n{keys}\ninclude = ["*.pt", "checkpoint-*", "w*"]')
     project.once()
     assert set(project.rows("SELECT checkpoint, step, value FROM results")) == {
-        ("epoch=3.pt", 3, 1),
+        ("epoch=3.pt", 120, 1),
         ("optimizer.pt", None, 1),
-        ("checkpoint-50", 50, 4),
-        ("w-00001-of-00002.safetensors", None, 1),
-        ("w-00002-of-00002.safetensors", None, 1),
+        ("checkpoint-50", 1, 3),
+        ("w.safetensors.index.json", None, 1),
     }
+
+
+def test_a_folder_that_was_stored_with_its_training_state_is_not_scored_again(tmp_path):
+    save_trainers_folder(tmp_path / "checkpoint-1", 1)
+    run = sources.locate(tmp_path)
+    now = list_candidates(run).candidates["checkpoint-1"]
+    stored = Candidate(now.name, now.grouping, tuple(sorted(now.files + now.left_out)), extras=None)
+    digests = [read_through(run, each, None) for each in (stored, now.identified_like(stored), now)]
+    assert digests[0] == digests[1] != digests[2]
 
 
 def test_what_an_earlier_release_only_handed_on_is_found_for_a_new_job(project):
@@ -73,22 +85,17 @@ def test_what_an_earlier_release_only_handed_on_is_found_for_a_new_job(project):
 
 
 @pytest.mark.slow
-def test_a_keras_job_passes_over_the_files_beside_its_own(project):
-    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
-    model.save(project.root / "m.keras")
+@pytest.mark.parametrize("export_step", [1, 900])
+def test_a_file_of_another_framework_gets_a_row_and_holds_up_no_other(project, export_step):
+    project.write("net.py", "import tensorflow as tf\nbuild = lambda: tf.keras.Sequential([tf.keras.layers.Dense(1)])")
+    (project.root / "run").mkdir()
+    keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]).save_weights(project.root / "run/5.weights.h5")
     np.savez(project.root / "valid.npz", x=np.ones((4, 2)), y=np.arange(4.0))
-    for run in ("there", "early"):
-        save_torch(project.root / f"runs/{run}/export-1.pt", step=900)
-    save_trainers_folder(project.root / "runs/there/checkpoint-2", 2)
-    (project.root / "runs/there/cut.pt").write_bytes(b"PK")
-    shutil.copy(project.root / "m.keras", project.root / "runs/there/5.keras")
-    project.config('[jobs.j]\nwatch = "runs/there"\ndata = "valid.npz"\nmetrics = ["mae"]\nselect = "latest"')
+    save_torch(project.root / "run/export.pt", step=export_step)
+    job = '[jobs.j]\nwatch = "run"\nmodel = "net.py:build"\ndata = "valid.npz"\nmetrics = ["mae"]\n'
+    project.config(job)
+    project.once(status=1)
+    assert project.states() == {5: "done", export_step: "failed"}
+    assert project.job()["last_failed"][0]["reason"].endswith("name it in `exclude`")
+    project.config(job + 'exclude = "*.pt"')
     project.once()
-    assert project.rows("SELECT checkpoint, state FROM evaluations") == [("5.keras", "done")]
-    assert any("passes over runs/there/" in note for note in project.job()["notes"])
-
-    project.config('[jobs.j]\nwatch = "runs/*"\ndata = "valid.npz"\nmetrics = ["mae"]\ninterval = 0')
-    project.start()
-    wait_for(lambda: project.rows("SELECT 1 FROM evaluations WHERE run = 'runs/early'"))
-    shutil.copy(project.root / "m.keras", project.root / "runs/early/5.keras")
-    project.await_rows("SELECT checkpoint, state FROM evaluations", [("5.keras", "done")] * 2)

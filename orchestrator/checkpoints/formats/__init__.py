@@ -73,25 +73,14 @@ def named_like(name: str) -> list[Format]:
 
 def _examine_known(directory: SourcePath, candidate: Candidate, accept_foreign: bool) -> Metadata:
     for each in FORMATS:
-        try:
-            if metadata := each.examine(directory, candidate):
-                return metadata
-        except Incomplete as problem:
-            # A job's own code may ask less of a folder than the library that wrote it does.
-            if accept_foreign and not each.is_native and candidate.grouping == FOLDER:
-                raise NotACheckpoint from None
-            problem.is_native = each.is_native
-            raise
+        if metadata := each.examine(directory, candidate):
+            return metadata
     meant = named_like(candidate.name)
     may_be_foreign = accept_foreign and all(each.shares_its_names for each in meant)
     has_graph = any(candidate.file(candidate.name + ending) for ending in COMPANIONS)
     if candidate.grouping == FILE and not may_be_foreign and (meant or has_graph):
         size = len((directory / candidate.name).read_bytes(_SHORTEST_FILE))
-        verdict = Incomplete(
-            f"it has only {size} bytes" if size < _SHORTEST_FILE else "its content is in no known format"
-        )
-        verdict.is_native = has_graph or any(each.is_native for each in meant)
-        raise verdict
+        raise Incomplete(f"it has only {size} bytes" if size < _SHORTEST_FILE else "its content is in no known format")
     raise NotACheckpoint
 
 
@@ -105,10 +94,7 @@ def examine(directory: SourcePath, candidate: Candidate, *, accept_foreign: bool
         metadata = _FOREIGN.examine(directory, candidate)
     if candidate.is_in_bucket:
         # The files of a folder may be uploaded in any order, and some of these formats do not list them all.
-        return replace(
-            metadata,
-            must_settle=metadata.must_settle or (candidate.grouping == FOLDER and not metadata.format.is_native),
-        )
+        return replace(metadata, must_settle=metadata.must_settle or candidate.grouping == FOLDER)
     # Where times are whole seconds, a rewrite within that second would look like no change.
     if all(file.ctime_ns % 10**9 == 0 for file in candidate.files):
         return replace(metadata, must_settle=True)

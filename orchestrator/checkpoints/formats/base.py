@@ -24,9 +24,6 @@ FOR_TRAINING = re.compile(r"(optimi[sz]er|scheduler|scaler|rng_state|random_stat
 class Incomplete(Exception):
     """Still being written, or damaged. Only time tells which."""
 
-    # Whether it seems meant to be in a native format.
-    is_native = True
-
 
 class NotACheckpoint(Exception):
     """Some other file. A message is given only where a user might expect otherwise."""
@@ -64,11 +61,6 @@ class Format(ABC):
     companions: tuple[str, ...] = ()
     # What its loader needs a name to end in.
     suffixes: tuple[str, ...] = ()
-
-    @property
-    def is_native(self) -> bool:
-        """TensorFlow's own formats are. A job that has checkpoints in those takes no others."""
-        return self.backend == TENSORFLOW
 
     def companions_of(self, name: str, others: Collection[str]) -> list[str]:
         """Files under other names that go with this one if they are there."""

@@ -96,7 +96,7 @@ class Orbax(Format):
 class KerasOrbax(Orbax):
     """As `keras.callbacks.OrbaxCheckpoint` writes it."""
 
-    name, backend, is_native = "keras-orbax", TENSORFLOW, False
+    name, backend = "keras-orbax", TENSORFLOW
 
     def claims_folder(self, folder: SourcePath) -> bool:
         return False  # `Orbax` does, for both.

@@ -33,6 +33,7 @@ _BESIDE_THE_WEIGHTS = (
 )
 # What FSDP and DeepSpeed save for each process to resume from.
 _SHARDED_STATE = re.compile(r"pytorch_model_fsdp.*|(optimizer_\d+|global_step\d+)(/.*)?")
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".ckpt", ".safetensors")
 _EXPORTS = (".h5", ".msgpack", ".ot", ".onnx", ".tflite", ".gguf")
 # The Trainer may be writing a large tokeniser, before any file shows that the folder is its own.
 _STATELESS_SECONDS = 15.0
@@ -65,12 +66,21 @@ def _trainers_state(folder: SourcePath) -> tuple[int | None, float | None]:
     return as_step(state.get("global_step")), float(rates[-1]) if rates else None
 
 
-def _refuse_sharded_state(folder: SourcePath) -> None:
-    if any(entry.is_folder and _SHARDED_STATE.fullmatch(entry.name) for entry in folder.entries()):
-        raise NotACheckpoint(
-            f"{folder.name} holds its weights only in the shards of DeepSpeed or FSDP, which we do not read; "
-            "have the Trainer gather them as it saves, or name the folder in `include` of a `command` or `python` job"
-        )
+def _refuse_other_weights(folder: SourcePath) -> None:
+    """For a folder that the Trainer has finished, and that has no weights under the usual names."""
+    what: str | None
+    for entry in folder.entries():
+        if entry.is_folder and _SHARDED_STATE.fullmatch(entry.name):
+            what = "only in the shards of DeepSpeed or FSDP"
+        elif entry.name.endswith(_OTHER_WEIGHTS) and not FOR_TRAINING.fullmatch(entry.name):
+            what = None if safetensors.SHARD.fullmatch(entry.name) else f"in {entry.name}"
+        else:
+            what = None
+        if what:
+            raise NotACheckpoint(
+                f"{folder.name} holds its weights {what}, which we do not read; have the Trainer save the whole model, "
+                "or name the folder in `include` of a `command` or `python` job"
+            )
 
 
 class PlainFolder(Format):
@@ -98,7 +108,7 @@ class PlainFolder(Format):
     def _whole(self, directory: SourcePath, candidate: Candidate) -> Metadata:
         step, rate = _trainers_state(directory / candidate.name) if candidate.grouping == FOLDER else (None, None)
         if step is not None and candidate.file(_weights_of(candidate)) is None:
-            _refuse_sharded_state(directory / candidate.name)
+            _refuse_other_weights(directory / candidate.name)
         safetensors.require_whole(directory, candidate, _weights_of(candidate))
         state = candidate.file(f"{candidate.name}/{_STATE}")
         # A copy may bring the files in any order, and a resumed run writes over them.

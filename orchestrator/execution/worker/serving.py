@@ -14,13 +14,14 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from orchestrator.backends import KERAS_ON, backend_for, load_backend, onednn, runs_on_torch
+from orchestrator.backends.differences import DoesNotFit
 from orchestrator.backends.probe import Probe
 from orchestrator.checkpoints import bucket_data
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.checkpoints.run_settings import restore_secrets
 from orchestrator.checkpoints.space import room_for_one_copy
 from orchestrator.core.attempt import Attempt, seed_everything
-from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError, describe
+from orchestrator.core.errors import EXCLUDE_ADVICE, EvaluationError, JobError, OrchestratorError, describe
 from orchestrator.core.formatting import printable, size
 from orchestrator.core.hyperparameters import parameter_for_them
 from orchestrator.core.messages import Answer, Failure, Fault, Ready, Request, Result
@@ -127,7 +128,8 @@ def _failure(error: BaseException, request: Request, *, in_setup: bool) -> Failu
     reason = hide_in_text(printable(describe(error) if is_expected else located(error))[:_REASON_CHARACTERS])
     is_passing = isinstance(error, OSError | MemoryError)
     other_backend = None if is_passing else KERAS_ON.get(frameworks.trainers_keras(request) or "")
-    return Failure(fault, reason + frameworks.advice_on(reason, request), other_backend=other_backend)
+    advice = frameworks.advice_on(reason, request) + (EXCLUDE_ADVICE if isinstance(error, DoesNotFit) else "")
+    return Failure(fault, reason + advice, other_backend=other_backend)
 
 
 def _probe(attempt: Attempt) -> Probe:
