@@ -7,9 +7,12 @@ from statistics import median_low
 
 from orchestrator.analysis.history import Save
 
-# No trainer starts again more quickly, and a pause is long once it is this many times the run's usual one.
+# No trainer starts again more quickly.
 _LEAST_PAUSE_SECONDS = 5.0
-_LONG_PAUSE = 2.0
+# A pause is long once it is twice the run's usual one, or this much longer.
+_DOWNTIME_SECONDS = 300.0
+# A trainer that starts again may first save what it has loaded, so the fall may come this many scores after the pause.
+_SCORES_TO_FALL_IN = 2
 # A fall is large if it gives up this share of what the run had gained, or of its best score.
 _SHARE_OF_GAIN, _SHARE_OF_SCORE = 1 / 3, 0.1
 # A run that has gained next to nothing wavers by more than that.
@@ -33,24 +36,26 @@ def _is_large_fall(best: float, worst: float, merit: float) -> bool:
 
 
 def last_restart(line: Iterable[Save], merits: Mapping[int, float]) -> float:
-    """Returns the time of the first save after the last long pause that a large fall followed, or else -inf.
+    """Returns the time of the last save that fell far soon after a long pause, or else -inf.
 
     `merits` has the scores so far, by id, turned so that higher is better. Taking a pause for a restart only puts an
     early stop off, so the bounds are generous.
     """
     saves = sorted(line, key=lambda save: save.modified)
-    long_pause = max(_LEAST_PAUSE_SECONDS, _LONG_PAUSE * _usual_pause(saves))
+    usual = _usual_pause(saves)
+    long_pause = max(_LEAST_PAUSE_SECONDS, usual + min(usual, _DOWNTIME_SECONDS))
     began, best, worst = -math.inf, -math.inf, math.inf
-    resumed_at = previous = None
+    previous, scores_left = None, 0
     for save in saves:
         if previous is not None and save.modified - previous.modified > long_pause:
-            resumed_at = save.modified
+            scores_left = _SCORES_TO_FALL_IN
         previous = save
         if (merit := merits.get(save.id)) is None:
             continue
-        if resumed_at is not None and math.isfinite(best) and _is_large_fall(best, worst, merit):
-            began, best, worst = resumed_at, -math.inf, math.inf
-        resumed_at = None
+        if scores_left > 0 and math.isfinite(best) and _is_large_fall(best, worst, merit):
+            began, best, worst = save.modified, -math.inf, math.inf
+            scores_left = 0
+        scores_left -= 1
         if math.isfinite(merit):
             best, worst = max(best, merit), min(worst, merit)
     return began

@@ -1,11 +1,14 @@
 """A group of files that may be a checkpoint."""
 
+import time
 from dataclasses import dataclass, field, replace
 
 from orchestrator.checkpoints.sources.base import FileState, SourcePath
 
 # The groupings that need no format's help.
 FILE, FOLDER = "file", "folder"
+# An extra that changes, such as a log, is copied again only once it has rested for this long.
+_REST_SECONDS = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,17 +31,22 @@ class Candidate:
         return self.name.rpartition("/")[0]
 
     @property
+    def essentials(self) -> tuple[FileState, ...]:
+        """The files without which it is not this checkpoint."""
+        return tuple(file for file in self.files if file.name not in (self.extras or ()))
+
+    @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
     @property
     def modified(self) -> float:
-        return max((file.mtime_ns for file in self.files), default=0) / 1e9
+        return max((file.mtime_ns for file in self.essentials), default=0) / 1e9
 
     @property
     def changed(self) -> float:
         """When it arrived, which a preserved modification time would hide."""
-        return max((file.ctime_ns for file in self.files), default=0) / 1e9
+        return max((file.ctime_ns for file in self.essentials), default=0) / 1e9
 
     @property
     def is_in_bucket(self) -> bool:
@@ -57,12 +65,16 @@ class Candidate:
             new = (file.name for file in self.files if file.name not in known)
             extras = frozenset(name for name in new if "/" in name.removeprefix(f"{self.name}/"))
         # Earlier releases copied the training state too, for a job that named the folder in `include`.
-        files = tuple(sorted([*self.files, *(file for file in self.left_out if file.name in known)]))
+        files = [*self.files, *(file for file in self.left_out if file.name in known)]
+        rested = (time.time() - _REST_SECONDS) * 1e9
+        restless = {file.name for file in files if file.name in extras & known and file.mtime_ns > rested}
+        files = [file for file in files if file.name not in restless]
+        files += [file for file in earlier.files if file.name in restless]
         left_out = tuple(file for file in self.left_out if file.name not in known)
-        return replace(self, files=files, left_out=left_out, extras=(self.extras - known) | extras)
+        return replace(self, files=tuple(sorted(files)), left_out=left_out, extras=(self.extras - known) | extras)
 
     def is_unchanged(self, directory: SourcePath) -> bool:
         try:
-            return all((directory / file.name).state() == file for file in self.files)
+            return all((directory / file.name).state() == file for file in self.essentials)
         except OSError:
             return False

@@ -136,7 +136,8 @@ def read_through(
         except (FileNotFoundError, NotADirectoryError):
             if target and not (target / file.name).parent.is_dir():
                 raise
-            raise Changed from None
+            if file.name not in (candidate.extras or ()):
+                raise Changed from None
     # A bucket gives the version that was asked for or nothing, so what has happened there since does not matter.
     if not candidate.is_in_bucket and not candidate.is_unchanged(directory):
         raise Changed
@@ -164,10 +165,11 @@ def make_copy(
 
 
 def _sizes(folder: SourcePath, candidate: Candidate) -> dict[str, int]:
-    """In a bucket, a checkpoint may have gained a file since it was copied."""
+    """Of the essential files. In a bucket, a checkpoint may have gained a file since it was copied."""
     if candidate.is_in_bucket:
-        return json.loads((folder / RECEIPT).read_bytes())["sizes"]
-    return {file.name: file.size for file in candidate.files}
+        sizes = json.loads((folder / RECEIPT).read_bytes())["sizes"]
+        return {name: size for name, size in sizes.items() if name not in (candidate.extras or ())}
+    return {file.name: file.size for file in candidate.essentials}
 
 
 def has_files_of(folder: Path, candidate: Candidate) -> bool:

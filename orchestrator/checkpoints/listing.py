@@ -65,7 +65,8 @@ def _folder_candidate(directory: SourcePath, name: str, is_handed_on: bool) -> C
             left_out.append(file)
             continue
         files.append(file)
-        if is_linked or (owner and not owner.identifies(inner)):
+        is_hidden = any(part.startswith(".") for part in inner.split("/"))
+        if is_linked or is_hidden or (owner and not owner.identifies(inner)):
             extras.add(file.name)
     candidate = Candidate(name, FOLDER, tuple(files), tuple(left_out), frozenset(extras))
     # Temporary files alone are no checkpoint yet.

@@ -81,7 +81,7 @@ class Job(Table):
             raise ValueError(f'{limit} would be bytes; add a unit, as in "{limit}MB"')
         return limit
 
-    @field_validator("best", mode="plain")
+    @field_validator("best", mode="before")
     @classmethod
     def _best_or_switch(cls, best: Any) -> Any:
         if best is True or best is None:

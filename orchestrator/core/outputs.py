@@ -37,6 +37,13 @@ def _is_needed_by(state: StateDir, path: Path) -> bool:
     return any(os.path.realpath(str(each)) == str(path) for each in needed)
 
 
+def require_outside_copies(state: StateDir, folder: Path) -> None:
+    """The folders there are ours too, and so would pass for an earlier output."""
+    for parent in (state.kept, state.pins, state.artifacts, state.set_aside):
+        if Path(os.path.realpath(folder)).is_relative_to(os.path.realpath(parent)):
+            raise OrchestratorError(f"{folder} lies in {parent}, where the daemon keeps its own files; name another")
+
+
 def _may_replace(path: Path, kind: str) -> bool:
     # Nothing is lost with an empty file, and scripts make one with `mktemp`.
     if not path.exists() or (path.is_file() and not path.stat().st_size):

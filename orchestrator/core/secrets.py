@@ -5,6 +5,8 @@ that needs it still gets it from the run's file.
 """
 
 import re
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 HIDDEN = "[hidden]"
@@ -25,11 +27,13 @@ _OF_MODELS = """
     response question answer message messages chat content caption cond stage model checkpoint ckpt ema param params
     weight weights rng prng random seed join primary foreign partition cache lookup ignore exclude include missing
     unexpected mlp cnn query attention attn forward backward first second single multi two max min num n per new
+    high low band pooling
 """
 # As a name's last word, these say that the value only describes a secret, as in `password_file` and `token_type`.
 _DESCRIBING = """
     file path dir env var name type kind mode method pattern level format field column col dim dims size len length
     count bits enabled required timeout limit prefix suffix map mapping pooling mixer mixing strategy proj norm fn
+    error exception warning rate ratio seen used
 """
 _MODEL_WORDS, _DESCRIBING_WORDS = set(_OF_MODELS.split()), set(_DESCRIBING.split())
 _OWNER_WORDS = {"api", "access", "secret", "private", "signing", "encryption", "license", "hub", "hf", "wandb", "aws"}
@@ -37,27 +41,47 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # A tokeniser's special token, an amount such as "10B", or no value.
 _HARMLESS_TEXT = re.compile(r"<.*>|\[.*\]|\W*|[\d.]{1,5}([kmbt]|e\d+)|none|null|true|false", re.IGNORECASE | re.DOTALL)
 
+# No provider's key or token is this plain, as in `token = "char"`.
+_PLAIN_WORD = re.compile(r"[a-z]{1,5}")
+_RANDOM_TEXT = re.compile(r"(?<![A-Za-z\d])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16}|(?:[\da-f]{4}-){4}[\da-f]{12}")
+
+KEY_START = re.compile(r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,20}-----")
+KEY_LINE = re.compile(r"[\w+/=]+|(Proc-Type|DEK-Info): .*|-----END [A-Z ]*-----")
 # What providers' tokens look like, wherever they stand.
 _TOKEN_SHAPES = (
-    r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----(?s:.*?)(?:-----END [A-Z ]*-----|\Z)",
+    rf"{KEY_START.pattern}(?s:.*?)(?:-----END [A-Z ]{{0,40}}-----|\Z)",
     r"(?:hf|gh[pousr]|npm|gsk|r8)_[A-Za-z0-9]{20,}",
-    r"(?:github_pat_|glpat-|xox[abeprs]-|xapp-|pypi-AgE|wandb_v1_|[rs]k_(?:live|test)_|sk-|ya29\.|AIza)[\w-]{16,}",
+    r"(?:github_pat_|glpat-|xox[abeprs]-|xapp-|pypi-AgE|wandb_v1_|[rs]k_(?:live|test)_|ya29\.|AIza)[\w-]{16,}",
+    # But not the name of a model, as in "sk-learn-random-forest-v2".
+    r"sk(?!(?:-[a-z]{1,12}\d{0,3})+(?![\w-]))-[\w-]{16,}",
     r"(?:AKIA|ASIA)[A-Z0-9]{16}",
     r"eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",
     r"Bearer +[\w.~+/=-]{8,}",
+    r"(?<=\blogin )(?:local-)?[\da-f]{40}",
+    r"(?:(?<= -u )|(?<= --user ))[\w.@-]{1,80}:[^\s\"']+",
+    # An HTTP client's errors give an address without its host.
+    r"(?<=\s)/(?:services/T\w+/B\w+|api/webhooks/\d+)/[\w-]+",
 )
 _TOKEN = re.compile(rf"(?<![\w-])(?:{'|'.join(_TOKEN_SHAPES)})")
-_ADDRESS = re.compile(r"""(?<=\w://)(?:(?P<user>[^/\s"']*|[^/\s"':@]*:(?!\d+/)[^\s"'@]*)@)?(?P<rest>[^\s"'<>]*)""")
+# In Azure's addresses, what stands before the @ is a container.
+_USER = r"""(?<!abfs://)(?<!abfss://)(?<!wasbs://)(?:[^/\s"']{0,512}|[^/\s"':@]{0,256}:(?!\d+/)[^\s"'@]{0,256})"""
+_ADDRESS = re.compile(rf"""(?<=\w://)(?:(?P<user>{_USER})@)?(?P<rest>[^\s"'<>]*)""")
 _WEBHOOK_PATH = re.compile(
-    r"^((?:hooks?\.|[^/]*webhook)[^/]*/|[^?]*?/(?:services(?=/T\w*/B)|web_?hooks?\w*|bot(?=\d+:))/?)[^?#]+",
+    r"^((?:hooks?\.|[^/]{0,80}webhook)[^/]*/|[^?]*?/(?:services(?=/T\w*/B)|web_?hooks?\w*|bot(?=\d+:))/?)[^?#]+",
     re.IGNORECASE,
 )
 _SIGNED_QUERY = re.compile(r"(?:^|[&;_-])(?:sig|signature|code|hmac|googleaccessid)=", re.IGNORECASE)
-_VALUE = r"""(?P<value>"[^"]*"|'[^']*'|(?:(?:Bearer|Basic|Token) +)?[^\s"';&]+)"""
-# As on a command line, in a connection string, in a header or in JSON.
-_NAMED = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]{1,80})(?P<sign>["']? *= *|["'] *: *|: +| +(?!-))""")
+_SIGNATURE = re.compile(r"([?&][\w-]{0,12}?sig(?:nature)?=)[^\s\"'&]+", re.IGNORECASE)
+_VALUE = r"""(?P<value>"[^"]{0,4096}"|'[^']{0,4096}'|(?:(?:Bearer|Basic|Token) +)?[^\s"';&]{1,4096})"""
+# As on a command line, in a connection string, in a header, in JSON, in Python or in a table.
+_SIGNS = r""": \w+ = |["']? *= *|["'] *: *|: +| *\.{3,} *| +[│|] +|(?P<in_arguments>["'], *(?!["' ]*--)| +(?!-))"""
+_NAMED = re.compile(
+    rf"(?<![\w.-])(?P<name>(?i:(?:api|access|secret|private) (?=key|token))?[\w.-]{{1,80}})(?:{_SIGNS})"
+)
 _NAMED_VALUE = re.compile(_VALUE)
-_FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
+_FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z_-]+")
+# A secret that is this long is also hidden where it stands under another name.
+_SHORTEST_REPEATED = 8
 _PAIR_NAMES, _PAIR_VALUES = ("name", "key"), ("value", "values", "default")
 
 
@@ -65,21 +89,29 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
+def _may_name_a_secret(words: list[str]) -> bool:
+    if not words or words[-1] in _DESCRIBING_WORDS:
+        return False
+    is_doubtful = bool(_DOUBTFUL_WORDS.intersection(words)) or words[-1].endswith(("key", "token", "api"))
+    return is_doubtful or any(map(_SECRET_WORD.fullmatch, words))
+
+
 def _names_a_secret(name: str, value: object) -> bool:
     """Judges one name of a plain value."""
     words = _words(name)
-    if not words or words[-1] in _DESCRIBING_WORDS or value is None or isinstance(value, bool) or value == "":
+    if not _may_name_a_secret(words) or value is None or isinstance(value, bool | float) or value == "":
         return False
     if any(map(_SECRET_WORD.fullmatch, words)):
         return True
-    if not _DOUBTFUL_WORDS.intersection(words):
-        return False
-    has_owner = bool(_OWNER_WORDS.intersection(words))
+    has_owner = bool(_OWNER_WORDS.intersection(words) and _DOUBTFUL_WORDS.intersection(words))
     if not isinstance(value, str):
         return has_owner and words[-1] in ("key", "token")
     if _HARMLESS_TEXT.fullmatch(value):
         return False
-    return has_owner or not _MODEL_WORDS.intersection(words)
+    if has_owner or _RANDOM_TEXT.search(value):
+        return True
+    is_plain = words in (["key"], ["token"]) and _PLAIN_WORD.fullmatch(value)
+    return bool(_DOUBTFUL_WORDS.intersection(words)) and not is_plain and not _MODEL_WORDS.intersection(words)
 
 
 def _hide_in_address(match: re.Match[str]) -> str:
@@ -95,16 +127,17 @@ def _hide_in_address(match: re.Match[str]) -> str:
 def _hide_named_values(text: str) -> str:
     parts, done = [], 0
     for named in _NAMED.finditer(text):
-        name, sign = named["name"], named["sign"]
-        is_flag = name.startswith("-")
-        if named.start() < done or (sign.isspace() and not is_flag):
+        name = named["name"]
+        if named.start() < done or (named["in_arguments"] and not name.startswith("-")):
             continue
-        if not (value := _NAMED_VALUE.match(text, named.end())):
+        if text.startswith(HIDDEN, named.end()):
             continue
-        # In a sentence, "key: x" and "token: x" are seldom secrets, and numbers under such names never are.
-        is_prose = sign.startswith(":") and name.lower() in _DOUBTFUL_WORDS
+        if not _may_name_a_secret(_words(name)) or not (value := _NAMED_VALUE.match(text, named.end())):
+            continue
         content = value[0].strip("\"',)}")
-        is_number = re.fullmatch(r"[-+\d.e]{1,12}|true|false|none|null", content, re.IGNORECASE)
+        # In a sentence, "key: x" and "token: x" are seldom secrets, and numbers under such names never are.
+        is_prose = named[0] == f"{name}: " and name.lower() in _DOUBTFUL_WORDS and not _RANDOM_TEXT.search(content)
+        is_number = re.fullmatch(r"[-+\d.,e%]{1,12}|true|false|none|null", content, re.IGNORECASE)
         if not is_prose and _names_a_secret(name, 0 if is_number else content):
             parts += [text[done : value.start()], HIDDEN]
             done = value.end()
@@ -114,7 +147,8 @@ def _hide_named_values(text: str) -> str:
 def hide_in_text(text: str) -> str:
     """Hides tokens, the secret parts of addresses, and values that follow a secret's name."""
     text = _TOKEN.sub(HIDDEN, text)
-    return _hide_named_values(_ADDRESS.sub(_hide_in_address, text))
+    text = _ADDRESS.sub(_hide_in_address, text)
+    return _hide_named_values(_SIGNATURE.sub(rf"\1{HIDDEN}", text))
 
 
 def _names_in_list(items: list[Any], place: int) -> tuple[str, ...]:
@@ -133,22 +167,48 @@ def _hide_in_table(table: dict[str, Any], names: tuple[str, ...]) -> dict[str, A
     hidden = {}
     for key, value in table.items():
         if is_pair and key in _PAIR_NAMES:
-            hidden[key] = hide(value, names)
+            hidden[key] = _hide(value, names)
         else:
-            hidden[hide_in_text(key)] = hide(value, (*names, *(labels if key in _PAIR_VALUES else ()), key))
+            hidden[hide_in_text(key)] = _hide(value, (*names, *(labels if key in _PAIR_VALUES else ()), key))
     return hidden
 
 
-def hide(value: Any, names: tuple[str, ...] = ()) -> Any:
-    """Returns a copy of something that JSON can hold, with HIDDEN for each secret. `names` are those above it."""
+def _hide(value: Any, names: tuple[str, ...]) -> Any:
+    """`names` are those above it."""
     if isinstance(value, dict):
         return _hide_in_table(value, names)
     if isinstance(value, list):
-        return [hide(item, (*names, *_names_in_list(value, place))) for place, item in enumerate(value)]
+        return [_hide(item, (*names, *_names_in_list(value, place))) for place, item in enumerate(value)]
     is_described = bool(names) and bool(_DESCRIBING_WORDS.intersection(_words(names[-1])[-1:]))
     if not is_described and any(_names_a_secret(name, value) for name in names):
         return HIDDEN
     return hide_in_text(value) if isinstance(value, str) else value
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
+def _without(value: Any, secrets: set[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _without(item, secrets) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without(item, secrets) for item in value]
+    return HIDDEN if isinstance(value, str) and value in secrets else value
+
+
+def hide(value: Any) -> Any:
+    """Returns a copy of something that JSON can hold, with HIDDEN for each secret.
+
+    An alias in YAML, or an interpolation, may repeat a secret under an ordinary name.
+    """
+    hidden = _hide(value, ())
+    found = Counter(_texts_in(value)) - Counter(_texts_in(hidden))
+    return _without(hidden, {text for text in found if len(text) >= _SHORTEST_REPEATED})
 
 
 def fill_in(hidden: Any, source: Any) -> Any:

@@ -17,7 +17,7 @@ from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action
 from orchestrator.daemon.journal import Journal
 from orchestrator.daemon.lines import Lines
-from orchestrator.daemon.mending import check_kept_copies
+from orchestrator.daemon.mending import check_kept_copies, renew_extras
 from orchestrator.daemon.planner import Planner
 from orchestrator.daemon.planning import Track
 from orchestrator.daemon.queues import Queues
@@ -142,6 +142,9 @@ class Admission:
         for kept in files.kept_folders(self.db, checkpoint_id):
             restrict_to_originals(self.state.kept / str(kept.evaluation_id), checkpoint)
         lacking = check_kept_copies(self.db, self.state, checkpoint_id=checkpoint_id)
+        if checkpoint.candidate.extras and self.pins.has(checkpoint.key):
+            for kept in (kept for kept in files.kept_folders(self.db, checkpoint_id) if not kept.is_lost):
+                renew_extras(self.state, kept, self.pins.files(checkpoint.key))
         for track in (track for track in tracks if track.id in lacking):
             for action in self.actions:
                 action.files_changed(track)

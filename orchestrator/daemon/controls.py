@@ -9,7 +9,6 @@ import time
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from orchestrator.checkpoints.copying import has_files_of
 from orchestrator.core import own_files, state_files
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.formatting import counted
@@ -105,7 +104,7 @@ def _forget(db: Database, state: StateDir, run: str) -> str:
 def _note_what_was_pruned(db: Database, state: StateDir) -> str:
     check_artifacts(db, state, each_file=True)
     spare = (each for each in files.kept_folders(db) if each.rank is None or not each.is_current)
-    gone = [each for each in spare if not has_files_of(state.kept / str(each.evaluation_id), each.checkpoint.candidate)]
+    gone = [each for each in spare if not own_files.unchanged(state.kept / str(each.evaluation_id))]
     rankings.drop_kept_copies(db, [each.evaluation_id for each in gone])
     db.shrink()
     return "pruned"

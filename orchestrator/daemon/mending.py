@@ -9,7 +9,7 @@ from pathlib import Path
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.copying import digest_of_copy, has_files_of, names_in_copy, restrict_to_originals
 from orchestrator.checkpoints.saved import SavedCheckpoint
-from orchestrator.core import own_files, state_files
+from orchestrator.core import drafts, own_files, state_files
 from orchestrator.core.own_files import Proof
 from orchestrator.core.paths import StateDir
 from orchestrator.store import files
@@ -100,6 +100,15 @@ def check_kept_copies(
             files.set_copy_lost(db, kept.evaluation_id, not is_there)
             tracks.add(kept.track_id)
     return tracks
+
+
+def renew_extras(state: StateDir, kept: KeptFolder, pin: Path) -> None:
+    """Gives a kept copy the extras that its original has now, from a pin of it."""
+    draft = drafts.draft_in(state.kept)
+    with suppress(OSError):
+        own_files.link(pin, draft, kept.checkpoint.candidate.extras or ())
+        _take_back(state, draft, state.kept / str(kept.evaluation_id))
+    drafts.discard(draft)
 
 
 def take_back_own_files(db: Database, state: StateDir, identity: str) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from orchestrator.checkpoints.copying import has_files_of
 from orchestrator.checkpoints.pins import pins_with_originals, remove_pin
 from orchestrator.core import drafts, own_files, state_files
 from orchestrator.core.paths import StateDir, size_of
@@ -50,7 +51,12 @@ def _own(folders: Iterable[Path], remove: Callable[[Path], None] = own_files.rem
 def _spare_copies(state: StateDir, kept: list[KeptFolder]) -> list[Path]:
     """One that has no rank now may get it back when an edit is undone, so it goes only if it is not the only copy."""
     linked = {path.resolve() for path in filter(state_files.is_best_link, state.best.rglob("*"))}
-    ranked = {each.checkpoint.key for each in kept if each.is_current and each.rank is not None}
+    ranked = {
+        each.checkpoint.key
+        for each in kept
+        if each.is_current and each.rank is not None
+        if has_files_of(state.kept / str(each.evaluation_id), each.checkpoint.candidate)
+    }
     spare = []
     for each in kept:
         folder = state.kept / str(each.evaluation_id)

@@ -6,7 +6,7 @@ from collections import deque
 from orchestrator.core import limits
 from orchestrator.core.formatting import printable, timestamp
 from orchestrator.core.messages import LogLine
-from orchestrator.core.secrets import hide_in_text
+from orchestrator.core.secrets import KEY_LINE, KEY_START, hide_in_text
 
 
 class Capture:
@@ -15,12 +15,17 @@ class Capture:
         self._last: deque[LogLine] = deque(maxlen=limits.LOG_LINES_LAST)
         self._count = 0
         self._partial = b""
+        self._is_in_key = False
 
     @property
     def is_flooded(self) -> bool:
         return self._count > limits.LOG_LINES_FIRST
 
     def add(self, level: str, message: str) -> None:
+        # A private key comes line by line, and only its first shows what it is.
+        if self._is_in_key and KEY_LINE.fullmatch(message.strip()):
+            return
+        self._is_in_key = bool(KEY_START.search(message))
         self._count += 1
         line = LogLine(timestamp(), level, hide_in_text(printable(message[: limits.LOG_LINE_CHARACTERS])))
         (self._last if self.is_flooded else self._fresh).append(line)

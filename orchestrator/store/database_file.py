@@ -90,7 +90,7 @@ class DatabaseFile:
             while look != (look := _look(self._path)):
                 time.sleep(_QUIET_SECONDS)
             with suppress(FileNotFoundError):
-                Path(shutil.copy(self._path, draft_in(self._path.parent))).replace(self._path)
+                Path(shutil.copy(self._path, draft_in(self._path.parent, self._path.name))).replace(self._path)
         elif self._has_moved():
             with suppress(sqlite3.Error):
                 self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")

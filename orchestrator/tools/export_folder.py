@@ -19,6 +19,8 @@ _SEAL = "card_sha256"
 _UNSEALED_KEYS = {"run", "job", "job_version", "evaluation_id", "checkpoint", "step", "format", "exported_at"}
 _UNSEALED_KEYS |= {"hyperparameters", "scores", "leaderboard", "data", "files", "test"}
 _LOCK = "export.lock"
+# It lies in a folder while an export fills that in place.
+_UNFINISHED = ".orchestrator-unfinished"
 
 
 def sha256(path: Path) -> str:
@@ -61,7 +63,7 @@ def earlier_export(target: Path) -> list[str]:
         _refuse(target)
     checksums = _checksums_on_card(target)
     # An export that was killed while it filled the folder in place has left its list.
-    half_placed = set(own_files.unchanged(target))
+    half_placed = {_UNFINISHED, *own_files.unchanged(target)} if (target / _UNFINISHED).exists() else set()
     folders = {str(parent) for name in checksums for parent in Path(name).parents}
     names = [name for name in own_files.names_in(target) if not drafts.is_draft(name.partition("/")[0])]
     for name in sorted(set(names) - half_placed, key=lambda name: name != CARD):
@@ -71,7 +73,7 @@ def earlier_export(target: Path) -> list[str]:
         is_ours = name in folders if path.is_dir() else name in checksums and sha256(path) == checksums[name]
         if not is_ours:
             _refuse(path)
-    return names
+    return [name for name in names if name != _UNFINISHED]
 
 
 def _can_be_renamed(target: Path) -> bool:
@@ -115,6 +117,7 @@ def _fill_in_place(new: Path, target: Path, earlier: list[str]) -> None:
     """The card goes first and comes last, so that a folder with a card is whole."""
     for half_written_list in filter(Path.is_file, drafts.drafts_in(target)):
         drafts.discard(half_written_list)
+    (target / _UNFINISHED).touch()
     own_files.record(target, earlier)
     (target / CARD).unlink(missing_ok=True)
     own_files.empty(target)
@@ -122,6 +125,7 @@ def _fill_in_place(new: Path, target: Path, earlier: list[str]) -> None:
     own_files.move(new, target, _refuse)
     (new / CARD).rename(target / CARD)
     (target / own_files.LIST).unlink()
+    (target / _UNFINISHED).unlink()
 
 
 @contextmanager

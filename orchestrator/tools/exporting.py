@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +30,10 @@ from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import counted, metric_label, timestamp
 from orchestrator.core.hyperparameters import Hyperparameters
 from orchestrator.core.messages import Result
+from orchestrator.core.outputs import require_outside_copies
 from orchestrator.core.own_files import Proof
 from orchestrator.core.paths import absolute, is_in_bucket, is_url, shown
+from orchestrator.core.secrets import hide_in_text
 from orchestrator.daemon import controls
 from orchestrator.reports.evidence import Evidence
 from orchestrator.reports.leaderboard import leaderboard
@@ -61,14 +64,16 @@ def _identity_of(source: str, config: Config) -> dict[str, Any]:
     }
 
 
-def _has_copied(checkpoint: SavedCheckpoint, place: Path, folder: Path) -> bool:
+def _has_copied(checkpoint: SavedCheckpoint, place: Path, folder: Path, *, with_all_extras: bool) -> bool:
     """Copies the files from there, and returns whether they are the very ones that were scored."""
     candidate, origin = checkpoint.candidate, sources.locate(place)
     if not is_in_bucket(place) and own_files.is_damaged(place, names_in_copy(candidate), Proof.CONTENT):
         return False
     origin.source.refresh()
-    now = replace(candidate, files=tuple((origin / file.name).state() for file in candidate.files))
-    if now.size != candidate.size:
+    needed = set(candidate.files if with_all_extras else candidate.essentials)
+    present = (file for file in candidate.files if file in needed or (origin / file.name).exists())
+    now = replace(candidate, files=tuple((origin / file.name).state() for file in present))
+    if [file.size for file in now.essentials] != [file.size for file in candidate.essentials]:
         return False
     with suppress(Changed):
         digest = make_copy(origin, now, checkpoint.metadata, folder)
@@ -92,13 +97,14 @@ def _copy_files(checkpoint: SavedCheckpoint, places: list[Path], target: Path) -
     """From the first place that still has this very content. Returns their names, which lack the run's subfolder."""
     candidate, problem = checkpoint.candidate, None
     _require_room(checkpoint, target)
-    for place in places:
+    for with_all_extras, place in product((True, False) if candidate.extras else (True,), places):
         with tempfile.TemporaryDirectory(dir=target) as folder:
             try:
-                if _has_copied(checkpoint, place, Path(folder)):
+                if _has_copied(checkpoint, place, Path(folder), with_all_extras=with_all_extras):
                     for path in list(Path(folder, candidate.folder).iterdir()):
                         path.rename(target / path.name)
-                    return [str(Path(file.name).relative_to(candidate.folder)) for file in candidate.files]
+                    names = (str(Path(file.name).relative_to(candidate.folder)) for file in candidate.files)
+                    return [name for name in names if (target / name).exists()]
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except OSError as error:
@@ -204,7 +210,7 @@ def _test(subject: _Subject, data: str, say: Callable[[str], None]) -> dict[str,
     scores_of(report)
     assert isinstance(report.outcome, Result)
     scores = _test_scores(report.outcome, job)
-    controls.request(state, "test", json.dumps([evaluation.id, identity, described["source"], scores]))
+    controls.request(state, "test", json.dumps([evaluation.id, identity, hide_in_text(described["source"]), scores]))
     return described | {"scores": scores}
 
 
@@ -213,6 +219,7 @@ def export(
 ) -> dict[str, Any]:
     """Returns the card. If anything fails, the target stays as it was."""
     state, target = config.state, absolute(target)
+    require_outside_copies(state, target)
     with open_database(state) as db:
         evaluations.require_done(evaluation := evaluations.find(db, text, job_name))
         checkpoint, kept_as = files.checkpoint_and_copies(db, evaluation.id)
@@ -242,6 +249,8 @@ def export(
     ]
     with export_folder.replacing(target) as draft:
         names = _copy_files(checkpoint, places, draft)
+        if lacking := len(checkpoint.candidate.files) - len(names):
+            say(f"warning: {counted(lacking, 'file')} that came after it was scored had gone before it could be copied")
         card["files"] = {
             name: {"bytes": (draft / name).stat().st_size, "sha256": sha256(draft / name)} for name in names
         }

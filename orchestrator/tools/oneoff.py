@@ -23,6 +23,7 @@ from orchestrator.core.errors import OrchestratorError, UsageError
 from orchestrator.core.formatting import metric_label
 from orchestrator.core.hyperparameters import Hyperparameters
 from orchestrator.core.messages import CheckpointCopy, Failure, Report, Request, Result
+from orchestrator.core.outputs import require_outside_copies
 from orchestrator.core.paths import StateDir, absolute, run_name
 from orchestrator.core.usercode import is_reference
 from orchestrator.execution.local import threads_per_worker
@@ -96,6 +97,8 @@ def run_once(
     has_other_data: bool = False,
 ) -> Report:
     """Returns the last report, with every log line. Without a checkpoint, the job is only set up."""
+    if artifacts:
+        require_outside_copies(config.state, artifacts)
     job = config.jobs[name]
     job = job if artifacts else job.model_copy(update={"summaries": [], "dump": []})
     with ExitStack() as stack:

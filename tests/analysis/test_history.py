@@ -123,6 +123,7 @@ def test_patience(written, values, waiting, length):
         ([0.6, 0.8, 0.85], 7200, [0.3, 0.5, 0.45, 0.7], False),
         ([0.92, 0.96, 0.97], 200, [0.93, 0.95, 0.96], False),
         ([0.6, 0.85, 0.1], 7200, [0.3, 0.5, 0.7], False),
+        ([0.6, 0.8, 0.9], 7200, [0.89, 0.4, 0.5, 0.6, 0.7], False),
         # The new line can stop improving in its turn.
         ([0.6, 0.8, 0.85], 7200, [0.3, 0.7, 0.6, 0.6, 0.6], True),
         # A pause alone, or a fall alone, is no restart.

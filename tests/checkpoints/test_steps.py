@@ -15,6 +15,7 @@ from orchestrator.checkpoints.steps import resolve_step, step_in_name
         ("00000123", 123),
         ("model4conv", None),
         ("model.h5", None),
+        ("vit_b_16.pth", None),
         ("9" * 30, None),
         ("ckpt_10k.h5", 10000),
         ("step_1.5M.keras", 1500000),

@@ -8,6 +8,7 @@ from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.run_settings import read_settings
 from orchestrator.core import secrets
 from orchestrator.core.hyperparameters import Hyperparameters
+from orchestrator.execution.capture import Capture
 
 NAMES = """
     password DB_PASSWORD dbPassword passphrase secret secret_key client_secret SecretAccessKey aws_session_token
@@ -39,6 +40,17 @@ SHAPES = [
     ["lr=0.1", "db.password=hush"],
     [{"name": "HF_TOKEN", "value": "hush"}],
     [["Authorization", "Basic hush"]],
+    ["train.py", "--password", "-hush9"],
+    "Command '['false', '--password', 'hush']' returned non-zero exit status 1.",
+    "Max retries exceeded with url: /services/T0/B0/hush (Caused by a timeout)",
+    "Max retries exceeded with url: /x.npz?X-Amz-Signature=hush",
+    "Using API key: hush",
+    "api_key ............ hush",
+    "│ api_key │ hush │",
+    "api_key: str = 'hush'",
+    "curl -u me:hush x",
+    {"model_registry_token": "hush4f8a9c2e7b1d0e3f", "wandb_api": "hush4f8a9c2e7b1d0e3f1"},
+    {"api_key": "hush-again", "logger": {"id": "hush-again"}},
 ]
 HARMLESS = {
     "max_tokens": 512,
@@ -68,6 +80,13 @@ HARMLESS = {
     "argv": ["train.py", "--max-tokens", "512", "--use-auth-token", "--lr", "0.1"],
     "command": "python train.py --max_tokens=512 --label-key y",
     "columns": ["token", "label"],
+    "model": "sk-learn-random-forest-baseline-v2",
+    "secret_loss_weight": 1.5,
+    "high_pass": "butter",
+    "token": "char",
+    "key": "image",
+    "store": "abfss://container@account.example.invalid/data",
+    "output": "KeyError: 'labels9' pass_rate=50% tokens_seen=1,234,567",
 }
 
 
@@ -80,8 +99,8 @@ def assert_is_hidden(settings):
 
 @pytest.mark.parametrize("name", NAMES.split())
 def test_a_secret_is_known_by_its_name_at_any_depth(name):
-    assert_is_hidden({name: "hush"})
-    assert_is_hidden({"logger": [{"settings": {name: {"value": "hush"}}}]})
+    assert_is_hidden({name: "hush1"})
+    assert_is_hidden({"logger": [{"settings": {name: {"value": "hush1"}}}]})
 
 
 @pytest.mark.parametrize("value", SHAPES, ids=str)
@@ -99,6 +118,12 @@ def test_settings_that_only_sound_like_secrets_stay():
 
 def test_the_rest_of_a_text_stays():
     assert secrets.hide_in_text("train --password x --lr 0.1") == "train --password [hidden] --lr 0.1"
+
+
+def test_a_private_key_in_a_jobs_output_is_dropped_line_by_line():
+    capture = Capture()
+    capture.feed(b"-----BEGIN PRIVATE KEY-----\nhush+hush\nhush==\n-----END PRIVATE KEY-----\nall done\n")
+    assert [line.message for line in capture.take(final=True)] == ["[hidden]", "all done"]
 
 
 def test_a_builder_gets_the_old_settings_with_the_files_secrets():

@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from orchestrator.checkpoints import sources
+from orchestrator.checkpoints.listing import list_candidates
 from tests.support import toy
 from tests.support.killing import run_killed
 from tests.support.project import COMMAND
@@ -116,6 +119,35 @@ def test_a_folder_is_copied_whole_but_for_its_training_state(project):
     assert project.column("SELECT count(*) FROM evaluations") == [1]
 
 
+def test_a_winner_is_shipped_although_its_copy_lacks_a_late_extra(project):
+    toy.save(project.root / "run/final/model.safetensors", 1)
+    job = '[jobs.j]\nkind = "command"\nwatch = "run"\ncommand = ["echo", \'{"score": 1}\']\n' + BEST
+    project.config(job)
+    project.once()
+    project.write("run/final/model.onnx", "{}")
+    project.config(f'[orchestrator]\nmin_free = "900TB"\n{job}')
+    project.once(status=None)
+    project.run("export", "best", "-o", "whole")
+    assert files_in(project.root / "whole/final") == ["model.onnx", "model.safetensors"]
+    (project.root / "run/final").rename(project.root / "gone")
+    project.run("prune", "--yes")
+    project.run("export", "best", "-o", "ship")
+    assert files_in(project.root / "ship/final") == ["model.safetensors"]
+
+
+def test_a_log_that_grows_in_a_folder_does_not_make_it_another(tmp_path):
+    toy.save(tmp_path / "final/model.safetensors", 1)
+    (log := tmp_path / "final/wandb/debug.log").parent.mkdir()
+    log.write_text("a")
+    directory = sources.locate(tmp_path)
+    earlier = list_candidates(directory).candidates["final"]
+    log.write_text("ab")
+    assert earlier.is_unchanged(directory)
+    assert list_candidates(directory).candidates["final"].identified_like(earlier) == earlier
+    os.utime(log, (0, 0))
+    assert list_candidates(directory).candidates["final"].identified_like(earlier).size == earlier.size + 1
+
+
 def test_a_kill_while_rename_moves_a_pin_does_not_lose_it(project):
     project.toy_config()
     project.save(1)
@@ -154,6 +186,13 @@ def test_an_export_never_replaces_one_that_was_touched(scored, tmp_path, name):
     assert (tmp_path / name).read_text() == content
 
 
+def test_an_export_never_takes_a_kept_copy_for_an_earlier_one(scored, tmp_path):
+    assert "its own files" in scored.run("export", "run@1", "-o", scored.state / "best/run/toy", status=1).stderr
+    shutil.copytree(next(scored.state.glob("kept/*")), tmp_path / "backup")
+    scored.run("export", "run@1", "-o", tmp_path / "backup", status=1)
+    assert (tmp_path / "backup/ckpt-2.safetensors").exists()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("is_current_folder", [False, True])
 def test_an_export_that_is_killed_leaves_a_whole_one_or_none(scored, tmp_path, is_current_folder):
@@ -166,7 +205,7 @@ def test_an_export_that_is_killed_leaves_a_whole_one_or_none(scored, tmp_path, i
         while was_killed:
             caller.run("export", "run@1", *options)
             assert (files_in(ship), sorted(os.listdir(tmp_path))) == (wholes[0], ["elsewhere", "ship"])
-            was_killed, change = run_killed(caller, change, "export", "run@2", *options), change + 2
+            was_killed, change = run_killed(caller, change, "export", "run@2", *options), change + 3
             shown = [name for name in files_in(ship) if not name.startswith(".orch")]
             assert shown in (*wholes, []) or (is_current_folder and "card.json" not in shown)
     assert change > 9

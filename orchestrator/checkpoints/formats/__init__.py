@@ -60,11 +60,11 @@ def identifying_files(candidate: Candidate) -> list[FileState]:
     if candidate.grouping == FILE:
         return [file for file in candidate.files if file.name == candidate.name]
     if candidate.grouping == FOLDER:
-        inner = {file: file.name.removeprefix(f"{candidate.name}/").split("/") for file in candidate.files}
-        plain = (file for file, parts in inner.items() if not any(map(PASSED_OVER.search, parts)))
-        return [file for file in plain if file.name not in (candidate.extras or ())]
+        inner = {file: file.name.removeprefix(f"{candidate.name}/").split("/") for file in candidate.essentials}
+        return [file for file, parts in inner.items() if not any(map(PASSED_OVER.search, parts))]
     companions = {candidate.name + ending for ending in COMPANIONS}
-    return [file for file in candidate.files if file.name not in companions]
+    others = (file for file in candidate.files if file.name not in companions)
+    return [file for file in others if not file.name.endswith(transformers.CHAT_TEMPLATES)]
 
 
 def named_like(name: str) -> list[Format]:

@@ -25,11 +25,13 @@ ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 WEIGHTS = (*ADAPTERS, *(name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX)))
 _STATE, _ARGUMENTS, _MARKER = "trainer_state.json", "training_args.bin", "checkpoint-is-incomplete.txt"
 _BY_THE_TRAINER = re.compile(r"checkpoint-\d+")
+# They are shipped with the weights, and change no score.
+CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _BESIDE_THE_WEIGHTS = (
     *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
-    *("chat_template.jinja", "chat_template.json"),
+    *CHAT_TEMPLATES,
 )
 # What FSDP and DeepSpeed save for each process to resume from.
 _SHARDED_STATE = re.compile(r"pytorch_model_fsdp.*|(optimizer_\d+|global_step\d+)(/.*)?")
@@ -97,7 +99,8 @@ class PlainFolder(Format):
 
     def needs(self, name: str) -> bool:
         # The arguments are never read, but their coming shows that the Trainer is at work.
-        return name == _ARGUMENTS or not (FOR_TRAINING.fullmatch(name) or _SHARDED_STATE.fullmatch(name))
+        is_for_training = FOR_TRAINING.fullmatch(name.rpartition("/")[2]) or _SHARDED_STATE.fullmatch(name)
+        return name == _ARGUMENTS or not is_for_training
 
     def identifies(self, name: str) -> bool:
         return name.endswith((".safetensors", ".bin")) if "/" in name else not name.endswith(_EXPORTS)
@@ -112,7 +115,7 @@ class PlainFolder(Format):
         safetensors.require_whole(directory, candidate, _weights_of(candidate))
         state = candidate.file(f"{candidate.name}/{_STATE}")
         # A copy may bring the files in any order, and a resumed run writes over them.
-        is_closed = state is not None and all(file.ctime_ns <= state.ctime_ns for file in candidate.files)
+        is_closed = state is not None and all(file.ctime_ns <= state.ctime_ns for file in candidate.essentials)
         return Metadata(self, step, rate, must_settle=not is_closed)
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:

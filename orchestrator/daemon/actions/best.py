@@ -128,6 +128,10 @@ class BestCopies(Action):
     def _is_by_default(self, track: Track) -> bool:
         return self.planner.job_of(track).config.best is None
 
+    def _has_ample_room(self, size: int) -> bool:
+        written = max((job.wrote for job in self.planner.jobs.values()), default=0)
+        return self.pins.space.spare >= _AMPLE * size + written
+
     def _goal(self, track: Track, scores: Scores | None = None) -> Goal | None:
         """Without `best`, each run's first on the leaderboard is kept. `scores` may be the job's very first."""
         if not self._is_by_default(track):
@@ -156,7 +160,7 @@ class BestCopies(Action):
         for contender in rankings.missing_copies(self.db, track.id, ranking.goal) if ranking.goal else ():
             checkpoint = checkpoints.of_evaluation(self.db, contender.evaluation_id).saved
             assert checkpoint is not None
-            if self._is_by_default(track) and self.pins.space.spare < _AMPLE * checkpoint.candidate.size:
+            if self._is_by_default(track) and not self._has_ample_room(checkpoint.candidate.size):
                 self._without_room[track.id] = checkpoint.candidate.size
                 continue
             self._waiting[checkpoint.key].append((track.id, contender))
@@ -169,7 +173,7 @@ class BestCopies(Action):
         """One copy at a time, so that each sees the room that the last has left."""
         if self._without_room and not self._waiting:
             track_id = min(self._without_room, key=self._without_room.__getitem__)
-            if self.pins.space.spare >= _AMPLE * self._without_room[track_id]:
+            if self._has_ample_room(self._without_room[track_id]):
                 del self._without_room[track_id]
                 if track := self.planner.tracks.get(track_id):
                     self.enrolled(track)

@@ -148,10 +148,12 @@ class HookRunner:
             now = time.monotonic()
             refused_for = now - self._refused_since.setdefault(url, now)
             # Where it names no pause, each is as long as all before it.
-            self._paused_until[url] = now + max(undelivered.try_again_in or refused_for, _LEAST_PAUSE_SECONDS)
-            if self._paused_until[url] - self._refused_since[url] > _LONGEST_REFUSAL_SECONDS:
+            pause = max(undelivered.try_again_in or refused_for, _LEAST_PAUSE_SECONDS)
+            self._paused_until[url] = now + pause
+            if refused_for + pause > _LONGEST_REFUSAL_SECONDS:
+                self._refused_since.pop(url, None)
                 if not undelivered.try_again_in:
-                    del self._paused_until[url]
+                    self._paused_until.pop(url, None)
                 return f"{undelivered.problem}, for longer than {duration(_LONGEST_REFUSAL_SECONDS)}"
 
     def _await_turned_away(self, patience: float) -> None:
