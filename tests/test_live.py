@@ -82,6 +82,7 @@ def test_overwriting_never_fails_and_the_callback_stops_the_run(project):
         JOB + 'model = "model.py:build"\nbest = { metric = "loss" }\nearly_stop = { patience = 3, min_delta = 100 }'
     )
     stale = {"run": "run", "job": "valid", "directory": "run", "saved_at": 0, "reason": "stale"}
+    stale |= {"event": "early_stop", "evaluation_id": 1}
     project.write(".orchestrator/signals/run/valid.json", json.dumps(stale))
     trainer = """
 from orchestrator.callbacks import EarlyStop

@@ -165,7 +165,8 @@ def test_a_slice_that_is_added_later_reaches_checkpoints_that_are_gone(own_sweep
         False,
         True,
     ]
-    assert "no copy of it was kept" in project.run("export", "best", "-o", "ship", status=1).stderr
+    worst = project.column("SELECT evaluation_id FROM results WHERE metric = 'accuracy' ORDER BY value")[0]
+    assert "no whole copy" in project.run("export", worst, "-o", "ship", status=1).stderr
     assert not list(project.root.glob("*ship*"))
 
 
@@ -193,7 +194,7 @@ def test_export_ships_the_winner_and_scores_it_once_apart_from_the_ranking(own_s
     assert json.loads(project.run("eval", shipped, "--data", "test.npz", "--json").stdout)["accuracy"] == pytest.approx(
         accuracy
     )
-    assert "holds other files" in project.run("export", "best", "-o", "runs/good", status=1).stderr
+    assert "not part of an earlier export" in project.run("export", "best", "-o", "runs/good", status=1).stderr
 
 
 def test_users_text_stays_text_on_the_board_and_in_the_report(sweep):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.core.records import IMAGE_PATH, LABEL, POSITION, WEIGHT, About
+from orchestrator.core.records import IMAGE_PATH, LABEL, POSITION, ROW, WEIGHT, About
 
 
 def pack(arrays: dict[str, np.ndarray], *, compress: bool) -> bytes:
@@ -62,7 +62,7 @@ class Examples:
 
     def ids(self, name: str | None) -> np.ndarray:
         """`name` is the job's `id`."""
-        found = (self.column(each) for each in (name, f":{IMAGE_PATH}", POSITION) if each)
+        found = (self.column(each) for each in (name, f":{IMAGE_PATH}", ROW, POSITION) if each)
         return next((values for values in found if values is not None), np.arange(self.count))
 
     @property

@@ -30,9 +30,11 @@ def _usual_pause(saves: list[Save]) -> float:
     return median_low(pauses) if pauses else math.inf
 
 
-def _is_large_fall(best: float, worst: float, merit: float) -> bool:
+def _is_large_fall(best: float, worst: float, last: float, merit: float) -> bool:
+    """A run that lay far below its best already, and stays where it was, has only gone on."""
     large = min((best - worst) * _SHARE_OF_GAIN, abs(best) * _SHARE_OF_SCORE)
-    return best - merit > max(large, abs(best) * _LEAST_SHARE_OF_SCORE)
+    large = max(large, abs(best) * _LEAST_SHARE_OF_SCORE)
+    return best - merit > large and not abs(merit - last) <= large / 2
 
 
 def last_restart(line: Iterable[Save], merits: Mapping[int, float]) -> float:
@@ -45,17 +47,17 @@ def last_restart(line: Iterable[Save], merits: Mapping[int, float]) -> float:
     usual = _usual_pause(saves)
     long_pause = max(_LEAST_PAUSE_SECONDS, usual + min(usual, _DOWNTIME_SECONDS))
     began, best, worst = -math.inf, -math.inf, math.inf
-    previous, scores_left = None, 0
+    previous, scores_left, last = None, 0, math.nan
     for save in saves:
         if previous is not None and save.modified - previous.modified > long_pause:
             scores_left = _SCORES_TO_FALL_IN
         previous = save
         if (merit := merits.get(save.id)) is None:
             continue
-        if scores_left > 0 and math.isfinite(best) and _is_large_fall(best, worst, merit):
+        if scores_left > 0 and math.isfinite(best) and _is_large_fall(best, worst, last, merit):
             began, best, worst = save.modified, -math.inf, math.inf
             scores_left = 0
-        scores_left -= 1
+        scores_left, last = scores_left - 1, merit
         if math.isfinite(merit):
             best, worst = max(best, merit), min(worst, merit)
     return began

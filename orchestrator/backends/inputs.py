@@ -26,6 +26,8 @@ class ImageShape(NamedTuple):
     channels: int
     is_channels_first: bool = False
     is_integer: bool = False
+    # As PyTorch's trainers shrink images, and TensorFlow's do not.
+    is_antialiased: bool = False
 
 
 class WrongShape(EvaluationError):

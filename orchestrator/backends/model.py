@@ -91,6 +91,11 @@ class Model(ABC):
 
     # Whether its framework's classes lie on the last axis unless something says otherwise.
     has_usual_class_axis = True
+    # For a policy: whether its outputs are the very actions that its trainer gave the environment.
+    gives_actions = False
+    takes_action_masks = False
+    # Those of the batch that runs next.
+    action_masks: np.ndarray | None = None
 
     def __init__(self, inputs: list[Port], outputs: list[Output]) -> None:
         # A model that does not declare its outputs fills them in once it has run.
@@ -98,6 +103,8 @@ class Model(ABC):
         self.preparer: Preparer | None = None
         # The label that each output stands for, where the checkpoint says so.
         self.classes: list[Label] = []
+        # Whether those are only the ones of the model that it was tuned from.
+        self.are_classes_guessed = False
         # Its share of the worker's, while batches run side by side.
         self.threads_for_each_batch = 1
         # How to read an output's labels for the model's own loss.
@@ -209,6 +216,9 @@ class Model(ABC):
 
     def require_actions(self, space: Any) -> None:  # noqa: B027
         """For a policy that knows which actions it was trained for."""
+
+    def require_observations(self, starts: Any) -> None:  # noqa: B027
+        """For a policy that knows what it observed in training. `starts` has the first of some episodes."""
 
     def reset_state(self) -> None:  # noqa: B027
         """Forgets what earlier inputs left behind, as between episodes."""

@@ -51,7 +51,7 @@ def _entries(names: Collection[str]) -> list[str]:
     return list(dict.fromkeys(name.partition(".")[0] for name in names if not is_for_training(name)))
 
 
-def _narrowed(stored: Stored, job: RestoringJob) -> list[str]:
+def narrowed(stored: Stored, job: RestoringJob) -> list[str]:
     """The names that the job's keys leave to choose from."""
     names = list(stored.shapes)
     if key := (job.checkpoint_key or "").replace("/", "."):
@@ -99,9 +99,12 @@ def match(stored: Stored, wanted: Wanted, job: RestoringJob) -> dict[str, str]:
     """For each of the model's names that is stored, the stored name. Anything but an exact fit is an error."""
     if not wanted.shapes:
         raise EvaluationError("the model has no weights, so nothing of the checkpoint would be used")
-    names = _narrowed(stored, job)
+    names = narrowed(stored, job)
     counts = Counter(prefix for name in names for prefix, rest in _splits(name) if rest in wanted.shapes)
-    prefixes = [prefix for prefix, _ in counts.most_common(50) if job.checkpoint_key or not is_for_training(prefix)]
+    likely = [prefix for prefix, _ in counts.most_common(50)]
+    prefixes = [prefix for prefix in likely if job.checkpoint_key or not is_for_training(prefix)]
+    # Averages may be a callback's state.
+    prefixes = prefixes or (likely if job.weights else [])
     found = {prefix: _differences(prefix, names, stored, wanted) for prefix in prefixes or [""]}
     fitting = [prefix for prefix, each in found.items() if not each.missing and not each.reshaped]
     if len(fitting) > 1:

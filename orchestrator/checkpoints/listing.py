@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from glob import has_magic
 from typing import NamedTuple
 
 from orchestrator.checkpoints.candidate import FILE, FOLDER, Candidate
@@ -25,11 +26,18 @@ def matches(name: str, patterns: list[str]) -> bool:
     return any(each == pattern or fnmatchcase(each, pattern) for pattern in patterns for each in names)
 
 
+def is_subfolder(folder: str, patterns: Collection[str]) -> bool:
+    """A star never stands for a slash."""
+    same_depth = (pattern for pattern in patterns if pattern.count("/") == folder.count("/"))
+    return any(folder == pattern or fnmatchcase(folder, pattern) for pattern in same_depth)
+
+
 def wants(job: Job, name: str, *, is_foreign: bool = False) -> bool:
     """A file in none of our formats is only for a job that names it, and reads it by itself."""
     if is_foreign and (job.loads_models or not job.include):
         return False
-    is_in_reach = name.rpartition("/")[0] in ("", *job.subfolders) and name not in job.subfolders
+    folder = name.rpartition("/")[0]
+    is_in_reach = (not folder or is_subfolder(folder, job.subfolders)) and name not in job.subfolders
     return is_in_reach and (not job.include or matches(name, job.include)) and not matches(name, job.exclude)
 
 
@@ -140,9 +148,23 @@ def list_candidates(
     return listing
 
 
-def list_run(directory: SourcePath, subfolders: Collection[str], is_handed_on: Callable[[str], bool]) -> Listing:
-    whole = list_candidates(directory, lambda name: name not in subfolders and is_handed_on(name))
-    for folder in subfolders:
+def _expanded(directory: SourcePath, pattern: str) -> list[str]:
+    """A glob never matches a folder that is a checkpoint itself."""
+    if not has_magic(pattern):
+        return [pattern]
+    parent, slash, last = pattern.rpartition("/")
+    found = []
+    for folder in _expanded(directory, parent):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            entries = (directory / folder if folder else directory).entries()
+            found += [folder + slash + each.name for each in entries if each.is_folder and matches(each.name, [last])]
+    return [name for name in sorted(found) if not (PASSED_OVER.search(name) or format_claiming(directory / name))]
+
+
+def list_run(directory: SourcePath, patterns: Collection[str], is_handed_on: Callable[[str], bool]) -> Listing:
+    whole = list_candidates(directory, lambda name: not is_subfolder(name, patterns) and is_handed_on(name))
+    subfolders = {folder for pattern in patterns for folder in _expanded(directory, pattern)}
+    for folder in sorted(subfolders):
         with suppress(FileNotFoundError, NotADirectoryError):
             part = list_candidates(directory, is_handed_on, folder)
             whole.candidates.update(part.candidates)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from orchestrator.checkpoints.listing import is_subfolder
 from orchestrator.checkpoints.overlooked import unreadable_note
 from orchestrator.config.jobs import Job
 from orchestrator.config.schema import Config
@@ -66,7 +67,10 @@ def is_watched(directory: Path, job: Job, base: Path) -> bool:
 
 
 def run_directory(checkpoint: Path, job: Job) -> Path:
-    folder = next((each for each in job.subfolders if str(checkpoint.parent).endswith(f"/{each}")), "")
+    def is_in(subfolder: str) -> bool:
+        return is_subfolder("/".join(checkpoint.parent.parts[-len(Path(subfolder).parts) :]), [subfolder])
+
+    folder = next((each for each in job.subfolders if is_in(each)), "")
     return checkpoint.parents[len(Path(folder).parts)]
 
 

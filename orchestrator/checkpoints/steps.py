@@ -92,8 +92,14 @@ def step_in_name(name: str) -> int | None:
 
 
 def resolve_step(rule: str, name: str, stored: int | None) -> Step:
-    """The step under a job's `step` key."""
-    step, source, name = stored, "stored", name.rpartition("/")[2]
+    """The step under a job's `step` key. A file with none of its own takes that of its subfolder."""
+    *folders, own_name = name.split("/")
+    step = _own_step(rule, own_name, stored)
+    return _own_step(rule, folders[-1], None) if step.number is None and folders else step
+
+
+def _own_step(rule: str, name: str, stored: int | None) -> Step:
+    step, source = stored, "stored"
     if rule == "name":
         step, source = step_in_name(name), "name"
     elif rule == "auto":

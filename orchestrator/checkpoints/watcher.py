@@ -38,15 +38,17 @@ from orchestrator.core.paths import is_in_bucket
 _LIVE_SECONDS = 600.0
 _GROUP_SIZE = 200
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.|_\d{5}\.weights\.h5$")
-# After that, a shard that was not uploaded again is taken to have stayed the same.
-_SECONDS_FOR_A_SHARD = 590.0
+_INDEXES = (".index.json", ".weights.json")
 
 
 def _may_mix_two_saves(candidate: Candidate, earlier: Candidate) -> bool:
-    """In a bucket an old shard stands whole until all of the new one is there."""
-    shards = (file for file in candidate.files if candidate.is_in_bucket and _SHARD.search(file.name))
-    is_recent = time.time() - candidate.changed < _SECONDS_FOR_A_SHARD
-    return is_recent and len({file in earlier.files for file in shards}) > 1
+    """An old shard stands whole until all of the new one is there. On a disk, the index is written after them all."""
+    before = {(file.name, file.size, file.mtime_ns) for file in earlier.files}
+    shards = [file for file in candidate.essentials if _SHARD.search(file.name)]
+    if len({(file.name, file.size, file.mtime_ns) in before for file in shards}) < 2:
+        return False
+    indexed_at = max((file.mtime_ns for file in candidate.files if file.name.endswith(_INDEXES)), default=0)
+    return candidate.is_in_bucket or indexed_at < max(file.mtime_ns for file in shards)
 
 
 class Unreadable(Exception):

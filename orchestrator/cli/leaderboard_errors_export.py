@@ -43,7 +43,7 @@ def print_leaderboard(job: str, rows: list["Standing"]) -> None:
     shown, verdicts = names[:_MOST_HYPERPARAMETERS], {True: "yes", False: "no", None: "no test"}
     print(printable(f"{job}: {counted(len(rows), 'run')}, each at its best checkpoint"), end="\n\n")
     print_table(
-        ["rank", "run", "step", rows[0].metric, "95% interval", "tied", *shown, "checkpoint", "id"],
+        ["rank", "run", "step", rows[0].label, "95% interval", "tied", *shown, "checkpoint", "id"],
         (
             [
                 row.rank,

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from orchestrator.config import metric_names
-from orchestrator.config.goals import Best, EarlyStop, Goal, Hooks
+from orchestrator.config.goals import Best, EarlyStop, Goal, Hooks, set_to_rank_by
 from orchestrator.config.metric_names import MetricEntry, Mode
 from orchestrator.config.values import (
     AnyCase,
@@ -17,6 +17,8 @@ from orchestrator.config.values import (
     ColumnName,
     Count,
     Duration,
+    Encoding,
+    InnerGlob,
     InnerPath,
     Metrics,
     OneOrMany,
@@ -51,7 +53,7 @@ class Job(Table):
 
     kind: Scoring[Annotated[str, AnyCase]]
     watch: Annotated[list[PathOrUrl], OneOrMany, Field(min_length=1)]
-    subfolders: Annotated[list[InnerPath], OneOrMany] = []
+    subfolders: Annotated[list[InnerGlob], OneOrMany] = []
     hyperparameters: InnerPath | None = None
     include: Annotated[list[str], OneOrMany] = []
     exclude: Annotated[list[str], OneOrMany] = []
@@ -121,7 +123,7 @@ class Job(Table):
         if not self._may_record(self.best.metric):
             yield f"`best.metric` is {self.best.metric!r}, but this job records {', '.join(self.metric_names)}"
         sets = self.dataset_names
-        if self.best.dataset not in sets and (self.best.dataset or len(sets) > 1):
+        if self.best.dataset and self.best.dataset not in sets:
             yield f"set `best.dataset` to one of {', '.join(sets)}"
 
     def _natural_mode(self, metric: str) -> Mode | None:
@@ -140,13 +142,14 @@ class Job(Table):
         if not self.best:
             return None
         mode = self.best.mode or self._natural_mode(self.best.metric) or "max"
-        return Goal(self.best.dataset or self.dataset_names[0], self.best.metric, mode, self.best.keep)
+        return Goal(self.best.dataset or set_to_rank_by(self.dataset_names), self.best.metric, mode, self.best.keep)
 
     @property
     def ranking(self) -> Goal | None:
         """What its runs are ranked by: `best`, or else its first metric if that has a known direction."""
         mode = self._natural_mode(self.metric_names[0]) if self.metric_names else None
-        return self.goal or (Goal(self.dataset_names[0], self.metric_names[0], mode, 0) if mode else None)
+        dataset = set_to_rank_by(self.dataset_names)
+        return self.goal or (Goal(dataset, self.metric_names[0], mode, 0) if mode else None)
 
     @property
     def description_keys(self) -> dict[str, Any]:
@@ -273,6 +276,8 @@ class DatasetJob(PredictingJob):
     metrics: Scoring[_CheckedMetrics] = []
     batch_size: Scoring[Count | None] = None
     max_examples: Scoring[Count | None] = None
+    max_length: Scoring[Count | None] = None
+    encoding: Scoring[Encoding | None] = None
     cache: Size = 512_000_000
     label: Scoring[Column | list[Column] | dict[str, Column | list[Column]] | None] = None
     weight: Scoring[int | str | None] = None

@@ -48,11 +48,15 @@ def _path_or_url(text: str) -> str:
 
 
 def _inner_path(text: str) -> str:
+    if glob.has_magic(text):
+        raise ValueError(f"{text!r} is no plain path inside a run; write it without a glob")
+    return _inner_glob(text)
+
+
+def _inner_glob(text: str) -> str:
     path = PurePosixPath(text)
-    if path.is_absolute() or ".." in path.parts or not path.parts or glob.has_magic(text):
-        raise ValueError(
-            f"{text!r} is no plain path inside a run; write it as from the run's directory, without a glob"
-        )
+    if path.is_absolute() or ".." in path.parts or not path.parts or "**" in text:
+        raise ValueError(f"{text!r} is no plain path inside a run; write it as from the run's directory")
     return str(path)
 
 
@@ -89,12 +93,22 @@ def _classes(classes: Any) -> Any:
     return classes
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError('write the name of an encoding, such as "cp1251" or "shift_jis"') from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_encoding)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 PositiveDuration = Annotated[Duration, Field(gt=0)]
 Size = Annotated[int, BeforeValidator(parse_size)]
 Count = Annotated[int, Field(ge=1)]
 PathText = Annotated[str, AfterValidator(_path)]
 PathOrUrl = Annotated[str, AfterValidator(_path_or_url)]
+InnerGlob = Annotated[PathText, AfterValidator(_inner_glob)]
 InnerPath = Annotated[PathText, AfterValidator(_inner_path)]
 ColumnName = Annotated[str, Field(min_length=1)]
 Reference = Annotated[PathText, AfterValidator(_reference)]

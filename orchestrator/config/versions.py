@@ -12,6 +12,7 @@ from pathlib import Path
 
 import xxhash
 
+from orchestrator.config.imports import imported_files
 from orchestrator.config.jobs import DatasetJob, Job
 from orchestrator.config.parts import Parts
 from orchestrator.config.schema import Config
@@ -68,7 +69,18 @@ def _named_files(job: Job, base: Path) -> list[Path]:
     return [*filter(None, files), *(absolute(script, base) for script in job.scripts)]
 
 
+def _imported_stamps(job: Job, base: Path) -> Stamps:
+    sources = filter(None, (source_file(module_of(name), base) for name in job.code))
+    scripts = (absolute(script, base) for script in job.scripts)
+    files = imported_files(sources, base) + imported_files(scripts, base, are_run=True)
+    return tuple((str(path), stamp(path)) for path in files)
+
+
 def stamps_of(job: Job, config: Config) -> Stamps:
+    return _named_stamps(job, config) + _imported_stamps(job, config.base)
+
+
+def _named_stamps(job: Job, config: Config) -> Stamps:
     ours = f"{config.state.root}/", str(config.state.database)
     return tuple((path, stamp(path)) for path in map(str, _named_files(job, config.base)) if not path.startswith(ours))
 
@@ -122,17 +134,24 @@ class Versioner:
         )
 
     def _hashed(self, job: Job, config: Config) -> Version:
-        stamps, known = stamps_of(job, config), dict(self._digests)
+        stamps, known = _named_stamps(job, config), dict(self._digests)
         folders = [f"{folder}/" for folder in _data_folders(job, config.base)]
         contents = [(_role(path, folders), self._digest(Path(path), seen)) for path, seen in stamps]
         listings = {url: self._listing_of(url) for url in filter(is_url, job.data_patterns)}
         for url, listing in listings.items():
             contents += [(_role(name, [f"{shown(url)}/"]), token) for name, token in listing or [(url, "missing")]]
+        imported = _imported_stamps(job, config.base)
+        id_ = self._with_imports(_hash([job.scoring_keys(), contents]), imported)
         if self._digests != known:
             with suppress(OSError):
                 write_atomically(self._memory, json.dumps(self._digests).encode())
-        text = json.dumps([job.scoring_keys(), contents], sort_keys=True, default=str)
-        return Version(xxhash.xxh3_64_hexdigest(text.encode()), own_files(stamps), listings=listings)
+        return Version(id_, own_files(stamps + imported), listings=listings)
+
+    def _with_imports(self, id_: str, imported: Stamps) -> str:
+        """They count once they differ from when the version was first met, so the hashes of earlier releases hold."""
+        now = sorted(self._digest(Path(path), seen) for path, seen in imported)
+        first = self._digests.setdefault(f"imported by {id_}", now) if now else now
+        return id_ if now == first else _hash([id_, now])
 
     def _digest(self, path: Path, seen: Stamp) -> str:
         if seen is None:
@@ -144,6 +163,10 @@ class Versioner:
             except OSError:
                 return "unreadable"
         return known[1]
+
+
+def _hash(parts: list) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())
 
 
 def _role(path: str, data_folders: list[str]) -> str:

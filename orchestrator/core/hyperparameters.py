@@ -18,8 +18,8 @@ PARAMETERS = ("hyperparameters", "hp")
 # What changes how a model is trained, or where it is saved, but not what its weights compute.
 _OF_TRAINING = re.compile(
     r"(^|[._/-])(lr|learning.?rate|momentum|nesterov|weight.?decay|wd|betas?(_?\d)?|eps|optim\w*|sched\w*|warm.?up\w*|"
-    r"decay\w*|clip\w*|batch(.?size)?|bs|\w*epochs?|steps|patience|seed|tuner|\w*dir|\w*path|run.?(name|id)|date|timestamp)"
-    r"($|[._/-])",
+    r"decay\w*|bs|\w*epochs?|steps|patience|seed|tuner|\w*dir|\w*path|run.?(name|id)|date|timestamp)"
+    r"($|[._/-])|(^|[._/-])(batch(.?size)?|clip(.?(grad\w*|norm|val\w*|range))?)$|grad\w*.clip",
     re.IGNORECASE,
 )
 

@@ -150,12 +150,18 @@ def as_numbers(value: Any) -> Any:
         return value
 
 
+def is_of_omegaconf(value: Any) -> bool:
+    return isinstance(value, Inert) and value.module.startswith("omegaconf.")
+
+
 def as_plain(value: Any) -> Any:
-    """Rebuilds numbers, paths and namespaces, throughout plain containers."""
+    """Rebuilds numbers, paths, namespaces and the content of OmegaConf's objects, throughout plain containers."""
     if isinstance(value, Inert) and value.module.startswith("pathlib"):
         return Path(*map(str, value.arguments))
     if isinstance(value, Inert) and (value.module, value.name) == ("argparse", "Namespace"):
         return Namespace(**as_plain(value.attributes))
+    if is_of_omegaconf(value):
+        return as_plain(value.attributes.get("_content", value.attributes.get("_val")))
     if type(value) in (list, tuple):
         return type(value)(map(as_plain, value))
     if isinstance(value, dict) and (not isinstance(value, Inert) or value.name == "AttributeDict"):

@@ -10,6 +10,8 @@ from orchestrator.core.description import Kind, Label
 LABEL, WEIGHT, POSITION = ":label", ":weight", ":position"
 # The column that names each example of a folder of images.
 IMAGE_PATH = "path"
+# Where an example stands in its data, if only a sample of that is scored.
+ROW = ":row"
 
 
 @dataclass(frozen=True)

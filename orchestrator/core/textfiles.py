@@ -1,6 +1,7 @@
 """Opens text as editors and spreadsheets save it."""
 
 import codecs
+import json
 from pathlib import Path
 from typing import TextIO
 
@@ -9,41 +10,36 @@ from orchestrator.core.errors import JobError
 from orchestrator.core.formatting import size
 
 _SNIFF_BYTES = 1 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# What is not Unicode is read as this. That is right for ASCII in any code page, and only a guess for the rest.
+_GUESS = "cp1252"
+ENCODING_ADVICE = 'save it as UTF-8, or set `encoding` to its code page, such as "cp1252" or "cp1251"'
 
 
-def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    if head.count(0) > len(head) // 4:
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head, final=len(head) < _SNIFF_BYTES)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
-
-
-def open_text(path: Path) -> TextIO:
-    """Reads UTF-8, UTF-16, UTF-32 or Windows-1252, without the BOM and with every line ending as `\\n`."""
+def unicode_encoding(path: Path) -> str | None:
+    """Returns None for a file that is not Unicode."""
     with path.open("rb") as file:
         head = file.read(_SNIFF_BYTES)
-    return path.open(encoding=_encoding(head))
+    encoding = json.detect_encoding(head)
+    try:
+        codecs.getincrementaldecoder(encoding)().decode(head, final=len(head) < _SNIFF_BYTES)
+    except UnicodeError:
+        return None
+    return encoding
 
 
-def read_lines(path: Path, key: str) -> list[str]:
+def open_text(path: Path, code_page: str | None = None) -> TextIO:
+    """Reads without the BOM, and with every line ending as `\\n`. `code_page` is for a file that is not Unicode."""
+    if encoding := unicode_encoding(path) or code_page:
+        return path.open(encoding=encoding)
+    return path.open(encoding=_GUESS, errors="replace")
+
+
+def read_lines(path: Path, key: str, code_page: str | None) -> list[str]:
     """Of a file that the config's `key` names, without the empty lines at its end."""
     try:
         if path.stat().st_size > limits.VOCABULARY_BYTES:
             raise JobError(f"{path} is over the limit of {size(limits.VOCABULARY_BYTES)} for `{key}`")
-        with open_text(path) as file:
+        with open_text(path, code_page) as file:
             lines = file.read().split("\n")
     except (OSError, UnicodeError) as error:
         raise JobError(f"cannot read {path}: {getattr(error, 'strerror', error)}; correct `{key}`") from None

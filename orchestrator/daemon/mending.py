@@ -10,12 +10,15 @@ from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.copying import digest_of_copy, has_files_of, names_in_copy, restrict_to_originals
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.core import drafts, own_files, state_files
+from orchestrator.core.formatting import epoch_seconds
 from orchestrator.core.own_files import Proof
 from orchestrator.core.paths import StateDir
 from orchestrator.store import files
 from orchestrator.store.database import Database
 from orchestrator.store.files import KeptFolder
 from orchestrator.store.reading import Reader
+
+_TIME_ROUNDING_SECONDS = 1.0
 
 
 def _has_content_of(folder: Path, checkpoint: SavedCheckpoint) -> bool:
@@ -31,16 +34,21 @@ def _list_kept_copy(folder: Path, checkpoint: SavedCheckpoint) -> None:
             own_files.record(folder, [*names_in_copy(checkpoint.candidate), *links])
 
 
+def _was_there(path: Path, finished_at: str) -> bool:
+    """A file that was written after its evaluation had finished is not what that made."""
+    return path.exists() and path.stat().st_mtime <= epoch_seconds(finished_at) + _TIME_ROUNDING_SECONDS
+
+
 def _list_artifacts(db: Reader, state: StateDir, evaluation_ids: Collection[int] | None) -> None:
-    by_folder = defaultdict(list)
-    for path, is_lost in files.artifact_paths(db).items():
+    by_folder: dict[Path, dict[str, str]] = defaultdict(dict)
+    for path, finished_at in files.artifacts_at_hand(db).items():
         _, number, name = path.split("/", 2)
-        if not is_lost and (evaluation_ids is None or int(number) in evaluation_ids):
-            by_folder[state.artifacts / number].append(name)
-    for folder, names in by_folder.items():
+        if evaluation_ids is None or int(number) in evaluation_ids:
+            by_folder[state.artifacts / number][name] = finished_at
+    for folder, finished in by_folder.items():
         if folder.is_dir() and not (folder / own_files.LIST).exists():
             with suppress(OSError):
-                own_files.record(folder, names)
+                own_files.record(folder, (name for name, at in finished.items() if _was_there(folder / name, at)))
 
 
 def add_missing_lists(db: Reader, state: StateDir, evaluation_ids: Collection[int] | None = None) -> None:

@@ -1,6 +1,7 @@
 """What `check` warns of: data that will score, but probably not as its owner meant."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,10 @@ _FEWEST_PIXELS = 64
 
 
 def likely_mistakes(batch: Batch, model: Model) -> Iterator[str]:
-    takes_floats = all("float" in port.dtype or not port.dtype for port in model.inputs)
     for x in (array for array in leaves(batch.x) if isinstance(array, np.ndarray) and array.dtype.kind in "uif"):
         if not np.isfinite(x).all():
             yield from [] if model.fills_gaps else ["the inputs hold NaN or infinity"]
-        elif takes_floats and not model.scales_its_inputs and _looks_like_raw_pixels(x):
+        elif may_be_unscaled(x, model):
             yield (
                 f"the inputs look like unscaled pixels (0 to {x.max():.0f} of 255), and the model has no layer that "
                 "rescales them; if it was trained on values from 0 to 1, divide them by 255"
@@ -25,6 +25,9 @@ def likely_mistakes(batch: Batch, model: Model) -> Iterator[str]:
         yield "every label in the first batch is the same; check `label`, unless the data is sorted or of one class"
 
 
-def _looks_like_raw_pixels(x: np.ndarray) -> bool:
+def may_be_unscaled(x: Any, model: Model) -> bool:
+    takes_floats = all("float" in port.dtype or not port.dtype for port in model.inputs)
+    if not (isinstance(x, np.ndarray) and x.dtype.kind in "uif" and takes_floats) or model.scales_its_inputs:
+        return False
     is_large_enough = x[0].size >= _FEWEST_PIXELS or x.ndim > 2
     return bool(is_large_enough and x.min() >= 0 and 100 <= x.max() <= 255)

@@ -24,7 +24,7 @@ def configured_classes(job: DatasetJob, output: str, base: Path) -> list[Label]:
     classes = job.for_output("classes", output)
     if not isinstance(classes, str):
         return list(classes or ())
-    lines = [line.strip() for line in read_lines(absolute(classes, base), "classes")]
+    lines = [line.strip() for line in read_lines(absolute(classes, base), "classes", job.encoding)]
     labels: list[Label] = [line for line in lines if line]
     if twice := [label for label, count in Counter(labels).items() if count > 1]:
         raise JobError(f"{classes} lists {twice[0]!r} twice; give each class a label of its own")

@@ -22,6 +22,9 @@ from orchestrator.execution.pool import WorkerPool
 
 _LEASE_SECONDS = 15.0
 _PACKAGES = ("checkpoint-orchestrator", "tensorflow", "keras", "numpy")
+# These must match where both have them. A worker that lacks one fails by itself on a job that needs it.
+_FRAMEWORKS = ["tf-keras", "torch", "lightning", "pytorch-lightning", "transformers", "tokenizers", "peft", "jax"]
+_FRAMEWORKS += ["flax", "stable-baselines3", "sb3-contrib", "gymnasium"]
 _lock = threading.Lock()
 # By Dask worker and state directory. Several workers may live in one process.
 _tenants: dict[tuple[str, str], "_Tenant"] = {}
@@ -45,7 +48,7 @@ class Expectations:
 
 def package_versions() -> dict[str, str]:
     versions = {"Python": "{}.{}".format(*sys.version_info)}
-    for name in _PACKAGES:
+    for name in (*_PACKAGES, *_FRAMEWORKS):
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:
@@ -57,7 +60,8 @@ def check(expected: Expectations) -> str | None:
     """What keeps this worker from giving the scores that the daemon's machine would."""
     advice = "it must be at the same path on a shared file system"
     for name, version in package_versions().items():
-        if version != expected.packages[name]:
+        is_unused = name in _FRAMEWORKS and "missing" in (version, expected.packages[name])
+        if version != expected.packages[name] and not is_unused:
             return f"has {name} {version}, but the daemon has {expected.packages[name]}; use the same environment"
     if not expected.marker.exists():
         return f"cannot see {expected.marker.parent.parent}; {advice}"

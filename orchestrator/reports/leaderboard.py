@@ -8,7 +8,7 @@ import numpy as np
 
 from orchestrator.analysis.selection import Contest, bundled
 from orchestrator.core.errors import short_list
-from orchestrator.core.formatting import counted
+from orchestrator.core.formatting import counted, metric_label
 from orchestrator.reports.evidence import Evidence
 from orchestrator.store import hyperparameters, leaders
 from orchestrator.store.leaders import Leader, Ranking, Rival
@@ -30,11 +30,16 @@ class Standing:
     metric: str
     value: float
     evaluation_id: int
+    dataset: str
     low: float | None = None
     high: float | None = None
     tied: bool | None = None
     optimism: float | None = None
     hyperparameters: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return metric_label(self.dataset, self.metric)
 
 
 def _worth_reading(firsts: list[Leader], rivals: list[Rival]) -> list[Rival]:
@@ -80,9 +85,11 @@ def leaderboard(db: Reader, job: str, ranking: Ranking) -> list[Standing]:
     evidence, firsts = Evidence(db, job), leaders.leaders(db, job, ranking)
     settings = hyperparameters.shown_by_run(db, evidence.hyperparameter_file)
     rows = [
-        Standing(job, rank, run, step, checkpoint, ranking.metric, value, id_, hyperparameters=settings.get(run, {}))
+        Standing(job, rank, run, step, checkpoint, ranking.metric, value, id_, ranking.dataset)
         for rank, (id_, run, step, checkpoint, value) in enumerate(firsts, start=1)
     ]
+    for row in rows:
+        row.hyperparameters = settings.get(row.run, {})
     rivals = leaders.rivals(db, job, ranking)
     with np.errstate(all="ignore"):
         _add_statistics(evidence, ranking, rows, _worth_reading(firsts, rivals), rivals)
@@ -93,11 +100,11 @@ def in_words(rows: list[Standing], names: dict[str, str] | None = None) -> str:
     name, *tied = ((names or {}).get(row.run, row.run) for row in rows if row.tied or row.rank == 1)
     first = rows[0]
     if first.tied is None:
-        return f"{name} is first. Nothing is stored of each example for {first.metric}, so there is no test of that."
+        return f"{name} is first. Nothing is stored of each example for {first.label}, so there is no test of that."
     untested = sum(row.tied is None for row in rows)
     rest = f"The data cannot tell it from {short_list(tied, 3)}." if tied else "It stands alone."
     if untested:
         rest = f"{rest if tied else ''} There is no test against {counted(untested, 'other run')}.".strip()
     optimism = round(first.optimism or 0, 12)
-    flattery = f" Picking it from many flatters its {first.metric} by about {optimism:.2g}." if optimism else ""
+    flattery = f" Picking it from many flatters its {first.label} by about {optimism:.2g}." if optimism else ""
     return f"{name} is first. {rest}{flattery}" if len(rows) > 1 else f"{name} is the only run.{flattery}"

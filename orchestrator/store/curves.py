@@ -9,6 +9,7 @@ from typing import Any
 from orchestrator.config.metric_names import natural_mode
 from orchestrator.core.formatting import epoch_seconds, metric_label
 from orchestrator.store.evaluations import phase_costs
+from orchestrator.store.leaders import Ranking, leader_of
 from orchestrator.store.queries import NEWEST_FIRST, ON_THE_LINE
 from orchestrator.store.reading import Reader
 from orchestrator.store.status import JobStatus, RunStatus, newest
@@ -72,16 +73,8 @@ def _add_scores(db: Reader, job: JobStatus, run: RunStatus, evaluation_id: int, 
         metric,
     )
     glance.trend = [math.nan if value is None else value for (value,) in rows][::-1]
-    best = db.rows(
-        f"""SELECT s.value, e.step FROM _scores s JOIN _evaluations e ON e.id = s.evaluation_id
-        WHERE s.ranked_in = ? AND s.dataset = ? AND s.metric = ? AND s.value > -9e999 AND s.value < 9e999
-        ORDER BY s.value {"DESC" if mode == "max" else ""} LIMIT 1""",
-        run.track_id,
-        dataset,
-        metric,
-    )
-    if mode and best:
-        glance.best, glance.best_step = best[0]
+    if mode and (best := leader_of(db, run.track_id, Ranking(dataset, metric, mode))):
+        glance.best, glance.best_step = best.value, best.step
 
 
 def glance_at(db: Reader, job: JobStatus, run: RunStatus) -> Glance:

@@ -47,6 +47,14 @@ def artifact_paths(db: Reader) -> dict[str, bool]:
     return db.pairs("SELECT path, is_lost FROM _artifacts")
 
 
+def artifacts_at_hand(db: Reader) -> dict[str, str]:
+    """Each one's path from the state directory, and when its evaluation finished."""
+    return db.pairs(
+        """SELECT a.path, e.finished_at FROM _artifacts a JOIN _evaluations e ON e.id = a.evaluation_id
+        WHERE NOT a.is_lost AND e.finished_at NOT NULL"""
+    )
+
+
 def with_artifacts(db: Reader) -> list[int]:
     return db.column("SELECT DISTINCT evaluation_id FROM _artifacts")
 

@@ -97,6 +97,10 @@ def keys_of(db: Reader, job: str, version: str) -> dict[str, Any]:
     return json.loads(db.value("SELECT config FROM _versions WHERE job = ? AND version = ?", job, version))
 
 
+def settled_of(db: Reader, job: str, version: str) -> Settled:
+    return Settled.from_json(db.value("SELECT settled FROM _versions WHERE job = ? AND version = ?", job, version))
+
+
 def require_run(db: Reader, run: str) -> str:
     if (run := shown(run)) not in (names := run_names(db)):
         raise OrchestratorError(f"there is no run {run!r}; the runs are {short_list(names, 20)}")

@@ -1,7 +1,7 @@
 """Reads each run's best checkpoint, and the scores that it was picked from."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from orchestrator.config.metric_names import natural_mode
@@ -74,8 +74,8 @@ def ranked_jobs(db: Reader, job: str | None) -> list[str]:
     return found
 
 
-def leaders(db: Reader, job: str, ranking: Ranking) -> list[Leader]:
-    """The best first, in the order of the view `leaderboard`."""
+def _leaders(db: Reader, column: str, value: object, ranking: Ranking) -> Iterator[Leader]:
+    """Of the tracks that have that value in that column."""
     ranked = "s.ranked_in = t.id AND s.dataset = ?2 AND s.metric = ?3"
     extreme = "max" if ranking.mode == "max" else "min"
     top = f"SELECT {extreme}(value) FROM _scores s WHERE {ranked} AND value > -9e999 AND value < 9e999"
@@ -85,8 +85,17 @@ def leaders(db: Reader, job: str, ranking: Ranking) -> list[Leader]:
             JOIN _checkpoints c ON c.id = e.checkpoint_id WHERE {ranked} AND s.value = ({top})
             ORDER BY coalesce(e.same_as, e.id), e.step IS NULL, c.name NOT GLOB '*[0-9]*', e.id LIMIT 1
         ) CROSS JOIN _evaluations e ON e.id = x.evaluation_id
-        JOIN _runs r ON r.id = t.run_id JOIN _checkpoints c ON c.id = e.checkpoint_id WHERE t.job = ?1"""
-    found = map(Leader._make, db.rows(query, job, ranking.dataset, ranking.metric))
+        JOIN _runs r ON r.id = t.run_id JOIN _checkpoints c ON c.id = e.checkpoint_id WHERE t.{column} = ?1"""
+    return map(Leader._make, db.rows(query, value, ranking.dataset, ranking.metric))
+
+
+def leader_of(db: Reader, track_id: int, ranking: Ranking) -> Leader | None:
+    return next(_leaders(db, "id", track_id, ranking), None)
+
+
+def leaders(db: Reader, job: str, ranking: Ranking) -> list[Leader]:
+    """The best first, in the order of the view `leaderboard`."""
+    found = _leaders(db, "job", job, ranking)
     return sorted(found, key=lambda each: (-ranking.merit(each.value), each.evaluation_id))
 
 

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,8 @@ from orchestrator.store.reading import Reader, open_database
 from orchestrator.tools import export_folder
 from orchestrator.tools.export_folder import sha256
 from orchestrator.tools.oneoff import run_once, scores_of, with_data, worker_pool
+
+_OF_A_STANDING = ("dataset", "metric", "rank", "tied", "optimism")
 
 
 def _entry(value: float, bounds: tuple[float, float] | None) -> dict[str, float | None]:
@@ -116,6 +118,14 @@ def _copy_files(checkpoint: SavedCheckpoint, places: list[Path], target: Path) -
     )
 
 
+def _task(db: Reader, evaluation: Evaluation) -> dict[str, Any]:
+    """All that its scores depend on, besides the data."""
+    keys = jobs.keys_of(db, evaluation.job, evaluation.version)
+    descriptions = jobs.settled_of(db, evaluation.job, evaluation.version).descriptions
+    outputs = {name or "output": asdict(description) for name, description in descriptions.items()}
+    return {name: value for name, value in keys.items() if name != "data"} | {"outputs": outputs}
+
+
 def _card(
     db: Reader, evaluation: Evaluation, checkpoint: SavedCheckpoint, found: Hyperparameters | None
 ) -> dict[str, Any]:
@@ -137,8 +147,8 @@ def _card(
         "exported_at": timestamp(),
         "hyperparameters": found.shown() if found else {},
         "scores": scores,
-        "leaderboard": row
-        and {"metric": row.metric, "rank": row.rank, "runs": len(board), "tied": row.tied, "optimism": row.optimism},
+        "task": _task(db, evaluation),
+        "leaderboard": row and {name: getattr(row, name) for name in _OF_A_STANDING} | {"runs": len(board)},
     }
 
 

@@ -148,7 +148,7 @@ def _add_data(draft: Draft, files: list[Path], base: Path, *, has_labels: bool =
 
         header = []
         with suppress(OrchestratorError, UnicodeError):
-            header = find_layout(chosen, None).header or []
+            header = find_layout(chosen, None, None).header or []
         label = next((name for name in header if name.lower() in ("y", "label", "target", "class")), None)
         draft.set("label", label or -1, None if label else "check that the last column holds the labels")
     return chosen

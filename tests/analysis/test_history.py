@@ -128,6 +128,7 @@ def test_patience(written, values, waiting, length):
         ([0.6, 0.8, 0.85], 7200, [0.3, 0.7, 0.6, 0.6, 0.6], True),
         # A pause alone, or a fall alone, is no restart.
         ([0.6, 0.8, 0.85], 7200, [0.84, 0.83, 0.84], True),
+        ([0.9, 0.6, 0.6], 7200, [0.6, 0.6], True),
         ([0.6, 0.8, 0.85], 60, [0.3, 0.5, 0.4], True),
     ],
 )

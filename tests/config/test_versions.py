@@ -29,6 +29,27 @@ def version(base, **keys):
     )
 
 
+def test_an_edit_of_an_imported_file_makes_a_new_version_until_it_is_undone(folder):
+    (folder / "parts").mkdir()
+    files = {
+        "m.py": "from parts import net\nif __name__ == '__main__':\n    import training",
+        "parts/net.py": "from .sizes import WIDTH",
+        "parts/sizes.py": "WIDTH = 1",
+        "training.py": "",
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    before = version(folder)
+    (folder / "training.py").write_text("EPOCHS = 2")
+    assert (version(folder).id, before.changed_file()) == (before.id, None)
+    (folder / "parts/sizes.py").write_text("WIDTH = 20")
+    assert before.changed_file() == str(folder / "parts/sizes.py")
+    assert version(folder).id != before.id
+    assert version(folder).parts.shared != before.parts.shared
+    (folder / "parts/sizes.py").write_text("WIDTH = 1")
+    assert version(folder).id == before.id
+
+
 def test_what_cannot_change_a_score_keeps_the_version(folder):
     before = version(folder)
     (folder / "m.py").write_text("# A comment.\ndef build( ):\n\n    return 1  # Another.\n")

@@ -91,7 +91,7 @@ def test_a_job_that_cannot_load_is_held_keeps_its_backlog_and_goes_on_when_fixed
     project.start()
     wait_for(lambda: project.job()["state"] == "held")
     assert "No module named 'not_installed' (toy_job.py, line 1)" in project.job()["waiting_for"]
-    assert (project.job()["queued"], project.job(1)["done"]) == (2, 2)
+    wait_for(lambda: (project.job()["queued"], project.job(1)["done"]) == (2, 2))
     for path in paths:
         path.unlink()
     project.write("toy_job.py", toy.JOB)

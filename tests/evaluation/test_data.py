@@ -90,7 +90,8 @@ def test_numpy_files_in_every_storage(tmp_path, cache):
     np.save(tmp_path / "table.npy", np.column_stack([Y, X]))
     for name, keys in (("plain.npz", {}), ("packed.npz", {}), ("table.npy", {"label": 0})):
         assert read(tmp_path, name, cache=cache, **keys) == (X.tolist(), Y.tolist())
-    assert read(tmp_path, "plain.npz", cache=cache, max_examples=5)[1] == Y[:5].tolist()
+    rows = sorted(np.random.RandomState(0).permutation(len(Y))[:5])
+    assert read(tmp_path, "plain.npz", cache=cache, max_examples=5)[1] == Y[rows].tolist()
 
 
 @pytest.mark.parametrize(

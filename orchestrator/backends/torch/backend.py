@@ -50,7 +50,9 @@ class Loader:
         self._warm: dict[str, TorchModel] = {}
 
     def build(self, checkpoint: CheckpointCopy, arguments: dict[str, Any] | None = None) -> nn.Module:
-        return self.builder.build(checkpoint, nn.Module, "a torch.nn.Module", arguments or {})
+        module = self.builder.build(checkpoint, nn.Module, "a torch.nn.Module", arguments or {})
+        lightning.configure(restoring.unwrapped(module))
+        return module
 
     def wrap(self, module: nn.Module, checkpoint: CheckpointCopy) -> TorchModel:
         if not is_of_transformers(restoring.unwrapped(module)):
@@ -59,9 +61,12 @@ class Loader:
 
         return TransformersModel(module, self.job, self.base, None)
 
-    def _restored(self, module: nn.Module, saved: Any) -> nn.Module:
+    def _restored(self, module: nn.Module, saved: Any, path: Path) -> nn.Module:
+        inner, unpickle = restoring.unwrapped(module), partial(torch.load, path, "cpu", weights_only=False)
+        saved = lightning.after_load_hook(inner, saved, unpickle if self.job.trust else None)
         restoring.restore(module, saved, self.job)
-        lightning.attach_trainer(restoring.unwrapped(module), saved)
+        lightning.attach_trainer(inner, saved)
+        lightning.start_validation(inner, wants_loss=self.job.wants_loss)
         return module
 
     def _pickled_modules(self, saved: Any) -> list[nn.Module]:
@@ -78,17 +83,19 @@ class Loader:
         key, build = self.builder.key(checkpoint) + repr(arguments), partial(self.build, checkpoint, arguments)
         if len(pickled) == 1 and not self.job.weights:
             model = self.wrap(pickled[0].eval(), checkpoint)
+            lightning.start_validation(model.module, wants_loss=self.job.wants_loss)
         else:
             model = self._warm.pop(key) if key in self._warm else self.wrap(build(), checkpoint)
-            self._restored(model.module, saved)
-            model.afresh = lambda: self._restored(build(), saved)
+            self._restored(model.module, saved, checkpoint.path)
+            model.afresh = lambda: self._restored(build(), saved, checkpoint.path)
         if others := lightning.other_hyperparameters(model.module, saved):
             log(f"`model` builds the module with another {short_list(others)} than it was trained with", "warning")
         if not model.is_examined:
             model.examine(sample(model), log)
         if not model.keeps_state:
             model.afresh = None  # It would hold on to the file.
-            self._warm = dict(list(self._warm.items())[1 - _WARM_ARCHITECTURES :]) | ({} if pickled else {key: model})
+            if not (pickled or lightning.has_life_cycle(model.module)):
+                self._warm = dict(list(self._warm.items())[1 - _WARM_ARCHITECTURES :]) | {key: model}
         return model
 
 

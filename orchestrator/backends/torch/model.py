@@ -43,7 +43,7 @@ def _state_of(module: nn.Module) -> list[Any]:
 
 def _images_for(module: nn.Module) -> ImageShape:
     first = next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
-    return ImageShape(None, first.in_channels if first else 3, is_channels_first=True)
+    return ImageShape(None, first.in_channels if first else 3, is_channels_first=True, is_antialiased=True)
 
 
 class TorchModel(EagerModel):
@@ -124,7 +124,7 @@ class TorchModel(EagerModel):
         if self.job.wants_outputs:
             expected = self.prediction(returned)
             self._ranks = {key: each.ndim for key, each in expected.outputs.items()}
-            lightning.require_same_inputs(self.module, lambda: self.stage(x), self.call)
+            lightning.require_same_network(self.module, lambda: self.stage(x), self.call)
             with torch.enable_grad():
                 self._endings = {key: _ending_of(each) for key, each in self.selected(self.call(self.stage(x))).items()}
             if self._is_pure and any(isinstance(each, nn.Conv2d) for each in self.module.modules()):

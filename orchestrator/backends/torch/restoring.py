@@ -2,12 +2,14 @@
 
 import re
 from collections import OrderedDict, defaultdict
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
 from orchestrator.backends import named_weights
+from orchestrator.backends.differences import DoesNotFit
 from orchestrator.backends.model import digest_of
 from orchestrator.backends.named_weights import Stored, Wanted
 from orchestrator.backends.torch import torch_internals
@@ -79,6 +81,18 @@ def _require_same_meaning(chosen: dict[str, Any], state: dict[str, Any], wanted:
             raise EvaluationError(f"the model ties {name} to {first}, but they differ in the checkpoint")
 
 
+def _has_loaded_by_itself(module: nn.Module, tensors: dict[str, Any]) -> bool:
+    """Layers may rename what they load, as `weight_norm` does with its older names. This load is strict too."""
+    for depth in range(_DEEPEST + 1):
+        if len({tuple(name.split(".")[:depth]) for name in tensors}) != 1:
+            break
+        with suppress(RuntimeError):
+            inner = {name.split(".", depth)[-1]: value for name, value in tensors.items()}
+            nn.Module.load_state_dict(module, inner, strict=True)
+            return True
+    return False
+
+
 def restore(module: nn.Module, saved: Any, job: RestoringJob) -> None:
     """Leaves it in inference mode."""
     # Some layers fold their weights as they leave training mode, and must do so anew.
@@ -90,12 +104,21 @@ def restore(module: nn.Module, saved: Any, job: RestoringJob) -> None:
     # With Lightning's WeightAveraging, the usual entry holds the averages.
     averages = "state_dict" if isinstance(saved, dict) and "current_model_state" in saved else None
     stored = Stored({name: _shape(value) for name, value in tensors.items()}, loose, averages)
-    chosen = {name: as_plain(tensors[place]) for name, place in named_weights.match(stored, wanted, job).items()}
+    is_empty = any(getattr(value, "is_meta", False) for value in own.values())
+    try:
+        places = named_weights.match(stored, wanted, job)
+    except DoesNotFit:
+        weights = (name for name in named_weights.narrowed(stored, job) if name not in loose)
+        needed = {name: tensors[name] for name in weights if not named_weights.is_for_training(name)}
+        if is_empty or not _has_loaded_by_itself(module, needed):
+            raise
+        module.eval()
+        return
+    chosen = {name: as_plain(tensors[place]) for name, place in places.items()}
     if objects := [name for name, each in chosen.items() if has_stand_in(each)]:
         raise EvaluationError(f"{objects[0]} holds an object, which is not unpickled; store plain values in it")
     _require_same_meaning(chosen, state, wanted)
     renamed = torch_internals.with_versions_of(OrderedDict((names[name], each) for name, each in chosen.items()), own)
-    is_empty = any(getattr(value, "is_meta", False) for value in own.values())
     try:
         # The class's own method may be a lenient one.
         nn.Module.load_state_dict(module, renamed, strict=False, assign=is_empty)

@@ -27,6 +27,8 @@ def _item(blob: Any) -> Item:
 
 class Gcs(Store):
     def _connect(self) -> Any:
+        # The client would ask about the bucket on the side, for tracing, and whatever `Retry-After` says.
+        os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
         is_emulated = os.environ.get("STORAGE_EMULATOR_HOST")
         return Client(project=None, credentials=AnonymousCredentials() if is_emulated else None)
 

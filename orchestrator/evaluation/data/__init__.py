@@ -1,7 +1,7 @@
 """Data sources. Each yields `(x, y, weights)` in batches, as often as it is asked."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from orchestrator.core.arrays import leaves, sliced
 from orchestrator.core.attempt import seed_everything
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError
 from orchestrator.core.usercode import is_reference, load_callable, located
-from orchestrator.evaluation.data import callables, columns, csv_files, image_folders, numpy_files, records
+from orchestrator.evaluation.data import callables, columns, csv_files, image_folders, numpy_files, records, sampling
 from orchestrator.evaluation.data.batch import Batch, as_arrays, is_several_arrays
+from orchestrator.evaluation.data.opened_files import OpenedFiles
 from orchestrator.evaluation.data.source import DOWNLOADED, DependsOnModel, Needs, Opener, Source
 
 # gzip, bzip2, xz and Zstandard.
@@ -70,16 +71,29 @@ class Dataset:
         self.name, self.text, self._job = name, text, job
         self._preparer: Preparer | None = None
         self._transform = load_callable(job.transform, base) if job.transform else None
-        with self.blamed():
-            self._open = _opener(text, job, base)
-        self._needs: Needs | None = None
-        self._source: Source | None = None
+        self._base, self.is_function = base, is_reference(text)
+        self._open_afresh()
         self._cached: list[Batch] | None = None
-        self.bytes, self.is_function = 0, is_reference(text)
+        self.bytes = 0
         self._columns: dict[str, Any] = {}
         # What the records of its evaluations have in common, kept so that each is packed once.
         self.pictures: dict[tuple[str, int], bytes] = {}
         self._packed: tuple[str, dict[str, bytes]] = ("", {})
+
+    def _open_afresh(self) -> None:
+        self._needs: Needs | None = None
+        self._source: Source | None = None
+        self._opened = OpenedFiles()
+        with self.blamed(), self._noting():
+            self._open = _opener(self.text, self._job, self._base)
+
+    def _noting(self) -> AbstractContextManager[None]:
+        """Files that the job names are part of its version already."""
+        return self._opened.noting() if self.is_function else nullcontext()
+
+    def follow_its_files(self) -> None:
+        if self._opened.have_changed:
+            self._open_afresh()
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -110,7 +124,8 @@ class Dataset:
             source = self._open(needs)
         if self._source is None or source.plan != self._source.plan or needs.preparer != self._preparer:
             self._source, self._needs, self._preparer = None, None, needs.preparer
-            self._load(source, budget)
+            with self._noting():
+                self._load(source, budget)
             self._source = source
         self._needs = needs
 
@@ -136,29 +151,28 @@ class Dataset:
             raise JobError(f"{self._job.transform} returned nothing; it must return the batch of inputs")
         return as_arrays(tuple(changed) if is_several_arrays(changed, len(leaves(x)[0])) else changed)
 
+    def _batches_of(self, source: Source) -> Iterator[Batch]:
+        count = 0
+        for x, y, weights, *own_columns in source.read():
+            batch = Batch.of(x, y, weights)
+            rows = slice(count, count := count + batch.size)
+            known = columns.chosen(self._job, *own_columns) if own_columns else sliced(self._columns, rows)
+            if batch.with_columns(known).size:
+                yield batch
+        if not count:
+            raise JobError("it holds no examples")
+
     def _read(self, source: Source) -> Iterator[Batch]:
-        left, count = self._job.max_examples, 0
         with self.blamed():
             if self._transform:
                 seed_everything(self._job.seed)
                 seed_libraries(self._job.seed)
-            for x, y, weights, *own_columns in source.read():
-                batch = Batch.of(x, y, weights)
-                known = (
-                    columns.chosen(self._job, *own_columns)
-                    if own_columns
-                    else sliced(self._columns, slice(count, count + batch.size))
-                )
-                if batch.with_columns(known).size:
-                    count += batch.size
-                    batch = batch if left is None else batch.head(left)
-                    if self._transform:
-                        batch = Batch.of(self._transformed(batch.x), batch.y, batch.weights).with_columns(batch.columns)
-                    yield from batch.prepared(self._preparer) if self._preparer else [batch]
-                if left is not None and (left := left - batch.size) <= 0:
-                    break
-            if not count:
-                raise JobError("it holds no examples")
+            for batch in sampling.within_limit(self._batches_of(source), source.size, self._job):
+                if self._transform:
+                    x = self._transformed(batch.x)
+                    y = x if source.labels_are_inputs else batch.y
+                    batch = Batch.of(x, y, batch.weights).with_columns(batch.columns)
+                yield from batch.prepared(self._preparer) if self._preparer else [batch]
 
     def packed_columns(self, key: str, arrays: dict[str, Any], pack: Callable[[Any], bytes]) -> dict[str, bytes]:
         if self._packed[0] != key or self._packed[1].keys() != arrays.keys():

@@ -15,7 +15,7 @@ from orchestrator.core.arrays import leaves, mapped, sliced
 from orchestrator.core.attempt import seed_everything
 from orchestrator.core.errors import JobError
 from orchestrator.core.usercode import load_callable
-from orchestrator.evaluation.data import endless, torch_data
+from orchestrator.evaluation.data import data_modules, endless, torch_data
 from orchestrator.evaluation.data.batch import as_array, as_arrays, as_labels, common_length, is_several_arrays
 from orchestrator.evaluation.data.columns import room_for_spare_columns
 from orchestrator.evaluation.data.source import DependsOnModel, Needs, Opener, Parts, Source, batch_size
@@ -125,11 +125,15 @@ def _in_memory(returned: Any, job: DatasetJob, needs: Needs) -> Source:
 def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
     function = load_callable(reference, base)
 
+    data_module = None
+
     def call() -> Any:
+        nonlocal data_module
         # The same shuffle and the same augmentation for every checkpoint.
         seed_everything(job.seed)
         seed_libraries(job.seed)
-        return function()
+        returned, data_module = data_modules.call_for_loader(function)
+        return returned
 
     unread = [call()]
     first = unread[0]
@@ -162,6 +166,7 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
         is_indexed = hasattr(batches, "__getitem__") and hasattr(batches, "__len__")
         each = (batches[index] for index in range(len(batches))) if is_indexed else batches
         each = without_the_wait(batches) if hasattr(batches, "cardinality") else each
+        each = map(partial(data_modules.after_hooks, data_module), each) if data_module else each
         parts = (converted(batch, needs) for batch in each)
         return parts if has_known_end else endless.watched(parts, batches)
 

@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.jobs import DatasetJob
+from orchestrator.config.metric_names import TEXT
 from orchestrator.core.arrays import leaves
 from orchestrator.core.errors import JobError
+from orchestrator.core.textfiles import ENCODING_ADVICE, unicode_encoding
+from orchestrator.core.usercode import is_reference
 from orchestrator.evaluation.data.columns import from_cells
 from orchestrator.evaluation.data.csv_layout import Layout, Numbers, Row, find_layout, is_gap, is_numeric, read_rows
 from orchestrator.evaluation.data.source import DependsOnModel, Opener
@@ -31,7 +34,10 @@ def _known_name(job: DatasetJob) -> str | None:
 
 class CsvTable(Table):
     def __init__(self, path: Path, job: DatasetJob) -> None:
-        self._path, self._layout, self._job = path, find_layout(path, _known_name(job)), job
+        self._path, self._layout, self._job = path, find_layout(path, job.encoding, _known_name(job)), job
+        self._is_guessed = not (job.encoding or unicode_encoding(path))
+        # The name of a class only has to match, and fails by itself if it is misread.
+        self._scores_labels_as_text = any(e.name in TEXT or is_reference(e.name) for e in job.metric_entries)
         self.names, self.width = self._layout.header, self._layout.width
         self.index_columns = {0} if _is_row_number(self._layout) else set()
         # By the columns of numbers that were looked at: how they are written, and how many rows there are.
@@ -47,7 +53,9 @@ class CsvTable(Table):
     def _rows(self) -> Iterator[Row]:
         layout = self._layout
         try:
-            for line, cells in read_rows(self._path, layout.delimiter, keep_spaces=not layout.is_padded):
+            for line, cells in read_rows(
+                self._path, self._job.encoding, layout.delimiter, keep_spaces=not layout.is_padded
+            ):
                 if line < layout.first_line:
                     continue
                 if len(cells) < layout.width or any(cell.strip() for cell in cells[layout.width :]):
@@ -76,6 +84,9 @@ class CsvTable(Table):
         return self._survey(columns)[1]
 
     def _value(self, line: int, cell: str, column: Column, numbers: Numbers) -> Any:
+        is_spelling_scored = column.is_text and (column.may_have_gaps or self._scores_labels_as_text)
+        if self._is_guessed and is_spelling_scored and not cell.isascii():
+            raise DependsOnModel(f"it is not Unicode, and line {line} has letters beyond ASCII; {ENCODING_ADVICE}")
         if column.is_text and column.may_have_gaps:
             return cell
         cell = cell.strip()
@@ -112,7 +123,7 @@ class CsvTable(Table):
 
 
 def _not_text() -> JobError:
-    return JobError("it is not text in one encoding; save it as UTF-8")
+    return JobError(f"it is not text in one encoding; {ENCODING_ADVICE}")
 
 
 def opener(path: Path, job: DatasetJob) -> Opener:

@@ -31,8 +31,8 @@ def is_numeric(cell: str) -> bool:
     return cell.lower() in _WORDS or (len(cell) < 100 and bool(_NUMERIC.fullmatch(cell)))
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
+def _lines(path: Path, code_page: str | None) -> Iterator[str]:
+    with open_text(path, code_page) as file:
         while line := file.readline(limits.CSV_LINE_CHARACTERS):
             if "\0" in line:
                 raise JobError(
@@ -54,9 +54,9 @@ def _split(lines: Iterable[str], delimiter: str, *, keep_spaces: bool = False) -
         raise JobError(f"line {reader.line_num}: {error}; check its quotes") from None
 
 
-def read_rows(path: Path, delimiter: str, *, keep_spaces: bool) -> Iterator[Row]:
+def read_rows(path: Path, code_page: str | None, delimiter: str, *, keep_spaces: bool) -> Iterator[Row]:
     """Each with its line number. Blank rows are left out."""
-    return _split(_lines(path), delimiter, keep_spaces=keep_spaces)
+    return _split(_lines(path, code_page), delimiter, keep_spaces=keep_spaces)
 
 
 def _used_width(cells: list[str]) -> int:
@@ -101,9 +101,9 @@ class Layout:
     is_padded: bool
 
 
-def find_layout(path: Path, known_name: str | None) -> Layout:
+def find_layout(path: Path, code_page: str | None, known_name: str | None) -> Layout:
     """`known_name` is a column that the header must have, which finds it even above a table of text."""
-    lines = list(islice(_lines(path), _SAMPLE_LINES))
+    lines = list(islice(_lines(path, code_page), _SAMPLE_LINES))
     delimiter = _find_delimiter(lines, known_name)
     if not (rows := list(_split(lines, delimiter))):
         raise JobError("it holds no examples")

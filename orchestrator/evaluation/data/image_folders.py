@@ -14,6 +14,7 @@ from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError, short_list
 from orchestrator.core.formatting import counted
 from orchestrator.core.records import IMAGE_PATH
+from orchestrator.evaluation.data.sampling import chosen_rows
 from orchestrator.evaluation.data.source import DependsOnModel, Needs, Opener, Parts, Source, batch_size
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png")
@@ -46,14 +47,13 @@ def _shape(job: DatasetJob, needs: Needs) -> ImageShape:
     )
 
 
-def _decoder() -> Any:
+def _decoder(shape: ImageShape) -> Any:
     """TensorFlow's own where it is in use, since JPEG decoders differ in their last bit."""
-    is_in_use = "tensorflow" in sys.modules
+    is_in_use = "tensorflow" in sys.modules and not shape.is_antialiased
     return import_module("orchestrator.backends.tensorflow.images" if is_in_use else f"{__package__}.pillow_images")
 
 
 def opener(folder: Path, job: DatasetJob) -> Opener:
-    images = _decoder()
     classes = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not entry.name.startswith("."))
     every = [(path, name) for name in classes for path in _files_below(folder / name)]
     found = [(path, name) for path, name in every if path.suffix.lower() in _SUFFIXES]
@@ -70,6 +70,7 @@ def opener(folder: Path, job: DatasetJob) -> Opener:
     left_out += [path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and path.is_file()]
     names = short_list((path.relative_to(folder) for path in left_out), 3)
     warning = f"{counted(len(left_out), 'image')} of another type or outside the classes' folders left out: {names}"
+    found = [found[row] for row in chosen_rows(len(found), job)]
     paths, labels = [str(path) for path, _ in found], np.array([name for _, name in found], object)
 
     def read_columns() -> dict[str, np.ndarray]:
@@ -84,8 +85,9 @@ def opener(folder: Path, job: DatasetJob) -> Opener:
 
     def open_for(needs: Needs) -> Source:
         shape = _shape(job, needs)
-        if shape.size is None and not needs.is_known:
-            raise DependsOnModel("the images' size is the model's")
+        if (shape.size is None or job.transform) and not needs.is_known:
+            raise DependsOnModel("the images' size and layout are the model's")
+        images = _decoder(shape)
         wants_files = needs.preparer is not None and needs.preparer.images is None
         height, width = (1, 1) if wants_files else shape.size or images.size_of(paths[0])
         step = batch_size(job, height * width * shape.channels, needs.batch_size)

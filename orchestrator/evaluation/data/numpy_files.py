@@ -19,7 +19,7 @@ from orchestrator.evaluation.data.batch import require_equal_lengths
 from orchestrator.evaluation.data.columns import room_for_spare_columns
 from orchestrator.evaluation.data.source import DependsOnModel, Needs, Opener, Parts, Source, batch_size, output_names
 
-_OTHER_WEIGHT_NAMES = ("sample_weight", "sample_weights", "weights")
+_WEIGHT_NAMES = ("weight", "sample_weight", "sample_weights")
 
 
 class _Reader:
@@ -75,7 +75,8 @@ def _keys(available: list[str], job: DatasetJob, needs: Needs) -> tuple[Any, Any
     has_several = len(by_output) > 1 or isinstance(job.metrics, dict)
     default = by_output if by_output and (has_several or not find("y")) else find("y")
     labels = default if job.label is None else mapped(require, job.label)
-    weight = find("weight") if job.weight is None else require(job.weight)
+    usual_weight = next(filter(None, map(find, _WEIGHT_NAMES)), None)
+    weight = usual_weight if job.weight is None else require(job.weight)
     if isinstance(job.inputs, dict) and job.inputs:
         return {key: require(key) for key in job.inputs}, labels, weight
     if job.inputs and set(job.inputs) <= set(available):
@@ -117,12 +118,9 @@ def _split_label(table: np.ndarray, label: Any) -> tuple[np.ndarray, np.ndarray]
     return np.delete(table, label, axis=1), table[:, label]
 
 
-def _doubts(job: DatasetJob, available: list[str], keys: tuple) -> Iterator[str]:
-    inputs, labels, weight = keys
-    if weight is None and (unused := [name for name in available if name in _OTHER_WEIGHT_NAMES]):
-        yield f'the array {unused[0]} is not used; to weigh the examples by it, set weight = "{unused[0]}"'
-    if job.transform and set(_arrays_in(inputs)) & set(_arrays_in(labels)):
-        yield "the inputs are the labels too, and `transform` changes them only as inputs"
+def _doubts(available: list[str], keys: tuple) -> Iterator[str]:
+    if keys[2] is None and "weights" in available:
+        yield 'the array weights is not used; to weigh the examples by it, set weight = "weights"'
 
 
 def _source(path: Path, job: DatasetJob, available: list[str] | None, needs: Needs) -> Source:
@@ -181,7 +179,8 @@ def _source(path: Path, job: DatasetJob, available: list[str] | None, needs: Nee
         repr(keys),
         read_columns=read_columns,
         label_advice=advice,
-        warnings=list(_doubts(job, available or [], keys)),
+        labels_are_inputs=keys[0] == keys[1],
+        warnings=list(_doubts(available or [], keys)),
     )
 
 

@@ -53,6 +53,8 @@ class Source:
     # What to do if the inputs do not have the model's shape.
     shape_advice: str | None = None
     label_advice: str = "have it give `(x, y)`"
+    # As for an autoencoder, whose labels `transform` then changes too.
+    labels_are_inputs: bool = False
     warnings: list[str] = field(default_factory=list)
 
 

@@ -20,8 +20,8 @@ from orchestrator.core.attempt import Attempt, seed_everything
 from orchestrator.core.description import Description, Settled
 from orchestrator.core.errors import JobError
 from orchestrator.core.labels import Labelling
-from orchestrator.evaluation import data_checks
-from orchestrator.evaluation.advice import likely_mistakes
+from orchestrator.evaluation import data_checks, guesses
+from orchestrator.evaluation.advice import likely_mistakes, may_be_unscaled
 from orchestrator.evaluation.data import Dataset, Datasets
 from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
 from orchestrator.evaluation.data.identity import identity_of
@@ -71,6 +71,9 @@ class _Scorer:
 
     def __call__(self, attempt: Attempt) -> None:
         request, job = attempt.request, self._job
+        with attempt.phase("data"):
+            for dataset in self._datasets:
+                dataset.follow_its_files()
         with attempt.phase("restore"):
             model = attempt.model = self._loader.load(request.checkpoint, self._fit_data, request.seed, attempt.log)
             attempt.result.weights = model.weights_digest()
@@ -90,7 +93,7 @@ class _Scorer:
         model.begin(request.seed)
         with closing(self._steps(model, attempt)) as steps:
             first_steps = self._settle(model, steps, columns, attempt)
-            last_views = self._score(chain(first_steps, steps), attempt)
+            last_views = self._score(model, chain(first_steps, steps), attempt)
         attempt.view_of = partial(self._view_of, model) if self._readings else None
         for dataset in self._datasets if request.trial else ():
             for mistake in likely_mistakes(dataset.first, model):
@@ -174,23 +177,39 @@ class _Scorer:
             has_usual_class_axis=model.has_usual_class_axis,
         )
 
-    def _score(self, steps: Iterator[_Step], attempt: Attempt) -> dict[str, dict[str, View]]:
+    def _check_guesses(self, model: Model, dataset: Dataset, answers: guesses.Answers) -> None:
+        def scaled(batch: Batch) -> View:
+            return self._view_of(model, batch, model.predict(model.stage(batch.x / np.float32(255))))
+
+        if not self._job.transform and may_be_unscaled(dataset.first.x, model):
+            answers.require_scale(dataset.text, dataset.batches(), scaled)
+        is_named_by_model = model.classes and model.classes[0] != "LABEL_0"
+        is_guessed = model.are_classes_guessed if is_named_by_model else bool(dataset.source.classes)
+        if is_guessed and self._job.classes is None:
+            answers.require_order(dataset.text)
+
+    def _score(self, model: Model, steps: Iterator[_Step], attempt: Attempt) -> dict[str, dict[str, View]]:
         """Returns the views of each dataset's last batch."""
         last_views = {}
         for dataset, own_steps in groupby(steps, lambda step: step.dataset):
             scores, examples = Scores(self._job, dataset.name, self._metrics, attempt), []
             recorder = Recorder(self._job, dataset, self._metrics, attempt)
+            answers = guesses.Answers()
             for step in own_steps:
                 views = {key: View(seen, self._readings[key], step.batch.y) for key, seen in step.seen.items()}
                 scores.add(step.batch, step.prediction, views)
                 if not scores.has_nan:
                     recorder.add(step.batch, views, step.prediction.example_losses)
+                    for view in views.values() if len(views) == 1 else ():
+                        answers.add(view)
                 last_views[dataset.name] = views
                 # What files hold is part of the job's version already.
                 examples += [step.batch.digests] if dataset.is_function else []
             scores.finish()
             if not scores.has_nan:
                 recorder.finish()
+            if not (scores.has_nan or attempt.request.trial):
+                self._check_guesses(model, dataset, answers)
             if examples:
                 attempt.result.examples[dataset.name] = identity_of(examples)
         return last_views

@@ -1,6 +1,5 @@
 """Plays Gymnasium episodes in lockstep, with one batched model call for each step of them all."""
 
-import inspect
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,15 +19,12 @@ from orchestrator.core.errors import EvaluationError, JobError, describe
 from orchestrator.core.messages import Episode
 from orchestrator.core.usercode import is_reference, load_callable
 from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
-from orchestrator.evaluation.kinds import Evaluator
+from orchestrator.evaluation.kinds import Evaluator, environments
 from orchestrator.evaluation.kinds.policies import make_policy, stack_observations
 from orchestrator.evaluation.returned import summarise_episodes
 
 _TRIAL_STEPS = 1000
-_OLD_INTERFACE = (
-    "the environment follows the old `gym` interface; as in Gymnasium, `reset(seed=None, options=None)` must "
-    "return (observation, info), and `step` must return (observation, reward, terminated, truncated, info)"
-)
+_FEWEST_STARTS = 8
 
 
 @dataclass(slots=True)
@@ -58,16 +54,22 @@ class _Player:
     def __init__(self, job: EpisodesJob, base: Path, backend: Backend) -> None:
         # First, since `imports` may register the environment.
         self._loader = backend.loader(job, base)
-        self._job, self._make = job, _maker(job, base)
+        self._job, make = job, _maker(job, base)
+        self._make = lambda: environments.adapted(make(), job)
         first, second = self._make(), self._make()
         if not all(hasattr(first, name) for name in ("reset", "step", "action_space", "observation_space")):
             raise JobError(f"{job.env} returned {first!r:.60}, not a Gymnasium environment")
         self._is_shared = first.unwrapped is second.unwrapped if hasattr(first, "unwrapped") else first is second
         self._space, self._actions = first.observation_space, first.action_space
-        self._sample = stack_observations(
-            [_reset(first, job.seed + i) for i in range(min(job.episodes, FIXED_BATCH_SIZE))]
-        )
-        self._policy = make_policy(job, base, first.action_space)
+        self._has_width_one = self._is_shared or getattr(getattr(first, "unwrapped", None), "num_envs", 1) > 1
+        count = min(job.episodes, FIXED_BATCH_SIZE)
+        starts = [environments.reset(first, job.seed + index) for index in range(max(count, _FEWEST_STARTS))]
+        self._starts, self._sample = stack_observations(starts), stack_observations(starts[:count])
+        self._policy = self._own_policy = make_policy(job, base, first.action_space)
+        if isinstance(self._actions, gym.spaces.Discrete) and not (job.policy or job.actions):
+            self._own_policy = make_policy(job, base, gym.spaces.Discrete(self._actions.n))
+        if not self._has_width_one and min(job.episodes, job.lockstep) > 1:
+            self._has_width_one = environments.disturb_each_other(first, second)
         for env in () if self._is_shared else (first, second):
             env.close()
 
@@ -77,6 +79,7 @@ class _Player:
             attempt.result.weights = model.weights_digest()
         if not (self._job.policy or self._job.actions):
             model.require_actions(self._actions)
+        model.require_observations(self._starts)
         seed_everything(attempt.request.seed)
         attempt.model, attempt.fixed_batches = (model, {"default": Batch.of(self._inputs(model))})
         attempt.result.episodes = self._play(model, attempt)
@@ -97,7 +100,8 @@ class _Player:
         job, request = self._job, attempt.request
         count = 1 if request.trial else job.episodes
         max_steps = job.max_steps or (_TRIAL_STEPS if request.trial else limits.STEPS_PER_EPISODE + 1)
-        width = 1 if self._is_shared or model.remembers_inputs else job.lockstep
+        policy = self._own_policy if model.gives_actions else self._policy
+        width = 1 if self._has_width_one or model.remembers_inputs else job.lockstep
         finished: dict[int, Episode] = {}
         games: list[_Game] = []
         # Each turn's time is shared among the episodes that took part in it.
@@ -106,14 +110,16 @@ class _Player:
             while len(games) < width and (index := len(finished) + len(games)) < count:
                 # A new environment each time, since a reset need not clear a wrapper's statistics.
                 env = self._make()
-                games.append(_Game(index, env, _reset(env, request.seed + index), turn, share))
+                games.append(_Game(index, env, environments.reset(env, request.seed + index), turn, share))
                 model.reset_state()
             observations = self._encoded(model, stack_observations([game.observation for game in games]))
-            actions = self._policy(model.predict(model.stage(observations)), len(games))
+            if model.takes_action_masks:
+                model.action_masks = np.stack([environments.action_mask(game.env) for game in games])
+            actions = policy(model.predict(model.stage(observations)), len(games))
             turn, ended = turn + 1, []
             for game, action in zip(games, actions, strict=True):
                 if len(stepped := game.env.step(action)) != 5:
-                    raise JobError(_OLD_INTERFACE)
+                    raise JobError(environments.OLD_INTERFACE)
                 game.observation, reward, terminated, truncated, _ = stepped
                 game.reward += float(reward)
                 if terminated or truncated or turn - game.began_at_turn >= max_steps:
@@ -125,26 +131,14 @@ class _Player:
                         f"an episode did not end within {limits.STEPS_PER_EPISODE} steps; set `max_steps`"
                     )
                 seed, seconds = request.seed + game.index, share - game.began_at_share
-                finished[game.index] = Episode(game.reward, length, seed, seconds, terminated, truncated)
+                totals = game.env.totals() if isinstance(game.env, environments.Monitored) else None
+                reward, length = totals or (game.reward, length)
+                finished[game.index] = Episode(reward, length, seed, seconds, terminated, truncated)
                 if not self._is_shared:
                     game.env.close()
             games = [game for game in games if game.index not in finished] if ended else games
             attempt.progress(len(finished), count)
         return [finished[index] for index in range(count)]
-
-
-def _reset(env: Any, seed: int) -> Any:
-    parameters = inspect.signature(env.reset).parameters.values()
-    takes_seed = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
-    try:
-        started = env.reset(seed=seed) if takes_seed else None
-    except TypeError as error:
-        if "'seed'" not in str(error):
-            raise
-        started = None
-    if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], dict)):
-        raise JobError(_OLD_INTERFACE)
-    return started[0]
 
 
 def factory(job: EpisodesJob, base: Path, backend: str) -> Evaluator:

@@ -9,15 +9,17 @@ from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.arrays import is_text
 from orchestrator.core.errors import EvaluationError, JobError, did_you_mean
 from orchestrator.core.paths import absolute
-from orchestrator.core.textfiles import read_lines
+from orchestrator.core.textfiles import ENCODING_ADVICE, read_lines, unicode_encoding
 from orchestrator.evaluation.metrics.view import View
 
 _WORD_START = "▁"
 Tokens = list[int] | str
 
 
-def _read_lines(path: Path) -> list[str]:
-    lines = read_lines(path, "vocabulary")
+def _read_lines(path: Path, code_page: str | None) -> list[str]:
+    lines = read_lines(path, "vocabulary", code_page)
+    if not (code_page or unicode_encoding(path)):
+        raise JobError(f"{path} is not Unicode; {ENCODING_ADVICE}")
     # SentencePiece and others put a count after a tab. A line of spaces alone is the space token.
     return [line.partition("\t")[0].strip() or (" " if " " in line else "") for line in lines]
 
@@ -25,8 +27,8 @@ def _read_lines(path: Path) -> list[str]:
 class Vocabulary:
     """A line's number from 0 is its token's id, so a stray line would shift every token after it."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._lines = path, _read_lines(path)
+    def __init__(self, path: Path, code_page: str | None = None) -> None:
+        self._path, self._lines = path, _read_lines(path, code_page)
 
     def tokens(self, classes: int | None, *, ctc: bool) -> list[str]:
         """The model's number of classes settles whether blank lines count."""
@@ -60,7 +62,7 @@ class Vocabulary:
 class Decoder:
     def __init__(self, job: DatasetJob, base: Path) -> None:
         self._job = job
-        self._vocabulary = Vocabulary(absolute(job.vocabulary, base)) if job.vocabulary else None
+        self._vocabulary = Vocabulary(absolute(job.vocabulary, base), job.encoding) if job.vocabulary else None
         self._names = {entry.name for entry in job.metric_entries}
         self._by_classes: dict[int | None, list[str]] = {}
         if isinstance(job.end_token, str) and not self._vocabulary and not job.end_token.isdecimal():

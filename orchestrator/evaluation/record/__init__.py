@@ -40,6 +40,10 @@ def _smallest(classes: np.ndarray) -> np.ndarray:
 class Recorder:
     def __init__(self, job: DatasetJob, dataset: Dataset, metrics: MetricSet, attempt: Attempt) -> None:
         self._job, self._dataset, self._attempt = job, dataset, attempt
+        ranking = job.ranking
+        self._ranked_output = next(
+            (e.output for e in job.metric_entries if ranking and e.stored_name == ranking.metric), ""
+        )
         self._tallies: dict[str, Tally] = {}
         self._sliced, self._pictures = SlicedMetrics(job, metrics), WorstPictures(dataset.pictures)
         self._about, self._batches, self._positions = About(0), 0, 0
@@ -53,7 +57,8 @@ class Recorder:
         for output, each in found.items():
             if each.about.kind != "regression" and "label" in each.arrays:
                 self._tallies.setdefault(output, Tally(each.about)).add(each)
-        answers = next((each for each in found.values() if each.arrays), Answers(About(0), {}))
+        ranked_first = sorted(found, key=lambda output: output != self._ranked_output)
+        answers = next((found[output] for output in ranked_first if found[output].arrays), Answers(About(0), {}))
         output = next((output for output, each in found.items() if each is answers), "")
         start, self._batches = self._about.count, self._batches + 1
         self._about = replace(answers.about, count=start + batch.size, output=output)

@@ -114,7 +114,7 @@ def renamed_layer(run):
 @case
 def missing_head(run):
     torch.save(prefixed("module.body.", Net().body), run / "m.pt")
-    return fails(r"missing from the checkpoint: head\.weight, head\.bias$")
+    return fails(r"missing from the checkpoint: head\.weight, head\.bias;")
 
 
 @case
@@ -384,10 +384,32 @@ def image_folders(run):
     for index, each in enumerate(pixels):
         (folder := pathlib.Path("pets", ("cat", "dog")[index % 2])).mkdir(parents=True, exist_ok=True)
         Image.fromarray(each).save(folder / f"{index}.png")
-    x = F.interpolate(torch.tensor(pixels).permute(0, 3, 1, 2) / 255, (8, 8), mode="bilinear")
+    shrunk = np.stack([Image.fromarray(each).resize((8, 8), Image.Resampling.BILINEAR) for each in pixels])
+    x = torch.tensor(shrunk).permute(0, 3, 1, 2) / 255
     torch.save((model := small_cnn()).state_dict(), run / "m.pt")
     keys = {"model": "trainer.py:small_cnn", "data": "pets", "image_size": [8, 8], "transform": "trainer.py:scaled"}
     return scores({"m.pt": own(model, x, y=torch.arange(10) % 2)}, summaries=["metrics", "images"], **keys)
+
+
+def with_weight_norm(norm=nn.utils.parametrizations.weight_norm):
+    return nn.Sequential(norm(nn.Linear(4, 3)))
+
+
+@case
+def names_that_a_layer_translates(run):
+    older = with_weight_norm(nn.utils.weight_norm)
+    torch.save({"model": older.state_dict(), "epoch": 3}, run / "m.pt")
+    return scores({"m.pt": own(older)}, model="trainer.py:with_weight_norm")
+
+
+@case
+def a_folder_for_each_checkpoint(run):
+    models = {f"checkpoint_00000{step}/checkpoint.pt": trained() for step in (1, 2)}
+    for name, model in models.items():
+        (run / name).parent.mkdir()
+        torch.save(model.state_dict(), run / name)
+    expected = {name: own(model) for name, model in models.items()}
+    return scores(expected, dict(zip(models, (1, 2), strict=True)), subfolders="checkpoint_*")
 
 
 def threads(y_true, y_pred):

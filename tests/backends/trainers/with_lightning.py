@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, callbacks
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
@@ -142,6 +142,104 @@ def inputs_that_only_the_step_scales(run):
 def a_returned_accuracy_is_no_loss(run):
     train(run, module=ScalesInItsStep())
     return fails("gives no `val_loss`, only val_acc", model="trainer.py:ScalesInItsStep", metrics=["loss"])
+
+
+class KeepsItsScale(Classifier):
+    scale = 1.0
+
+    def forward(self, x):
+        return self.net(x * self.scale)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["scale"] = np.float64(self.scale)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.scale = checkpoint["scale"]
+
+
+@case
+def state_that_a_hook_restores(run):
+    (module := KeepsItsScale()).scale = 4.0
+    return scores({"m.ckpt": own(train(run, module=module))}, model="trainer.py:KeepsItsScale")
+
+
+class HasATeacher(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.teacher = network()
+
+
+class SwapsForValidation(HasATeacher):
+    def swap(self):
+        self.net, self.teacher = self.teacher, self.net
+
+    on_validation_start = on_validation_end = swap
+
+
+@case
+def weights_swapped_once_for_the_set(run):
+    expected = own(train(run, module=SwapsForValidation()), "loss")
+    return scores({"m.ckpt": expected}, model="trainer.py:SwapsForValidation", metrics=["loss", "accuracy"])
+
+
+class ValidatesItsTeacher(HasATeacher):
+    def validation_step(self, batch, index):
+        self.log("val_loss", self.criterion(self.teacher(batch[0]), batch[1]))
+        self.log("val_acc", (self.teacher(batch[0]).argmax(1) == batch[1]).float().mean())
+
+
+@case
+def a_step_that_runs_another_network(run):
+    train(run, module=ValidatesItsTeacher())
+    return fails("validation_step runs teacher.*`checkpoint_key`", model="trainer.py:ValidatesItsTeacher")
+
+
+@case
+def that_network_by_its_key(run):
+    expected = own(train(run, module=ValidatesItsTeacher()))
+    return scores({"m.ckpt": expected}, model="trainer.py:network", checkpoint_key="teacher")
+
+
+class FromAConfig(Classifier):
+    def __init__(self, config):
+        super(Classifier, self).__init__()
+        self.save_hyperparameters(config)
+        self.factor, self.criterion = config.head.factor, nn.CrossEntropyLoss()
+
+    def configure_model(self):
+        self.net = getattr(self, "net", None) or network()
+
+    def forward(self, x):
+        return self.net(x) * self.factor
+
+
+@case
+def omegaconf_and_layers_made_late(run):
+    from omegaconf import OmegaConf
+
+    config = OmegaConf.create({"sharpness": 3.0, "head": {"factor": "${sharpness}"}})
+    return scores({"m.ckpt": own(train(run, module=FromAConfig(config)))}, model="trainer.py:FromAConfig")
+
+
+class Shifting(LightningDataModule):
+    def val_dataloader(self):
+        return loader()
+
+    train_dataloader = val_dataloader
+
+    def on_after_batch_transfer(self, batch, index):
+        return batch[0] + (1 if self.trainer.training else 2), batch[1]
+
+
+def shifted():
+    return Shifting().val_dataloader()
+
+
+@case
+def hooks_of_a_data_module(run):
+    trainer = Trainer(max_epochs=1, callbacks=[callbacks.ModelCheckpoint(run, "m")], **QUIET)
+    trainer.fit(Classifier(), Shifting())
+    return scores({"m.ckpt": own(trainer.callback_metrics)}, data="trainer.py:shifted")
 
 
 def live():

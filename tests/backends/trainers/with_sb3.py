@@ -16,8 +16,9 @@ import torch
 from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from cases import await_row, case, fails, scores, write_all
 
@@ -128,6 +129,88 @@ def parts_and_several_actions(run):
 def other_actions(run):
     train(run, sb3.PPO, "Pendulum-v1", ON_POLICY)
     return fails("the agent's actions are", env="MountainCarContinuous-v0")
+
+
+class Lives(gym.Wrapper):
+    """As for Atari: training sees clipped rewards, and an end at each lost life."""
+
+    is_over = True
+
+    def reset(self, **options):
+        if self.is_over or options.get("seed") is not None:
+            self.last, _ = self.env.reset(**options)
+        self.left = 4
+        return self.last, {}
+
+    def step(self, action):
+        self.last, reward, terminated, truncated, info = self.env.step(action)
+        self.is_over, self.left = terminated or truncated, self.left - 1
+        return self.last, reward / 10, terminated or not self.left, truncated, info
+
+
+def with_lives():
+    return DummyVecEnv([with_lives_alone])
+
+
+def with_lives_alone():
+    return Lives(Monitor(gym.make("CartPole-v1")))
+
+
+def stacked():
+    return VecFrameStack(with_lives(), 3)
+
+
+def played_by_the_library(run, agent, make, evaluate=evaluate_policy):
+    agent.learn(32).save(run / "agent")
+    found = []
+    for seed in range(EPISODES):
+        (env := make()).seed(seed)
+        found.append(evaluate(agent, env, 1, return_episode_rewards=True, warn=False))
+    reward, length = np.mean(found, axis=(0, 2))
+    return {"agent.zip": {"reward_mean": reward, "length_mean": length}}
+
+
+@case
+def rewards_and_ends_of_the_monitor(run):
+    agent = sb3.A2C("MlpPolicy", with_lives(), seed=0)
+    return scores(played_by_the_library(run, agent, with_lives), env="trainer.py:with_lives_alone")
+
+
+@case
+def a_vectorised_environment(run):
+    agent = sb3.A2C("MlpPolicy", stacked(), seed=0)
+    return scores(played_by_the_library(run, agent, stacked), env="trainer.py:stacked")
+
+
+class Masked(Switches):
+    action_space = gym.spaces.Discrete(3, start=1)
+
+    def action_masks(self):
+        return np.arange(3) != self.left % 3
+
+    def step(self, action):
+        return super().step([action, 0])
+
+
+@case
+def action_masks_and_a_start_that_is_ignored(run):
+    from sb3_contrib import MaskablePPO
+    from sb3_contrib.common.maskable.evaluation import evaluate_policy as with_masks
+
+    agent = MaskablePPO("MultiInputPolicy", Masked(), n_steps=32, batch_size=32, seed=0)
+    expected = played_by_the_library(run, agent, lambda: DummyVecEnv([Masked]), with_masks)
+    return scores(expected, env="trainer.py:Masked")
+
+
+def unbounded():
+    space = gym.spaces.Box(-np.inf, np.inf, (4,))
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda seen: seen + 50, space)
+
+
+@case
+def dqn_whose_scale_shows_that_it_lacks_statistics(run):
+    train(run, sb3.DQN, unbounded, OFF_POLICY | {"learning_starts": 100}, VecNormalize)
+    return fails("trained behind VecNormalize", env="trainer.py:unbounded")
 
 
 class Features(BaseFeaturesExtractor):

@@ -120,6 +120,56 @@ def texts_cut_as_the_trainer_cut_them(run):
     return scores({"m": own([save(run / "m", bert(), cutting)(**encoded).logits], LABELS)})
 
 
+@case
+def label_smoothing(run):
+    (trainer := trainer_for(bert(), run, max_steps=3, label_smoothing_factor=0.2)).train()
+    return scores({"checkpoint-3": logged(trainer)[3]}, metrics=["accuracy", "loss"])
+
+
+def last_used_for_a_title(run):
+    trainer = trainer_for(bert(), run, max_steps=3)
+    trainer.processing_class("a film", truncation=True, max_length=4)
+    trainer.train()
+    return {"checkpoint-3": logged(trainer)[3]}
+
+
+@case
+def a_cut_that_was_not_the_trainers(run):
+    last_used_for_a_title(run)
+    return fails("set `max_length`")
+
+
+@case
+def max_length_settles_that(run):
+    return scores(last_used_for_a_title(run), metrics=["accuracy", "loss"], max_length=64)
+
+
+@case
+def padded_on_the_left_to_a_length(run):
+    (padding := tokeniser()).padding_side = "left"
+    encoded = padding(TEXTS, padding="max_length", max_length=24, return_tensors="pt")
+    model = gpt("GPT2ForSequenceClassification", id2label=dict(enumerate(NAMES)), pad_token_id=0)
+    return scores({"m": own([save(run / "m", model, padding)(**encoded).logits], LABELS)})
+
+
+@case
+def a_model_without_a_mask(run):
+    config = hf.FNetConfig(vocab_size=len(PIECES), id2label=dict(enumerate(NAMES)), pad_token_id=0, **SMALL)
+    model = save(run / "m", hf.FNetForSequenceClassification(config).eval())
+    return scores(
+        {"m": own([model(tokeniser()(text, return_tensors="pt").input_ids).logits for text in TEXTS], LABELS)}
+    )
+
+
+@case
+def rules_that_only_the_tokenisers_file_has(run):
+    from tokenizers import normalizers
+
+    (changed := tokeniser()).backend_tokenizer.normalizer = normalizers.Replace("good", "bad")
+    model = save(run / "m", bert(), changed)
+    return scores({"m": one_by_one(model, [text.replace("good", "bad") for text in TEXTS])})
+
+
 def with_another_activation():
     (model := bert()).bert.pooler.activation = torch.nn.ReLU()
     return model
@@ -197,6 +247,14 @@ def causal(run):
     return scores(
         {"m": expected | {"loss": math.log(expected["perplexity"])}}, metrics=["perplexity", "loss"], batch_size=40
     )
+
+
+@case
+def only_the_completion_counts(run):
+    ids, counts = torch.randint(5, 13, (8, 6)), torch.arange(6).expand(8, 6) > 2
+    loss = save(run / "m", gpt())(ids, labels=ids.masked_fill(~counts, -100)).loss
+    table = write_table("masks.parquet", input_ids=ids.tolist(), completion_mask=counts.int().tolist())
+    return scores({"m": {"loss": loss}}, data=table, metrics=["loss"])
 
 
 @case
@@ -304,6 +362,29 @@ def adapted_classifier(run):
 @case
 def adapter(run):
     return scores({"m": one_by_one(adapted_classifier(run)[0])}, classes=NAMES)
+
+
+@case
+def adapter_of_a_prompt(run):
+    import peft
+
+    save(base := Path("bases", run.name), bert("BertForPreTraining", None))
+    network = hf.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    model = peft.get_peft_model(network, peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2))
+    rows = (tokeniser()(text, return_tensors="pt") for text in TEXTS)
+    logits = [model.eval()(**row).logits for row in rows]
+    save(run / "m", model)
+    return scores({"m": own(logits, LABELS)}, classes=NAMES)
+
+
+@case
+def adapter_with_more_tokens(run):
+    import peft
+
+    save(base := Path("bases", run.name), gpt())
+    (network := hf.AutoModelForCausalLM.from_pretrained(base)).resize_token_embeddings(len(PIECES) + 2)
+    model = peft.get_peft_model(network, peft.LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False))
+    return scores({"m": perplexity(save(run / "m", model))}, metrics=["perplexity"])
 
 
 @case

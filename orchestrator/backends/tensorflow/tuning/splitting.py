@@ -18,6 +18,8 @@ _ACTIVATIONS_PER_WEIGHT = 12
 _REDUCTIONS = ("Sum", "Mean", "Prod", "Max", "Min", "Any", "All", "ArgMax", "ArgMin")
 # They give positions in the batch, which a few examples may not show.
 _SEARCHES = ("Where", "Unique", "UniqueV2", "UniqueWithCounts")
+# Along the batch they count its examples, as up to an expert's capacity, which a few do not reach.
+_RUNNING_TOTALS = ("Cumsum", "Cumprod", "CumulativeLogsumexp")
 # An unknown size that these give is the batch's own, or follows from it.
 _SHAPERS = ("Reshape", "Transpose", "ExpandDims", "Fill", "Tile", "BroadcastTo", "TensorListStack")
 _WEIGHTED = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "Conv2DBackpropInput", "MatMul", "BatchMatMulV2", "Einsum")
@@ -35,6 +37,9 @@ def _has_unknown_size(tensor: Any) -> bool:
 def _is_over_the_batch(op: Any) -> bool:
     if op.type in _REDUCTIONS:
         return _has_rows(op.inputs[0]) and not _has_rows(op.outputs[0])
+    if op.type in _RUNNING_TOTALS:
+        axis = tf.get_static_value(op.inputs[1])
+        return _has_rows(op.inputs[0]) and (axis is None or axis % op.inputs[0].shape.rank == 0)
     # Texts and ragged rows are padded to the longest in the batch.
     takes_text = any(tensor.dtype == tf.string and _has_rows(tensor) for tensor in op.inputs)
     is_sized_by_data = any(map(_has_unknown_size, op.outputs)) and not any(map(_has_unknown_size, op.inputs))

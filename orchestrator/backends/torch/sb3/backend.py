@@ -1,5 +1,6 @@
 """The back end for Stable-Baselines3. It builds only the policy, and plays its likeliest action."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.core.messages import CheckpointCopy
 from orchestrator.core.paths import absolute
 
+# In standard deviations. VecNormalize clips what it gives at as many.
+_FAR = _CLIPPED_AT = 10
+
 
 def _shows_normalising(seen: Any, original: Any, space: Any) -> bool:
     """An agent stores its last observation twice. As the agent saw it, it may be one that no environment gives."""
@@ -29,6 +33,18 @@ def _shows_normalising(seen: Any, original: Any, space: Any) -> bool:
         return False
     is_inside = [bool(((each >= space.low - 1e-4) & (each <= space.high + 1e-4)).all()) for each in (seen, original)]
     return seen.dtype != original.dtype or is_inside == [False, True]
+
+
+def _is_scaled_down(seen: Any, original: Any, starts: Any) -> bool:
+    """Without VecNormalize the two are one step apart. With it, one is like the environment's and the other near 0."""
+    if isinstance(starts, dict):
+        return any(_is_scaled_down(seen[key], original[key], each) for key, each in starts.items() if key in seen)
+    if np.shape(seen)[1:] != np.shape(starts)[1:] or np.asarray(starts).dtype.kind != "f":
+        return False
+    spread = starts.std(0)
+    is_usual = (spread > 0) & (abs(original - starts.mean(0)) < _FAR * spread)
+    is_apart = (abs(seen - original) > _FAR * spread) & (abs(seen) < abs(original) / 2)
+    return bool((is_usual & is_apart).all(0).any() and (abs(seen) <= _CLIPPED_AT).all())
 
 
 def _was_normalised(agent: Agent) -> bool:
@@ -47,9 +63,18 @@ def _is_same(stored: Any, given: Any) -> bool:
 
 
 class _Policy(Model):
-    def __init__(self, policy: Any, statistics: Statistics | None) -> None:
+    gives_actions = True
+
+    def __init__(self, policy: Any, statistics: Statistics | None, last_observations: tuple[Any, Any] | None) -> None:
+        """`last_observations` are given where nothing else says whether it trained on normalised ones."""
         super().__init__([], [Output(("action",))])
         self.policy, self._statistics = policy, statistics
+        self._last_observations = last_observations
+        self.takes_action_masks = "action_masks" in inspect.signature(policy.predict).parameters
+
+    def require_observations(self, starts: Any) -> None:
+        if self._last_observations and _is_scaled_down(*self._last_observations, starts):
+            raise EvaluationError(NO_STATISTICS)
 
     def require_actions(self, space: Any) -> None:
         if not _is_same(self.policy.action_space, space):
@@ -66,8 +91,9 @@ class _Policy(Model):
         return [self._statistics.normalised(x) if self._statistics else x]
 
     def run(self, staged: list[Any]) -> Prediction:
+        masks = {"action_masks": self.action_masks} if self.takes_action_masks else {}
         try:
-            return Prediction({"": self.policy.predict(staged[0], deterministic=True)[0]})
+            return Prediction({"": self.policy.predict(staged[0], deterministic=True, **masks)[0]})
         except ValueError as error:
             if "observation shape" not in str(error):
                 raise
@@ -117,7 +143,9 @@ class _Loader:
         # The likeliest of several NaNs would pass for a choice.
         if broken := [name for name, weight in policy.named_parameters() if weight.isnan().any()]:
             raise EvaluationError(f"{broken[0]} is NaN, so the agent chooses no action")
-        return _Policy(policy, self._statistics(checkpoint, agent, log))
+        statistics, original = self._statistics(checkpoint, agent, log), agent.observation("_last_original_obs")
+        is_in_doubt = statistics is None and self._normalize is None and original is not None
+        return _Policy(policy, statistics, (agent.observation("_last_obs"), original) if is_in_doubt else None)
 
 
 class _StableBaselines(backend.Torch):

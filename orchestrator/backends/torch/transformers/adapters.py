@@ -2,10 +2,12 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import transformers
+from torch import nn
 
 from orchestrator.backends.differences import Differences
 from orchestrator.backends.torch.files import TRUST_ADVICE, load_saved
@@ -20,15 +22,44 @@ _CLASSES = {
     "TOKEN_CLS": "AutoModelForTokenClassification",
     "CAUSAL_LM": "AutoModelForCausalLM",
 }
-_HEAD = re.compile(r"base_model\.model\.(classifier|score)(\.out_proj)?\.weight")
-_PREFIX = "base_model.model."
+_HEAD = re.compile(r"base_model\.(model\.)?(classifier|score)(\.out_proj)?\.weight")
+# Adapters that add a prompt have the shorter one.
+_PREFIXES = ("base_model.model.", "base_model.")
+_PROBLEMS = {"multilabel": "multi_label_classification", "regression": "regression"}
 
 
-def base_of(folder: Path, job: ModelJob, base: Path) -> tuple[Path | str, dict[str, bool]]:
+def base_of(folder: Path, job: ModelJob, base: Path) -> tuple[Path | str, dict[str, Any]]:
     """A folder or a name, and the options for loading it. Only a name that the job itself gives is ever downloaded."""
-    name = job.base_model or json.loads((folder / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path") or ""
-    is_folder = bool(name) and absolute(name, base).is_dir()
-    return absolute(name, base) if is_folder else name, {"local_files_only": is_folder or not job.base_model}
+    settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+    own_name = settings.get("base_model_name_or_path") or ""
+    name = job.base_model or own_name
+    if name and absolute(name, base).is_dir():
+        return absolute(name, base), {"local_files_only": True}
+    revision = settings.get("revision") if name == own_name else None
+    return name, {"local_files_only": not job.base_model, "revision": revision or "main"}
+
+
+def follow_the_trainer(config: Any, tokeniser: Any, job: ModelJob) -> None:
+    """Trainers set these on the base as they load it, and an adapter stores neither."""
+    if tokeniser is not None and tokeniser.pad_token_id is not None:
+        config.pad_token_id = tokeniser.pad_token_id
+    if (task := str(getattr(job, "task", None))) in _PROBLEMS:
+        config.problem_type = _PROBLEMS[task]
+
+
+def _embeddings_of(network: Any) -> Any:
+    """Returns those of its tokens, or None."""
+    with suppress(NotImplementedError):
+        return embeddings if isinstance(embeddings := network.get_input_embeddings(), nn.Embedding) else None
+    return None
+
+
+def _make_room_for_added_tokens(network: Any, stored: dict[str, Any]) -> None:
+    embeddings = _embeddings_of(network)
+    for name in (name for name, each in network.named_modules() if each is embeddings):
+        for key in stored.keys() & {f"{_PREFIXES[0]}{name}.{part}weight" for part in ("", "base_layer.")}:
+            if len(stored[key]) != embeddings.num_embeddings:
+                network.resize_token_embeddings(len(stored[key]), mean_resizing=False)
 
 
 def _load_base(
@@ -64,17 +95,19 @@ def load_adapter(folder: Path, built: Any, job: ModelJob, base: Path) -> Any:
         raise EvaluationError(f"its {ADAPTER_CONFIG} names a module to import; {TRUST_ADVICE}")
     network, lacking = (built, Differences()) if built is not None else _load_base(folder, settings, stored, job, base)
     settings.inference_mode = True
+    has_tokens = _embeddings_of(network) is not None or isinstance(network, peft.PeftModel)
+    _make_room_for_added_tokens(network, stored)
     try:
         model = network if isinstance(network, peft.PeftModel) else peft.get_peft_model(network, settings)
     except (ValueError, TypeError, RuntimeError) as error:
         raise EvaluationError(f"the adapter does not fit its base; check `base_model`: {describe(error)}") from error
     needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    possible = peft.get_peft_model_state_dict(model, save_embedding_layers=True) | needed
+    possible = peft.get_peft_model_state_dict(model, save_embedding_layers=has_tokens) | needed
     # The base's other heads are not used, and whatever it lacks must come with the adapter.
     absent = [*lacking.missing, *(text.partition(" ")[0] for text in lacking.reshaped)]
-    differences = Differences(
-        sorted({*needed, *(_PREFIX + name for name in absent)} - stored.keys()), sorted(stored.keys() - possible.keys())
-    )
+    not_brought = (name for name in absent if stored.keys().isdisjoint(prefix + name for prefix in _PREFIXES))
+    missing = {*needed, *(_PREFIXES[0] + name for name in not_brought)} - stored.keys()
+    differences = Differences(sorted(missing), sorted(stored.keys() - possible.keys()))
     for name in stored.keys() & possible.keys():
         differences.compare_shapes(name, stored[name].shape, possible[name].shape)
     differences.check("; check `base_model`")

@@ -15,6 +15,7 @@ from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.backends.torch.transformers import adapters, images, loading
 from orchestrator.backends.torch.transformers.model import TransformersModel, task_of
 from orchestrator.backends.torch.transformers.text import Tokenisers
+from orchestrator.backends.torch.transformers.training import read_training
 from orchestrator.checkpoints.formats.transformers import ADAPTER_CONFIG, CONFIG
 from orchestrator.config.jobs import ModelJob, PredictingJob
 from orchestrator.core.errors import EvaluationError
@@ -41,10 +42,12 @@ class _Loader(backend.Loader):
             return TorchModel(module, self.job)
         load = images.load_processor if module.main_input_name == "pixel_values" else self._tokenisers.load
         processor = load(folder, trust_remote_code=self.job.trust, local_files_only=True)
+        if (folder / ADAPTER_CONFIG).exists():
+            adapters.follow_the_trainer(module.get_base_model().config, getattr(processor, "tokeniser", None), self.job)
         if processor is None and (folder / ADAPTER_CONFIG).exists():
             place, options = adapters.base_of(folder, self.job, self.base)
             processor = load(place, trust_remote_code=self.job.trust, **options) if place else None
-        return TransformersModel(module, self.job, self.base, processor)
+        return TransformersModel(module, self.job, self.base, processor, read_training(folder))
 
     def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
         bound_threads()

@@ -13,7 +13,8 @@ from orchestrator.backends.model import Ending, LossHint, Output, Prediction
 from orchestrator.backends.preparing import Preparer
 from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.transformers.images import ImagePreparer
-from orchestrator.backends.torch.transformers.text import TOKENISED, Task, TextPreparer
+from orchestrator.backends.torch.transformers.text import COUNTED, TOKENISED, SavedTokeniser, Task, TextPreparer
+from orchestrator.backends.torch.transformers.training import Training
 from orchestrator.config.jobs import PredictingJob
 from orchestrator.core.arrays import dense
 from orchestrator.core.errors import EvaluationError
@@ -33,8 +34,10 @@ def task_of(name: str) -> Task | None:
 
 
 class TransformersModel(TorchModel):
-    def __init__(self, module: Any, job: PredictingJob, base: Path, processor: Any) -> None:
-        """`processor` is the image processor, or the tokeniser with its digest."""
+    def __init__(
+        self, module: Any, job: PredictingJob, base: Path, processor: Any, training: Training | None = None
+    ) -> None:
+        """`processor` is the image processor, or a SavedTokeniser."""
         super().__init__(module, job)
         self._network: Any = self.module.get_base_model() if hasattr(self.module, "get_base_model") else self.module
         config = self._config = self._network.config
@@ -43,11 +46,13 @@ class TransformersModel(TorchModel):
             next(filter(None, tasks), None),
             self._network.main_input_name == "pixel_values",
         )
+        self._training = training or Training()
         self._parameters = inspect.signature(self._network.forward).parameters
         self._logits = Output(("logits", *(("labels",) if self._task == "causal" else _LABEL_NAMES)))
         self.outputs, self.inputs = [self._logits], []
         if self._task != "causal" and config.num_labels > 1 and "Classification" in type(self._network).__name__:
             self.classes = [config.id2label[index] for index in range(config.num_labels)]
+        self.are_classes_guessed = hasattr(self.module, "peft_config")
         self.preparer = self._preparer(base, processor)
 
     def _preparer(self, base: Path, processor: Any) -> Preparer:
@@ -58,26 +63,58 @@ class TransformersModel(TorchModel):
             return ImagePreparer(**common, settings=settings, processor=processor, base=base, is_grey=is_grey)
         if self._task is None:
             return Preparer(**common)
-        digest, tokeniser = processor or (None, None)
-        limit = getattr(tokeniser, "model_max_length", _NO_LIMIT)
+        saved = processor or SavedTokeniser()
+        limit = getattr(saved.tokeniser, "model_max_length", _NO_LIMIT)
         # Some models count their positions from after the padding's id.
         skipped = getattr(getattr(self._network.base_model, "embeddings", None), "padding_idx", -1)
         positions = (
             (getattr(config, "max_position_embeddings", None) or _NO_LIMIT) - 1 - (-1 if skipped is None else skipped)
         )
         longest = min(limit, positions) if positions > 0 else limit
+        given = getattr(self.job, "max_length", None)
+        is_last_cut = not given and saved.cut is not None and saved.cut < longest
+        longest = given or min(longest, saved.cut or longest)
+        padding, side, padded_to = self._padding(saved)
+        names = (*TOKENISED, *self._parameters, *(COUNTED if self._task == "causal" else ()))
         return TextPreparer(
             **common,
             task=self._task,
-            digest=digest,
-            tokeniser=tokeniser,
+            digest=saved.digest,
+            tokeniser=saved.tokeniser,
             longest=longest if longest < _NO_LIMIT / 2 else None,
-            padding=getattr(config, "pad_token_id", None),
-            # XLNet reads its answer at the last position. For any other, padding on the left would move the text.
-            side="left" if config.model_type == "xlnet" else "right",
-            input_names=tuple(name for name in dict.fromkeys((*TOKENISED, *self._parameters)) if name != "labels"),
+            is_cut_in_doubt=is_last_cut and self._training.mean_length(self._network) > longest + 1,
+            padding=padding,
+            side=side,
+            padded_to=padded_to,
+            input_names=tuple(name for name in dict.fromkeys(names) if name != "labels"),
             outputs_per_token=config.get_text_config().vocab_size if self._task == "causal" else 1,
         )
+
+    def _padding_matters(self, padding: int, side: str) -> bool:
+        """Tries a short text with and without."""
+        text = [token for token in range(1, 5) if token != padding]
+        ids = np.array([text + [padding] * 3 if side == "right" else [padding] * 3 + text])
+        is_text = ids != padding
+        try:
+            with torch.no_grad():
+                alone = self.call(self.stage({"input_ids": np.array([text])})).logits
+                padded = self.call(self.stage({"input_ids": ids, "attention_mask": is_text.astype(int)})).logits
+        except Exception:  # Some models need more than ids.
+            return False
+        padded = padded if self._task == "sequence" else padded[:, is_text[0]]
+        return not torch.allclose(alone, padded, rtol=1e-3, atol=1e-5, equal_nan=True)
+
+    def _padding(self, saved: SavedTokeniser) -> tuple[int | None, str, int]:
+        """Returns the id, the side and the least length. No text's score may depend on the others in its batch."""
+        padding = getattr(self._config, "pad_token_id", None)
+        # XLNet reads its answer at the last position. For any other, padding on the left would move the text.
+        side = "left" if self._config.model_type == "xlnet" else "right"
+        if self._task == "causal" or (padding is None and self._task == "sequence"):
+            return padding, side, 1
+        padding = padding or 0
+        if saved.padded_to and self._padding_matters(padding, saved.tokeniser.padding_side):
+            return padding, saved.tokeniser.padding_side, saved.padded_to
+        return None if self._padding_matters(padding, side) else padding, side, 1
 
     def examine(self, x: Any, log: Log) -> None:
         self.is_examined = True
@@ -113,6 +150,11 @@ class TransformersModel(TorchModel):
         with torch.no_grad():
             returned = dict(self.call(staged, labels=targets))
         loss = float(returned.pop("loss"))
+        if self._training.label_smoothing and self.loss_hint(self._logits).family == "categorical":
+            from transformers.trainer_pt_utils import LabelSmoother
+
+            smoother = LabelSmoother(self._training.label_smoothing)
+            loss = float(smoother(returned, targets, shift_labels=self._task == "causal"))
         return replace(self.prediction(returned), losses={"": loss})
 
     def ending(self, key: str) -> Ending:

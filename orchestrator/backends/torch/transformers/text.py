@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import tokenizers
 import transformers
 import xxhash
 
@@ -21,19 +22,41 @@ _USUAL_COLUMNS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
     *(("text1", "text2"), ("text", "text_pair"), ("tokens",), ("words",), ("text",), ("sentence",)),
 )
-_SETTINGS = "tokenizer_config.json"
+_SETTINGS, _RULES = "tokenizer_config.json", "tokenizer.json"
+# TRL marks with these the tokens that count.
+COUNTED = ("completion_mask", "assistant_masks")
 # A language model gives a score for its whole vocabulary at every position.
 _MOST_OUTPUT_VALUES = 16_000_000
+
+
+class SavedTokeniser(NamedTuple):
+    digest: str | None = None
+    tokeniser: Any = None
+    # The lengths at which it last cut texts, and to which it last padded them.
+    cut: int | None = None
+    padded_to: int | None = None
+
+
+def _as_it_was_saved(digest: str, tokeniser: Any, rules: Path) -> SavedTokeniser:
+    """Transformers 5 builds a tokeniser anew from its class, which may have other rules than the file."""
+    if not (hasattr(tokeniser, "backend_tokenizer") and rules.exists()):
+        return SavedTokeniser(digest, tokeniser)
+    saved = tokenizers.Tokenizer.from_file(str(rules))
+    for part in ("normalizer", "pre_tokenizer", "model", "post_processor"):
+        setattr(tokeniser.backend_tokenizer, part, getattr(saved, part))
+    return SavedTokeniser(
+        digest, tokeniser, (saved.truncation or {}).get("max_length"), (saved.padding or {}).get("length")
+    )
 
 
 class Tokenisers:
     """Loads each only once, since every checkpoint of a run brings the same."""
 
     def __init__(self) -> None:
-        self._last: tuple[str, Any] | None = None
+        self._last: SavedTokeniser | None = None
 
-    def load(self, place: Path | str, **options: Any) -> tuple[str, Any] | None:
-        """With a digest of its files. None if the folder has none."""
+    def load(self, place: Path | str, **options: Any) -> SavedTokeniser | None:
+        """None if the folder has none."""
         digest = xxhash.xxh3_128(b"" if isinstance(place, Path) else place.encode())
         if isinstance(place, Path):
             if not (place / _SETTINGS).exists():
@@ -49,10 +72,7 @@ class Tokenisers:
             # Without its vocabulary it would load all the same, and know no word.
             if len(tokeniser) <= len(set(tokeniser.all_special_ids)) + 2:
                 raise EvaluationError("the checkpoint's tokeniser lacks its vocabulary; copy all of its files")
-            # Its file has the length at which the trainer last cut texts.
-            if cut := getattr(getattr(tokeniser, "backend_tokenizer", None), "truncation", None):
-                tokeniser.model_max_length = min(tokeniser.model_max_length, cut["max_length"])
-            self._last = digest.hexdigest(), tokeniser
+            self._last = _as_it_was_saved(digest.hexdigest(), tokeniser, Path(place) / _RULES)
         return self._last
 
 
@@ -63,8 +83,8 @@ def _rows(array: Any) -> list[list[Any]]:
     return array.tolist() if array.ndim > 1 else [as_word(text).split() for text in array.tolist()]
 
 
-def _padded(rows: list[list[Any]], filler: Any, side: str = "right") -> np.ndarray:
-    width = max(1, *map(len, rows))
+def _padded(rows: list[list[Any]], filler: Any, side: str = "right", least: int = 1) -> np.ndarray:
+    width = max(least, *map(len, rows))
     fill = [[filler] * (width - len(row)) for row in rows]
     return np.array([rest + row if side == "left" else row + rest for row, rest in zip(rows, fill, strict=True)])
 
@@ -75,8 +95,11 @@ class TextPreparer(Preparer):
     digest: str | None
     tokeniser: Any = field(compare=False)
     longest: int | None
+    # Whether the trainer saw longer texts than `longest`, which then is not where it cut them.
+    is_cut_in_doubt: bool
     # None for a model that cannot tell padding from text, whose examples then go one by one.
     padding: int | None
+    padded_to: int
     side: str
     outputs_per_token: int
     # All that `forward` names.
@@ -117,6 +140,11 @@ class TextPreparer(Preparer):
             *texts, is_split_into_words=is_split, truncation=bool(self.longest), max_length=self.longest
         )
         if any(len(ids) == self.longest for ids in encoded["input_ids"]):
+            if self.is_cut_in_doubt:
+                raise EvaluationError(
+                    f"the saved tokeniser cuts texts at {self.longest} tokens, but the Trainer saw longer ones; "
+                    "set `max_length` to where the trainer cut them"
+                )
             self.warnings["cut"] = f"some texts reach the limit of {self.longest} tokens, and are cut there"
         if is_split and y is not None:
             y = [self._aligned(encoded.word_ids(at), texts[0][at], tags) for at, tags in enumerate(_rows(y))]
@@ -144,11 +172,16 @@ class TextPreparer(Preparer):
         elif isinstance(x, tuple) and not is_text(x[0]):
             return dict(zip(TOKENISED, x, strict=False)), y
         else:
+            if self.task == "causal" and self.label is not None:
+                raise JobError(
+                    "a language model is scored on whole texts, so `label` would go unused; remove it, or tokenise "
+                    "in a function in `data` and give the prompt's tokens the label -100"
+                )
             rows, y = self._tokenised(x, None if self.task == "causal" else y)
         rows.setdefault("attention_mask", [[1] * len(ids) for ids in rows["input_ids"]])
         fillers = {"input_ids": self.padding or 0}
-        tokens = {name: _padded(each, fillers.get(name, 0), self.side) for name, each in rows.items()}
-        return tokens, _padded(y, PADDING_LABEL, self.side) if isinstance(y, list) else y
+        tokens = {name: _padded(each, fillers.get(name, 0), self.side, self.padded_to) for name, each in rows.items()}
+        return tokens, _padded(y, PADDING_LABEL, self.side, self.padded_to) if isinstance(y, list) else y
 
     @staticmethod
     def _next_tokens(x: dict[str, Any], y: Any) -> np.ndarray:
@@ -158,6 +191,8 @@ class TextPreparer(Preparer):
             y = np.where(x.get("attention_mask", 1), ids, PADDING_LABEL)
         elif (y != ids)[y >= 0].any() and (y[:, :-1] == ids[:, 1:])[y[:, :-1] >= 0].all():
             return y
+        for name in x.keys() & COUNTED:
+            y = np.where(x[name], y, PADDING_LABEL)
         shifted = np.pad(y[:, 1:], [(0, 0), (0, 1)], constant_values=PADDING_LABEL)
         return np.where(x.get("attention_mask", 1), shifted, PADDING_LABEL)
 
@@ -167,7 +202,7 @@ class TextPreparer(Preparer):
         x, y = self._as_tokens(x, next(iter(y.values())) if isinstance(y, dict) else y)
         y = self._next_tokens(x, None if y is None else dense(y)) if self.task == "causal" else y
         count, length = x["input_ids"].shape
-        is_alone = self.padding is None and self.task == "sequence" and "attention_mask" in x
+        is_alone = self.padding is None and self.task != "causal" and "attention_mask" in x
         step = 1 if is_alone else max(1, _MOST_OUTPUT_VALUES // (length * self.outputs_per_token))
         for rows in (slice(start, start + step) for start in range(0, count, step)):
             own_x, own_y = sliced((x, y), rows)

@@ -1,0 +1,162 @@
+"""Gives environments, as trainers make them, the one interface that episodes are played through."""
+
+import inspect
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from orchestrator.config.jobs import EpisodesJob
+from orchestrator.core.arrays import leaves, mapped
+from orchestrator.core.errors import JobError
+
+OLD_INTERFACE = (
+    "the environment follows the old `gym` interface; as in Gymnasium, `reset(seed=None, options=None)` must "
+    "return (observation, info), and `step` must return (observation, reward, terminated, truncated, info)"
+)
+_STEPS_TO_COMPARE = 20
+
+
+def _layers(env: Any, link: str) -> Iterator[Any]:
+    while env is not None:
+        yield env
+        env = getattr(env, "__dict__", {}).get(link)
+
+
+def _is_sb3s(layer: Any, name: str) -> bool:
+    return any(
+        kind.__name__ == name and kind.__module__.startswith("stable_baselines3") for kind in type(layer).__mro__
+    )
+
+
+class _FirstOfVector:
+    """One of Stable-Baselines3's vectorised environments, of which only the first counts."""
+
+    def __init__(self, vector: Any, job: EpisodesJob) -> None:
+        self.unwrapped, self.close = vector, vector.close
+        self.observation_space, self.action_space = vector.observation_space, vector.action_space
+        for layer in (layer for layer in _layers(vector, "venv") if _is_sb3s(layer, "VecNormalize")):
+            if layer.norm_obs and (job.normalize is not False or all(each.count < 1 for each in leaves(layer.obs_rms))):
+                raise JobError(
+                    "`env` has a VecNormalize; leave that out, and each checkpoint gets its own statistics, or have "
+                    "`env` load the trainer's and set normalize = false"
+                )
+            layer.training = layer.norm_reward = False
+
+    def reset(self, seed: int | None = None) -> tuple[Any, dict]:
+        self.unwrapped.seed(seed)
+        return mapped(lambda rows: rows[0], self.unwrapped.reset()), {}
+
+    def step(self, action: Any) -> tuple:
+        observations, rewards, ends, infos = self.unwrapped.step(np.array([action] * self.unwrapped.num_envs))
+        is_truncated = bool(ends[0] and infos[0].get("TimeLimit.truncated"))
+        return (
+            mapped(lambda rows: rows[0], observations),
+            rewards[0],
+            ends[0] and not is_truncated,
+            is_truncated,
+            infos[0],
+        )
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        if name == "action_masks":
+            return lambda: self.unwrapped.env_method(name, indices=0)[0]
+        return self.unwrapped.get_attr(name, 0)[0]
+
+
+class Monitored:
+    """As in `evaluate_policy`, the rewards and ends are the Monitor's. Wrappers around it change them for training."""
+
+    def __init__(self, env: Any, monitor: Any) -> None:
+        """`monitor` is None for one inside a vectorised environment."""
+        self._env, self._monitor = env, monitor
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.unwrapped, self.close, self.get_wrapper_attr = env.unwrapped, env.close, env.get_wrapper_attr
+
+    def _rewards_now(self) -> list[float]:
+        return self._monitor.rewards if self._monitor else self.get_wrapper_attr("rewards")
+
+    def reset(self, seed: int | None = None) -> tuple[Any, dict]:
+        started = self._env.reset(seed=seed)
+        self._rewards, self._steps = self._rewards_now(), 0
+        self._reported: dict[str, Any] | None = None
+        return started
+
+    def step(self, action: Any) -> tuple:
+        observation, reward, terminated, truncated, info = self._env.step(action)
+        self._steps += 1
+        if terminated or truncated:
+            self._reported = info.get("episode")
+        if (terminated or truncated) and self._reported is None:
+            # It may only be a life that was lost, and then the reset does not reach the Monitor.
+            observation = self._env.reset()[0] if self._monitor else observation
+            if len(self._rewards_now()) >= self._steps:
+                terminated = truncated = False
+        return observation, reward, terminated, truncated, info
+
+    def totals(self) -> tuple[float, int] | None:
+        """Returns the episode's reward and length, unless the Monitor has lost them."""
+        if self._reported:
+            return float(self._reported["r"]), int(self._reported["l"])
+        rewards = max(self._rewards, self._rewards_now(), key=len)
+        return (float(sum(rewards)), len(rewards)) if len(rewards) >= self._steps else None
+
+
+def adapted(env: Any, job: EpisodesJob) -> Any:
+    if _is_sb3s(env, "VecEnv"):
+        from stable_baselines3.common.monitor import Monitor
+
+        first = _FirstOfVector(env, job)
+        return Monitored(first, None) if env.env_is_wrapped(Monitor)[0] else first
+    monitor = next((layer for layer in _layers(env, "env") if _is_sb3s(layer, "Monitor")), None)
+    return Monitored(env, monitor) if monitor else env
+
+
+def reset(env: Any, seed: int) -> Any:
+    parameters = inspect.signature(env.reset).parameters.values()
+    takes_seed = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
+    try:
+        started = env.reset(seed=seed) if takes_seed else None
+    except TypeError as error:
+        if "'seed'" not in str(error):
+            raise
+        started = None
+    if not (isinstance(started, tuple) and len(started) == 2 and isinstance(started[1], dict)):
+        raise JobError(OLD_INTERFACE)
+    return started[0]
+
+
+def action_mask(env: Any) -> np.ndarray:
+    try:
+        find = env.get_wrapper_attr("action_masks") if hasattr(env, "get_wrapper_attr") else env.action_masks
+    except AttributeError:
+        raise JobError("the agent trained with action masks; have `env` return one that has `action_masks`") from None
+    return np.asarray(find())
+
+
+def _short_game(env: Any, beside: Any, actions: list[Any]) -> list[bytes]:
+    """What `env` gives, while `beside`, if there is one, plays another episode."""
+    players, seen = [env] if beside is None else [env, beside], []
+    for turn, action in enumerate([None, *actions]):
+        for number, player in enumerate(players):
+            # To share the global generators is harmless.
+            random.seed(2 * turn + number)
+            np.random.seed(2 * turn + number)
+            stepped = player.step(action) if turn else (reset(player, number), 0, False, False)
+            if player is env:
+                seen.append(b"".join(np.asarray(each).tobytes() for each in leaves(stepped[:2])))
+            if stepped[2] or stepped[3]:
+                return seen
+    return seen
+
+
+def disturb_each_other(first: Any, second: Any) -> bool:
+    """As two do that drive one simulator. One that never plays the same way twice shows nothing."""
+    try:
+        first.action_space.seed(0)
+        actions = [first.action_space.sample() for _ in range(_STEPS_TO_COMPARE)]
+        alone, together, again = (_short_game(first, beside, actions) for beside in (None, second, None))
+    except Exception:  # Random actions may be against its rules.
+        return False
+    return alone == again and together != alone[: len(together)]
