@@ -22,6 +22,8 @@ _OF_TRAINING = re.compile(
     r"($|[._/-])|(^|[._/-])(batch(.?size)?|clip(.?(grad\w*|norm|val\w*|range))?)$|grad\w*.clip",
     re.IGNORECASE,
 )
+# What says only where a model starts from or runs.
+_BEFORE_THE_WEIGHTS = re.compile(r"init|weights|pretrained|device|^name$|loss|metric|regulari")
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,21 @@ def parameter_for_them(builder: Callable[..., Any]) -> str | None:
         (name for name in PARAMETERS if name in parameters and parameters[name].default is inspect.Parameter.empty),
         None,
     )
+
+
+def require_same_choices(builder: Callable[..., Any], found: Hyperparameters | None) -> None:
+    """A wrong size shows in the weights' shapes. A wrong choice by name, as of an activation, shows nowhere else."""
+    if found is None or not inspect.isfunction(builder) or parameter_for_them(builder):
+        return
+    for name, parameter in inspect.signature(builder).parameters.items():
+        default, trained = parameter.default, found.values.get(name)
+        are_choices = isinstance(default, str) and isinstance(trained, str) and trained != secrets.HIDDEN
+        matters = may_change_the_model(name) and not _BEFORE_THE_WEIGHTS.search(name)
+        if are_choices and matters and default.lower() != str(trained).lower():
+            raise EvaluationError(
+                f"the run trained with {name} = {trained!r}, but `model` builds with {default!r}; set `model` to a "
+                "function that takes `hyperparameters` and passes them on"
+            )
 
 
 def _for_keras_tuner(found: Hyperparameters) -> Any:

@@ -4,12 +4,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import tf_keras
 from keras import layers
 from PIL import Image
 
 from orchestrator.config.goals import set_to_rank_by
 from orchestrator.core.errors import EvaluationError, JobError
-from orchestrator.core.hyperparameters import may_change_the_model
+from orchestrator.core.hyperparameters import Hyperparameters, may_change_the_model, require_same_choices
 from tests.support.inprocess import Scorer
 
 
@@ -127,3 +128,31 @@ def test_a_warm_worker_reads_corrected_labels(tmp_path):
     assert score("m.keras") == {"mae": 2}
     np.save(labels, [[6.0]])
     assert score("m.keras") == {"mae": 5}
+
+
+def test_a_builders_default_that_the_run_did_not_use():
+    def build(activation="relu", dropout=0.1, initializer="zeros"): ...
+
+    require_same_choices(build, Hyperparameters({"activation": "ReLU", "dropout": 0.5, "initializer": "ones"}))
+    with pytest.raises(EvaluationError, match="trained with activation = 'tanh'"):
+        require_same_choices(build, Hyperparameters({"activation": "tanh"}))
+
+
+TWO_LAYERS = """
+import tf_keras
+class Pair(tf_keras.layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.inner, self.outer = (tf_keras.layers.Dense(2, "tanh", name=name) for name in ("inner", "outer"))
+    def call(self, x):
+        return self.outer(self.inner(x))
+"""
+
+
+def test_a_frozen_layer_of_keras_2_gets_its_own_weights(tmp_path):
+    exec(TWO_LAYERS, names := {"__name__": "own"})
+    model, x = tf_keras.Sequential([tf_keras.Input((2,)), pair := names["Pair"]()]), np.eye(2, dtype="float32")
+    pair.inner.trainable = False
+    model.save(tmp_path / "m.h5")
+    score = Scorer(tmp_path, arrays={"x": x}, source=TWO_LAYERS, imports=["own.py"], predictions=True)
+    assert score.outputs("m.h5") == pytest.approx(model(x).numpy(), abs=1e-6)

@@ -167,6 +167,10 @@ class Loader(GraphLoader):
         # Keras itself is strict about the old layout, unless the model has only now got its variables.
         if stored.legacy_group is None or job.weights or len(loaded.weights) != weights or not weights:
             restorer.restore_keras(stored)
+        else:
+            # It goes by order alone, though, and a layer that was frozen has its weights listed last.
+            with suppress(DoesNotFit):
+                restorer.restore_keras(stored)
         return self._cached(key, lambda: (model, restorer))[0]
 
     def _from_graph(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:

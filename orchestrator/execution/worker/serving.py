@@ -23,7 +23,7 @@ from orchestrator.checkpoints.space import room_for_one_copy
 from orchestrator.core.attempt import Attempt, seed_everything
 from orchestrator.core.errors import EXCLUDE_ADVICE, EvaluationError, JobError, OrchestratorError, describe
 from orchestrator.core.formatting import printable, size
-from orchestrator.core.hyperparameters import parameter_for_them
+from orchestrator.core.hyperparameters import parameter_for_them, require_same_choices
 from orchestrator.core.messages import Answer, Failure, Fault, Ready, Request, Result
 from orchestrator.core.paths import absolute
 from orchestrator.core.processes import end_group, hide_accelerators, temporary_folder
@@ -166,6 +166,10 @@ class Server:
             self._send(Ready(bool(parameter_for_them(load_callable(builder, request.base))) if builder else None))
             if request.setup_only:
                 return attempt.result
+            if request.job.builder:
+                require_same_choices(
+                    load_callable(request.job.builder, request.base), request.checkpoint.hyperparameters
+                )
             seed_everything(request.seed)
             onednn.begin(may_move=not request.plain_kernels)
             with attempt.phase("evaluate"):

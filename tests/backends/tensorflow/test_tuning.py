@@ -110,7 +110,8 @@ def test_masks_loops_and_penalties_see_the_whole_batch(tmp_path):
     [
         ("x - tf.reduce_mean(x, 0)", True),
         ("tf.nn.softmax(x @ tf.transpose(x)) @ x", False),
-        ("tf.cumsum(x)", False),
+        ("tf.cumsum(x)", True),
+        ("x * tf.cast(tf.cumsum(tf.ones_like(x)) < 6, 'float32')", True),
         ("x * tf.cast(tf.shape(x)[0], 'float32')", False),
     ],
 )
