@@ -79,7 +79,7 @@ def test_what_an_earlier_release_only_handed_on_is_found_for_a_new_job(project):
     project.config(own + '[jobs.new]\nwatch = "run"\ndata = "absent.npz"\nmetrics = ["accuracy"]')
     project.once(status=1)
     assert project.rows("SELECT job, step, attempts FROM evaluations ORDER BY id") == [
-        ("own", None, 1),
+        ("own", 120, 1),
         ("new", 120, 0),
     ]
 

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.release.projects import stored_files, stored_rows, unpack, view_columns
+from tests.support import cases
 
 pytestmark = pytest.mark.slow
 
@@ -17,15 +18,29 @@ def released(project):
     return unpack("0004", project)
 
 
-def test_it_opens_with_every_result_and_evaluates_nothing_again(released):
+BY_LIGHTNING = """
+import nets, numpy as np, torch
+data, module = np.load("shifted.npz"), nets.Scaled.load_from_checkpoint("runs/lightning/epoch=2-step=9.ckpt")
+print((module(torch.tensor(data["x"])).argmax(1).numpy() == data["y"]).mean())
+"""
+
+
+def test_it_opens_whole_and_only_wrong_scores_leave_the_ranking(released):
     columns = view_columns(released)
     rows, files = stored_rows(released, columns), stored_files(released)
     assert (rows["evaluations"].total(), rows["test_results"].total()) == (20, 2)
+    others = "SELECT evaluation_id, dataset, metric, value FROM results WHERE job != 'lightning'"
+    right = sorted(released.rows(others))
     released.once()
     now = stored_rows(released, columns)
-    # The job without `best` now keeps its first.
-    assert (now.pop("best") - rows.pop("best")).total() == 1
-    assert now == rows
+    assert all(now[view] >= rows[view] for view in ("all_results", "test_results", "artifacts"))
+    assert sorted(released.rows(others)) == right
+    # That release did not run the module's `on_load_checkpoint`.
+    accuracy = float(cases.python(released, "-c", BY_LIGHTNING))
+    assert released.rows("SELECT step, value FROM leaderboard WHERE job = 'lightning'") == [
+        (9, pytest.approx(accuracy))
+    ]
+    assert released.column("SELECT count(*) FROM evaluations") == [20]
     assert stored_files(released).items() >= files.items()
     assert released.status()["set_aside"] == []
 

@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -105,10 +106,9 @@ class Monitored:
 
 def adapted(env: Any, job: EpisodesJob) -> Any:
     if _is_sb3s(env, "VecEnv"):
-        from stable_baselines3.common.monitor import Monitor
-
         first = _FirstOfVector(env, job)
-        return Monitored(first, None) if env.env_is_wrapped(Monitor)[0] else first
+        has_monitor = env.env_is_wrapped(sys.modules["stable_baselines3.common.monitor"].Monitor)[0]
+        return Monitored(first, None) if has_monitor else first
     monitor = next((layer for layer in _layers(env, "env") if _is_sb3s(layer, "Monitor")), None)
     return Monitored(env, monitor) if monitor else env
 
