@@ -30,6 +30,16 @@ def sliced(structure: Any, rows: Rows) -> Any:
     return mapped(lambda array: array[rows], structure)
 
 
+def joined(parts: list[Any]) -> Any:
+    """The rows of several structures of dense arrays, as one."""
+    first = parts[0]
+    if isinstance(first, dict):
+        return {key: joined([part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(joined(list(each)) for each in zip(*parts, strict=True))
+    return None if first is None else np.concatenate(parts)
+
+
 def is_text(array: Any) -> bool:
     return array.dtype.kind in "OSU"
 

@@ -1,12 +1,11 @@
 """What `max_examples` takes: a seeded sample where the data's size is known, and otherwise the first so many."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from orchestrator.config.jobs import DatasetJob
-from orchestrator.core.arrays import leaves, sliced
+from orchestrator.core.arrays import joined, leaves, sliced
 from orchestrator.core.records import ROW
 from orchestrator.evaluation.data.batch import Batch
 
@@ -16,17 +15,8 @@ def chosen_rows(size: int, job: DatasetJob) -> np.ndarray:
     return np.sort(np.random.RandomState(job.seed).permutation(size)[: job.max_examples])
 
 
-def _joined(parts: list[Any]) -> Any:
-    first = parts[0]
-    if isinstance(first, dict):
-        return {key: _joined([part[key] for part in parts]) for key in first}
-    if isinstance(first, tuple):
-        return tuple(_joined(list(each)) for each in zip(*parts, strict=True))
-    return None if first is None else np.concatenate(parts)
-
-
 def _as_batch(pieces: list[tuple]) -> Batch:
-    *parts, columns = pieces[0] if len(pieces) == 1 else _joined(pieces)
+    *parts, columns = pieces[0] if len(pieces) == 1 else joined(pieces)
     return Batch.of(*parts).with_columns(columns)
 
 

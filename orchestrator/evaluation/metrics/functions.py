@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.metric_names import MetricEntry
-from orchestrator.core.arrays import aligned, dense, mapped
+from orchestrator.core.arrays import aligned, dense, joined, mapped
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.core.usercode import located
 from orchestrator.evaluation.data.batch import LABEL_PADDING
@@ -29,15 +29,6 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 def wants_probabilities(function: Callable[..., Any]) -> bool:
     return list(_parameters(function))[1:2] in (["y_prob"], ["y_proba"])
-
-
-def _joined(parts: list[Any]) -> Any:
-    first = parts[0]
-    if isinstance(first, dict):
-        return {key: _joined([part[key] for part in parts]) for key in first}
-    if isinstance(first, tuple):
-        return tuple(_joined(list(each)) for each in zip(*parts, strict=True))
-    return None if first is None else np.concatenate(parts)
 
 
 def _agree(a: Value, b: Value) -> bool:
@@ -98,7 +89,7 @@ class WholeSet(Metric):
 
     def _whole(self) -> tuple[Any, np.ndarray, np.ndarray | None]:
         try:
-            return _joined([(part.labels, part.outputs, part.weights) for part in self._parts])
+            return joined([(part.labels, part.outputs, part.weights) for part in self._parts])
         except ValueError:
             raise EvaluationError(
                 f"the batches differ in shape, and {self._entry.name} gets them as one array; pad them alike"
@@ -146,7 +137,7 @@ class WholeSet(Metric):
                 else np.broadcast_to(aligned(part.weights, rank), shown.shape + part.weights.shape[rank:])
             )
             parts.append(mapped(lambda array, shown=shown: array[shown], (part.own_labels, part.outputs, weights)))  # type: ignore[misc]
-        flat, values, errors = _joined(parts), list[Value](), []
+        flat, values, errors = joined(parts), list[Value](), []
         for added in dict.fromkeys([tuple(range(1, rank)), (0, *range(2, rank))[: rank - 1], ()]):
             try:
                 if added or not values:
