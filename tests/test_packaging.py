@@ -92,6 +92,5 @@ def test_a_wheel_can_be_built_from_the_source_archive(tmp_path):
     source = copy_source(tmp_path / "source")
     run(sys.executable, "-m", "build", "--no-isolation", cwd=source)
     listed = run(sys.executable, "-m", "zipfile", "--list", *source.glob("dist/*.whl"))
-    assert all(
-        f"orchestrator/{name}" in listed for name in ("migrations/env.py", "jobs/digits.py", "orchestrator.toml")
-    )
+    shipped = {"orchestrator/migrations/env.py", "orchestrator/jobs/digits.py", "orchestrator.toml"}
+    assert shipped <= set(listed.split())

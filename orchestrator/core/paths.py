@@ -15,7 +15,7 @@ _URL = re.compile(r"/?(s3|gs):/+(?=[^/])")
 
 
 def shipped(name: str) -> Path:
-    """`jobs`, `migrations` and the example config lie inside the package in a wheel, and beside it in a checkout."""
+    """These lie beside the package, except that a wheel has `jobs` and `migrations` inside it."""
     package = Path(__file__).resolve().parents[1]
     return package / name if (package / name).exists() else package.parent / name
 

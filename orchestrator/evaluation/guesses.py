@@ -32,30 +32,30 @@ class Answers:
     """Counts which class a model gives for which, over one whole set."""
 
     def __init__(self) -> None:
-        self._confusion: np.ndarray | None = None
+        self.confusion: np.ndarray | None = None
         self._names: list = []
 
     def add(self, view: View) -> None:
         count = view.description.class_count or 0
         if 1 < count <= _MOST_CLASSES and (classes := _classes(view)):
-            if self._confusion is None:
-                self._confusion, self._names = np.zeros((count, count), int), view.description.classes
+            if self.confusion is None:
+                self.confusion, self._names = np.zeros((count, count), int), view.description.classes
             counts = view.weights_for((view.size,)) > 0
-            np.add.at(self._confusion, tuple(each[counts].astype(int) for each in classes), 1)
+            np.add.at(self.confusion, tuple(each[counts].astype(int) for each in classes), 1)
 
     def _is_far_better(self, hits: float) -> bool:
-        assert self._confusion is not None
-        count, by_class = self._confusion.sum(), self._confusion.sum(1)
-        is_beyond_chance = hits - self._confusion.trace() > _BEYOND_CHANCE * math.sqrt(count)
+        assert self.confusion is not None
+        count, by_class = self.confusion.sum(), self.confusion.sum(1)
+        is_beyond_chance = hits - self.confusion.trace() > _BEYOND_CHANCE * math.sqrt(count)
         return is_beyond_chance and count - hits <= _MOST_MISTAKES * (count - by_class.max())
 
     def require_order(self, source: str) -> None:
         """For classes whose order is only our guess."""
-        if self._confusion is None or len(self._names) != len(self._confusion):
+        if self.confusion is None or len(self._names) != len(self.confusion):
             return
-        outputs, labels = linear_sum_assignment(self._confusion.T, maximize=True)
+        outputs, labels = linear_sum_assignment(self.confusion.T, maximize=True)
         # A model that gives one answer to a set of one class shows no order.
-        if (self._confusion.sum(1) > 0).sum() > 1 and self._is_far_better(self._confusion[labels, outputs].sum()):
+        if (self.confusion.sum(1) > 0).sum() > 1 and self._is_far_better(self.confusion[labels, outputs].sum()):
             better = short_list((self._names[label] for label in labels), 12)
             raise EvaluationError(
                 f"nothing says in which order the trainer had the classes of {source}, and the model's answers fit "
@@ -64,12 +64,12 @@ class Answers:
 
     def require_scale(self, source: str, batches: Iterable[Batch], scaled: Callable[[Batch], View]) -> None:
         """For pixels from 0 to 255 and a model that does not rescale them. `scaled` runs it on those from 0 to 1."""
-        if self._confusion is None or not self._is_far_better(self._confusion.sum()):
+        if self.confusion is None or not self._is_far_better(self.confusion.sum()):
             return
         other = Answers()
         for batch in batches:
             other.add(scaled(batch))
-        if other._confusion is not None and self._is_far_better(other._confusion.trace()):
+        if other.confusion is not None and self._is_far_better(other.confusion.trace()):
             raise EvaluationError(
                 f"the pixels of {source} run from 0 to 255, and the model does far better on those from 0 to 1; "
                 "set `transform` to a function that scales them as the trainer did"
