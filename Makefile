@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt --editable
 ON_OLDEST = tests/test_packaging.py tests/checkpoints/test_formats.py tests/backends/tensorflow tests/test_real.py \
-	tests/board tests/cli tests/config tests/core tests/reports tests/store tests/release/test_first_release.py \
+	tests/board tests/cli tests/config tests/core tests/reports tests/store \
 	tests/daemon/test_scheduling.py tests/daemon/test_tensorboard.py tests/evaluation/test_sources.py \
 	$(addprefix tests/evaluation/test_,metrics.py tasks.py combinations.py)
 

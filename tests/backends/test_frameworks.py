@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import subprocess
 from functools import cache
 
 import numpy as np
@@ -34,7 +35,7 @@ def scored(tmp_path_factory):
             project.environment["KERAS_BACKEND"] = framework.partition("keras-on-")[2] or "tensorflow"
             try:
                 return project, cases.train_and_score(project, TRAINERS[framework])
-            except AssertionError as error:
+            except (AssertionError, subprocess.TimeoutExpired) as error:
                 return error, None
 
     def get(framework):
