@@ -4,14 +4,13 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.checkpoints.formats.base import TENSORFLOW, TORCH
+from orchestrator.checkpoints.formats.base import KERAS_ON, TENSORFLOW, TORCH
 from orchestrator.core.errors import JobError, missing_extra
 
 if TYPE_CHECKING:
     from orchestrator.backends.interface import Backend
 
 JAX = "orchestrator.backends.jax.backend"
-KERAS_ON = {"torch": "orchestrator.backends.keras.on_torch", "jax": "orchestrator.backends.keras.on_jax"}
 # By library: the module that seeds it, for code of the user's that has imported it.
 _SEEDERS = {"tensorflow": "orchestrator.backends.tensorflow.randomness", "torch": "orchestrator.backends.torch.setup"}
 # By the package of a back end, the innermost first: its extra, and what that installs.

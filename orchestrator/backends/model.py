@@ -64,9 +64,11 @@ class OwnFigure:
 
     name: str
     value: float
-    uses_weights: bool
-    takes_logits: bool
-    takes_one_hot: bool
+    uses_weights: bool = True
+    takes_logits: bool = True
+    takes_one_hot: bool = False
+    # False where the trainer gave it code or settings of its own.
+    is_standard: bool = True
 
 
 def choose(what: str, wanted: str | None, candidates: Sequence[str], key: str) -> str:
@@ -96,6 +98,14 @@ class Model(ABC):
     takes_action_masks = False
     # Those of the batch that runs next.
     action_masks: np.ndarray | None = None
+    # Whether it runs as it was written, without any of its back end's shortcuts. This may change between batches.
+    is_plain = False
+    # Whether its loss comes from `loss_of_set`, and not with each batch.
+    has_loss_of_set = False
+    # How many batches the second opinion runs. Three let two run side by side.
+    batches_to_try = 3
+    # What gives `own_figures`, as a user would call it.
+    judge = "Keras's evaluate"
 
     def __init__(self, inputs: list[Port], outputs: list[Output]) -> None:
         # A model that does not declare its outputs fills them in once it has run.
@@ -122,6 +132,10 @@ class Model(ABC):
 
     @property
     def scales_its_inputs(self) -> bool:
+        return False
+
+    @property
+    def has_half_precision(self) -> bool:
         return False
 
     @abstractmethod
@@ -151,6 +165,10 @@ class Model(ABC):
         raise self._no_loss()
 
     def stage_targets(self, staged: list[Any], y: Any, weights: Any) -> Any:
+        raise self._no_loss()
+
+    def loss_of_set(self, batches: Callable[[], Iterable[tuple[Any, Any, Any]]]) -> float:
+        """Returns the loss over a whole set. `batches` gives its inputs, labels and weights."""
         raise self._no_loss()
 
     @staticmethod

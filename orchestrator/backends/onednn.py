@@ -21,6 +21,10 @@ def is_slow_for_one_example(ops: set[str]) -> bool:
     return "Conv2D" in ops
 
 
+def would_crawl(ops: set[str], examples: int) -> bool:
+    return is_on() and examples == 1 and is_slow_for_one_example(ops)
+
+
 def begin(*, may_move: bool) -> None:
     """A worker calls this before each evaluation."""
     global _single_examples

@@ -83,4 +83,5 @@ def _with_names(stored: list[Any]) -> dict[str, Any]:
 def copy_in(
     folder: Path, candidate: Candidate, metadata: Metadata, hyperparameters: Hyperparameters | None = None
 ) -> CheckpointCopy:
-    return CheckpointCopy(folder / candidate.name, metadata.format.name, metadata.format.backend, hyperparameters)
+    found = metadata.format
+    return CheckpointCopy(folder / candidate.name, found.name, found.backend, hyperparameters, candidate.modified)

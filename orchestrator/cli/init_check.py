@@ -45,18 +45,13 @@ def init(
         say(f"  {item}")
 
 
-def _print_findings(job: str, result: "Result") -> None:
+def _print_findings(result: "Result") -> None:
     for line in result.settled.lines() if result.settled else ():
         print(printable(f"    task: {line}"))
     for opinion in result.second_opinions:
         name = metric_label(opinion.dataset, opinion.metric)
-        ours = result.scores[opinion.dataset, opinion.metric]
-        figures = f"{name} is {number(ours)} here and {number(opinion.value)} in Keras's evaluate"
-        verdict = "they agree" if opinion.agrees else opinion.explanation
-        if verdict:
-            print(printable(f"    {figures}: {verdict}"))
-        else:
-            say(f"warning: {job}: {figures}, for no reason that we know; check that the task above is the trainer's")
+        figures = f"{name} is {number(opinion.ours)} here and {number(opinion.value)} in {opinion.judge}"
+        print(printable(f"    {figures}: {opinion.explanation or 'they agree'}"))
 
 
 def _warn_of_one_model(job: str, builder: str, names: list[str]) -> None:
@@ -108,6 +103,6 @@ def check(job: JobName = None, config: ConfigFile = CONFIG, state_dir: StateOver
             )
             print(printable(f"ok  {name}  {tried}"))
             assert isinstance(report.outcome, Result)
-            _print_findings(name, report.outcome)
+            _print_findings(report.outcome)
     if failures:
         raise OrchestratorError(f"{counted(failures, 'job')} failed the check")

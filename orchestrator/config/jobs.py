@@ -216,6 +216,7 @@ class RestoringJob(Job):
     imports: Scoring[Annotated[list[PathText], OneOrMany]] = []
     trust: Scoring[bool] = False
     weights: Scoring[Annotated[Literal["ema"], AnyCase] | None] = None
+    keras_backend: Annotated[Literal["torch", "jax"], AnyCase] | None = None
 
 
 class ModelJob(RestoringJob):

@@ -171,3 +171,12 @@ def dense(array: Any, padding: int = 0) -> np.ndarray:
 
 def values_of(array: Any) -> np.ndarray:
     return values_of(array.values) if isinstance(array, Ragged | Sparse) else array
+
+
+def agree(expected: np.ndarray, found: np.ndarray, tolerance: float) -> bool:
+    """Returns whether two outputs are equal to within that share of the first one's spread."""
+    if expected.shape != found.shape or expected.dtype.kind != "f":
+        return np.array_equal(expected, found)
+    finite = expected[np.isfinite(expected)]
+    scale = np.ptp(finite) + np.abs(finite).max() / 10 if finite.size else 0
+    return np.allclose(expected, found, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -9,6 +9,8 @@ from orchestrator.core.errors import short_list
 Kind = Literal["binary", "multiclass", "multilabel", "regression"]
 # "scores" were fitted to labels of 0 and 1, but may leave that range. "classes" are the model's own choice.
 Form = Literal["logits", "log-probabilities", "probabilities", "scores", "classes"]
+# Whether a job may take our shortcuts, such as tuned graphs, batches side by side and episodes in lockstep.
+Route = Literal["fast", "plain"]
 Label = int | float | str
 DEFAULT_THRESHOLD = 0.5
 
@@ -57,6 +59,8 @@ class Settled:
     descriptions: dict[str, Description] = field(default_factory=dict)
     # The columns of a table, in the order in which they made up the model's input.
     columns: list[str] = field(default_factory=list)
+    # What the second opinion found. None until there has been one.
+    route: Route | None = field(default=None, compare=False)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

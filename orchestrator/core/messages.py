@@ -1,6 +1,5 @@
 """What the daemon and a worker say to each other. Only built-in types travel inside these."""
 
-import os
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -27,6 +26,8 @@ class CheckpointCopy:
     backend: str | None
     # Its run's, for a `model` function that takes them.
     hyperparameters: Hyperparameters | None = None
+    # When its original was last written, in seconds since the epoch.
+    saved_at: float | None = None
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,6 @@ class Request:
     setup_only: bool = False
     # Its model has turned out to be slow with oneDNN.
     plain_kernels: bool = False
-    # What the user has Keras run on. Workers have it run on TensorFlow unless a model needs this.
-    keras_backend: str = field(default_factory=lambda: os.environ.get("KERAS_BACKEND", ""))
 
 
 @dataclass(frozen=True)
@@ -98,10 +97,12 @@ class SecondOpinion:
 
     dataset: str
     metric: str
+    ours: float
+    # What gave `value`, such as "Keras's evaluate".
+    judge: str
     value: float
-    # Where ours differs for a known reason.
+    # Why ours differs, or None where they agree.
     explanation: str | None
-    agrees: bool
 
 
 @dataclass
@@ -147,14 +148,12 @@ class Failure:
     must_import_first: bool = False
     # It must be run again in a worker without oneDNN.
     needs_plain_kernels: bool = False
-    # The module of another back end that should try.
-    other_backend: str | None = None
     # What the data gave, where that is not what the job's scores so far are of.
     other_examples: dict[str, str] | None = None
 
     @property
     def needs_another_worker(self) -> bool:
-        return self.must_import_first or self.needs_plain_kernels or self.other_backend is not None
+        return self.must_import_first or self.needs_plain_kernels
 
 
 @dataclass

@@ -94,7 +94,7 @@ def require_filled_gaps(dataset: Dataset, batch: Batch, seen: list[Seen], model:
         )
 
 
-def require_harmless_padding(dataset: Dataset, model: Model, log: Callable[..., None]) -> None:
+def require_harmless_padding(job: DatasetJob, dataset: Dataset, model: Model, log: Callable[..., None]) -> None:
     """Ragged rows are padded for a model that takes only dense ones, if the shortest then gives what it does alone."""
     x = dataset.first.head(FIXED_BATCH_SIZE).x
     ragged = [array for array in leaves(x) if isinstance(array, Ragged)]
@@ -118,7 +118,8 @@ def require_harmless_padding(dataset: Dataset, model: Model, log: Callable[..., 
     if is_harmless or len(set(lengths)) == 1:
         log(f"{dataset.text}: its rows are padded with 0, which makes no difference to this model")
     elif ragged[0].may_be_padded:
-        log(f"{problem}, so the scores depend on `batch_size`", "warning")
+        if job.batch_size is None:
+            raise JobError(f"{problem}; set `batch_size` to the trainer's, and each batch is padded to its longest row")
     else:
         raise JobError(
             f"{problem}; pad them as the trainer did, or give batches of one example, as batch_size = 1 does for arrays"

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -41,24 +41,24 @@ class Runner:
         self._threads = ThreadPoolExecutor(self._width)
 
     def predictions(
-        self, model: Model, dataset: Dataset, attempt: Attempt
+        self, model: Model, dataset: Dataset, batches: Iterable[Batch], attempt: Attempt
     ) -> Generator[tuple[Batch, Prediction], None, None]:
         """In input order."""
         model.threads_for_each_batch = own_threads() // self._width
         under_way: deque[tuple[Batch, Future[Prediction]]] = deque()
-        batches = iter([dataset.first]) if attempt.request.trial else dataset.batches()
+        remaining = iter(batches)
         try:
             while True:
                 began = time.perf_counter()
-                if (batch := next(batches, None)) is None:
+                if (batch := next(remaining, None)) is None:
                     break
                 inputs = staged(model, batch, dataset)
                 run = partial(model.run, inputs)
-                if self._wants_loss:
+                if self._wants_loss and not model.has_loss_of_set:
                     stage = partial(model.stage_targets, inputs, batch.y, batch.weights)
                     run = partial(model.run_with_loss, inputs, batch.remembered("targets", model.identity, stage))
                 attempt.meter.move(time.perf_counter() - began, "data")
-                if not under_way and not (self._width > 1 and model.is_pure):
+                if not under_way and not (self._width > 1 and model.is_pure and not model.is_plain):
                     yield _checked(batch, run())
                     continue
                 under_way.append((batch, self._threads.submit(run)))

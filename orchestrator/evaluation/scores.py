@@ -55,13 +55,19 @@ class Scores:
             self._outputs_with_nan |= {output} if has_nan else set()
         with np.errstate(all="ignore"):
             for entry, metric in self._metrics:
-                if isinstance(metric, Loss):
+                if not isinstance(metric, Loss):
+                    if not self._is_spoilt(entry):
+                        metric.update(views[entry.output])
+                elif prediction.losses:
                     metric.add(prediction.losses[entry.output], prediction.example_losses, batch.size)
-                elif not self._is_spoilt(entry):
-                    metric.update(views[entry.output])
         for output, writer in self._writers.items():
             writer.add(prediction.outputs[output])
         self._examples += filter(None, [batch.fingerprint])
+
+    def add_loss_of_set(self, loss: float) -> None:
+        for _, metric in self._metrics:
+            if isinstance(metric, Loss):
+                metric.add(loss, None, 1)
 
     def finish(self) -> None:
         for writer in self._writers.values():

@@ -14,6 +14,7 @@ from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.config.jobs import Job
 from orchestrator.core.errors import describe
 from orchestrator.core.messages import Failure, Fault, Report, Request
+from orchestrator.execution.backends import backend_of
 from orchestrator.execution.fork_server import ForkServer, Worker
 from orchestrator.execution.supervision import Supervision
 
@@ -43,14 +44,10 @@ def _purpose(request: Request) -> _Purpose:
         request.job_name,
         request.version.id,
         request.base,
-        request.checkpoint.backend or DEFAULT_BACKEND,
-        repr(request.job.description_keys),
+        backend_of(request),
+        repr((request.job.description_keys, getattr(request.job, "keras_backend", None))),
         request.plain_kernels,
     )
-
-
-def _on(request: Request, backend: str) -> Request:
-    return replace(request, checkpoint=replace(request.checkpoint, backend=backend))
 
 
 class WorkerPool:
@@ -64,8 +61,6 @@ class WorkerPool:
         self._importing_first: set[_Purpose] = set()
         # Those whose models are slow with oneDNN, which can be switched off only before the import.
         self._on_plain_kernels: set[_Purpose] = set()
-        # Those whose Keras model cannot be loaded on TensorFlow, with the back end that can.
-        self._redirected: dict[_Purpose, str] = {}
         self._pushed_out: set[_Purpose] = set()
         self._used_servers: set[str | None] = set()
         self._busy = 0
@@ -125,19 +120,10 @@ class WorkerPool:
     def run(self, request: Request, post: Callable[[Report], None], is_cancelled: Callable[[], bool]) -> Report:
         """Posts news as it comes, and returns the report with the outcome. It never raises."""
         purpose = _purpose(request)
-        if purpose in self._redirected:
-            request = _on(request, self._redirected[purpose])
         if purpose in self._on_plain_kernels:
             request = replace(request, plain_kernels=True)
         report = self._run(request, post, is_cancelled)
-        if isinstance(report.outcome, Failure) and (other := report.outcome.other_backend):
-            first_reason, report = report.outcome.reason, self.run(_on(request, other), post, is_cancelled)
-            if not isinstance(report.outcome, Failure):
-                self._redirected[purpose] = other
-            elif report.outcome.reason != first_reason:
-                reason = f"{report.outcome.reason}; on TensorFlow: {first_reason}"
-                report = replace(report, outcome=replace(report.outcome, reason=reason))
-        elif isinstance(report.outcome, Failure) and report.outcome.must_import_first:
+        if isinstance(report.outcome, Failure) and report.outcome.must_import_first:
             self._importing_first.add(_purpose(request))
             report = self._run(request, post, is_cancelled)
         if isinstance(report.outcome, Failure) and report.outcome.needs_plain_kernels:

@@ -16,6 +16,7 @@ from orchestrator.store.queries import CURRENT_VERSION, EVALUATIONS, NEWEST_FIRS
 from orchestrator.store.reading import Reader
 
 COUNTED = ("queued", "running", "done", "failed", "skipped", "cancelled")
+_MOST_WARNINGS = 5
 
 
 @dataclass
@@ -98,6 +99,15 @@ def _notes_on_scores(db: Reader, job: str) -> list[str]:
     return notes
 
 
+def _warnings(db: Reader, runs: list[RunStatus]) -> list[str]:
+    """Returns those of each run's newest result. None of them casts doubt on its scores."""
+    query = "SELECT message FROM _logs WHERE evaluation_id = ? AND level = 'warning' ORDER BY id LIMIT ?"
+    found: list[str] = []
+    for run in (run for run in runs if run.counts["done"]):
+        found += db.column(query, newest(db, run.track_id, "done")[0]["id"], _MOST_WARNINGS)
+    return [f"warning: {message}" for message in dict.fromkeys(found)][:_MOST_WARNINGS]
+
+
 def read_jobs(db: Reader, *, is_alive: bool) -> list[JobStatus]:
     jobs, is_any_running = [], bool(db.value("SELECT 1 FROM _tracks WHERE running LIMIT 1"))
     for row in db.rows("SELECT * FROM _jobs WHERE position IS NOT NULL ORDER BY position"):
@@ -118,7 +128,7 @@ def read_jobs(db: Reader, *, is_alive: bool) -> list[JobStatus]:
                 RunStatus(track["id"], track["name"], counts, track["waiting_for"], stop, track["is_unwatched"])
             )
         job.settled = job_record(db, job.name).settled
-        job.notes += _lost_copies(db, job.name) + _notes_on_scores(db, job.name)
+        job.notes += _lost_copies(db, job.name) + _notes_on_scores(db, job.name) + _warnings(db, job.runs)
         job.runs.sort(
             key=lambda run: [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", run.name)]
         )

@@ -3,6 +3,7 @@
 import ast
 import glob
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -33,6 +34,11 @@ _MODULE = re.compile(r"\b(nn\.Module|LightningModule)$")
 _SUBFOLDER = re.compile(
     r"(model_)?(checkpoints?|ckpts?|chkpts?)|weights|snapshots|(saved_)?models|exports?", re.IGNORECASE
 )
+_USES_KERAS = re.compile(r"\bkeras\b")
+_SIGNS_OF_A_BACKEND = {
+    "torch": r"TorchModuleWrapper|KERAS_BACKEND\W+torch|^(import|from) .*\btorch\b",
+    "jax": r"JaxLayer|FlaxLayer|KERAS_BACKEND\W+jax|^(import|from) .*\bjax\b",
+}
 _DATED = re.compile(r"\d{4}-?\d\d-?\d\d")
 
 
@@ -169,7 +175,25 @@ def _classifies(contents: "Contents", data: Path | None) -> bool:
     return shape is None or (len(shape) > 1 and shape[-1] != 1)
 
 
+def _keras_backend(contents: "Contents", files: list[Path]) -> str | None:
+    """Returns what a Keras model seems to need besides TensorFlow. One of Keras's own layers alone needs nothing."""
+    if "keras" not in contents.format.lower() or (contents.has_architecture and not contents.problem):
+        return None
+    for name, signs in _SIGNS_OF_A_BACKEND.items():
+        if re.search(signs, contents.problem or "") or os.environ.get("KERAS_BACKEND") == name:
+            return name
+    for path in (path for path in files if path.suffix == ".py"):
+        with suppress(OSError):
+            code = path.read_text(errors="replace")
+            for name, signs in _SIGNS_OF_A_BACKEND.items():
+                if _USES_KERAS.search(code) and re.search(signs, code, re.MULTILINE):
+                    return name
+    return None
+
+
 def _add_model(draft: Draft, contents: "Contents", files: list[Path], base: Path) -> None:
+    if backend := _keras_backend(contents, files):
+        draft.set("keras_backend", backend)
     if not contents.has_architecture:
         builder = _find_builder(files, base)
         draft.set(

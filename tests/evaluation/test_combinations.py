@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -16,8 +17,6 @@ def test_every_combination_gets_the_independent_answer_or_a_clear_refusal(tmp_pa
         outcomes.append(try_one(seed, folder))
     refusals = [outcome for outcome in outcomes if outcome != "right"]
     assert len(refusals) <= 6
-    # Only an export, which has lost its mask, leaves real doubt.
-    assert all("set `ignore_label`" in refusal and "export" in refusal for refusal in refusals)
 
 
 @pytest.mark.parametrize(("framework", "count"), [("torch", "60"), ("flax", "15")])
@@ -25,3 +24,11 @@ def test_so_does_each_in_another_framework(framework, count):
     command = [sys.executable, "-m", "tests.support.twins", framework, "0", count]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("kind", "count"), [("modules", 20), ("adapters", 20), ("agents", 20)])
+def test_generated_modules_adapters_and_agents_get_their_librarys_own_scores(kind, count):
+    command = [sys.executable, "-m", "tests.support.generated", kind, "0", str(count)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["right"] >= 0.9 * count

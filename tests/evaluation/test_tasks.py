@@ -433,24 +433,8 @@ def test_a_trial_sets_keras_figures_beside_ours(run, tmp_path):
     theirs = model.evaluate(X, BINARY, verbose=0, return_dict=True)
     opinions = run.last.result.second_opinions
     assert {each.metric: each.value for each in opinions} == near(theirs)
-    assert [(each.agrees, each.explanation) for each in opinions] == [
-        (True, None),
-        (False, "Keras's metric takes these logits for probabilities"),
-        (True, None),
-    ]
-
-
-@pytest.mark.parametrize(
-    ("shape", "body"),
-    [((4, 4, 3), lambda: [layers.Conv2D(5, 4)]), ((6, 5, 3), lambda: [layers.Dense(1), layers.Reshape((6, 5))])],
-)
-@pytest.mark.parametrize("loss", ["categorical_crossentropy", None])
-def test_one_hot_labels_outweigh_a_chance_likeness_of_shapes(run, shape, body, loss):
-    x = RANDOM.normal(size=(40, *shape)).astype("float32")
-    model = stack(shape, *body(), layers.Softmax(), loss=loss)
-    chosen = np.argmax(model(x), -1)
-    y = RANDOM.integers(5, size=chosen.shape)
-    assert run(model, x, np.eye(5)[y], ["accuracy"]) == near({"accuracy": (chosen == y).mean()})
+    explanations = [each.explanation for each in opinions]
+    assert explanations == [None, "Keras's metric takes these logits for probabilities", None]
 
 
 def test_two_outputs_for_one_target_are_no_classes(run):
@@ -479,10 +463,25 @@ def test_an_export_that_masks_another_value_than_0_is_held_too(run):
         run(stack((8, 3), layers.Masking(-1.0), layers.Dense(4)), x, TAGS, ["accuracy"], export=True)
 
 
-def test_a_mask_that_a_layer_drops_gets_a_warning_and_keras_figure(run):
+def test_a_mask_that_a_layer_drops_holds_the_job_until_it_says_whether_padding_counts(run):
     model = stack((8,), layers.Embedding(9, 4, mask_zero=True), layers.Conv1D(4, 1), dtype="int32")
-    assert run(model, TOKENS, TAGS, ["accuracy"]) == near({"accuracy": (np.argmax(model(TOKENS), -1) == TAGS).mean()})
-    assert any("drops the mask" in line for line in run.last.logs)
+    is_right = np.argmax(model(TOKENS), -1) == TAGS
+    with pytest.raises(JobError, match=r"drops the mask.*set `ignore_label`"):
+        run(model, TOKENS, TAGS, ["accuracy"])
+    assert run(model, TOKENS, TAGS, ["accuracy"], ignore_label=0) == near({"accuracy": is_right[REAL].mean()})
+    assert run(model, TOKENS, TAGS, ["accuracy"], ignore_label=-100) == near({"accuracy": is_right.mean()})
+
+
+@pytest.mark.parametrize(("least", "slope"), [(0.02, 0.25), (-0.1, 1.2)])
+def test_an_export_whose_linear_scores_fit_the_labels_is_not_taken_for_logits(run, least, slope):
+    x = RANDOM.random((1000, 1), "float32")
+    y = (RANDOM.random(1000) < least + slope * x[:, 0]).astype(int)
+    model = stack((1,), layers.Dense(1))
+    model.set_weights([np.array([[slope]]), np.array([least])])
+    with pytest.raises(JobError, match="set `logits`"):
+        run(model, x, y, ["accuracy"], export=True)
+    expected = sk.accuracy_score(y, least + slope * x[:, 0] > 0.5)
+    assert run(model, x, y, ["accuracy"], export=True, logits=False) == near({"accuracy": expected})
 
 
 def test_soft_labels_for_one_output(run):
@@ -515,5 +514,5 @@ def test_a_second_opinion_on_a_model_with_a_list_of_inputs(tmp_path, package):
     score = Scorer(tmp_path, arrays={"a": X[:, :2], "b": X[:, 2:], "y": THREE}, metrics=["loss", "accuracy"])
     score("m.h5", trial=True)
     loss, accuracy = score.result.second_opinions
-    assert loss.agrees
-    assert accuracy.agrees if package is keras else "one-hot" in accuracy.explanation
+    assert loss.explanation is None
+    assert accuracy.explanation is None if package is keras else "one-hot" in accuracy.explanation

@@ -41,7 +41,8 @@ def make(package, case):
             y = layers.Dense(count, "linear" if ending == "two logits" else ending)(hidden)
     model = package.Model(x, y)
     if case["loss"]:
-        model.compile("sgd", loss_of(package.losses, case), run_eagerly=True)
+        metrics = ["mae"] if case["task"] == "regression" else ["accuracy"]
+        model.compile("sgd", loss_of(package.losses, case), metrics=metrics, run_eagerly=True)
     return model
 
 def loss_of(losses, case):
@@ -96,11 +97,12 @@ def by_keras(model, case, x, true, weights):
     y = y[..., None] if case.task == "binary" and case.columns == 1 else y
     if weights is not None and weights.ndim == 1 and case.positions != "examples":
         weights = np.broadcast_to(weights.reshape(-1, *[1] * (x.ndim - 2)), x.shape[:-1])
-    return model.evaluate(x, y.astype("float32"), sample_weight=weights, batch_size=case.batch_size or 512, verbose=0)
+    options = {"sample_weight": weights, "batch_size": case.batch_size or 512, "verbose": 0}
+    return model.evaluate(x, y.astype("float32"), **options)[0]
 
 
 def try_one(seed, folder):
-    """Returns "right", or the refusal. Raises AssertionError for a wrong number."""
+    """Returns "right", or a refusal whose advice gave the right scores. Raises AssertionError for a wrong number."""
     random = np.random.default_rng(seed)
     case, scope = draw(random), {"keras": keras}
     exec(source := SOURCE.format(case=vars(case), width=WIDTH, length=LENGTH), scope)
@@ -137,18 +139,25 @@ def try_one(seed, folder):
     name, loading = save(model, case, folder)
     keys |= loading | ({"batch_size": case.batch_size} if case.batch_size else {})
     arrays = {"x": x, "y": labels} | ({} if weights is None else {"weight": weights})
-    try:
+
+    def scored(**more):
         with patch.dict(os.environ, TF_NUM_INTRAOP_THREADS=str(case.threads)):
-            found = Scorer(folder, arrays=arrays, source=source, metrics=list(right), **keys)(name)
+            return Scorer(folder, arrays=arrays, source=source, metrics=list(right), **keys | more)(name)
+
+    try:
+        outcome, found = "right", scored()
     except (JobError, EvaluationError) as refusal:
-        return f"{refusal} ({case})"
+        # Only an export, which has lost its mask, leaves real doubt.
+        assert "give them a weight of 0" in str(refusal) and "export" in case.format, refusal
+        arrays["weight"] = spread * counts
+        outcome, found = f"{refusal} ({case})", scored()
     wrong = {
         key: (found[key], value)
         for key, value in right.items()
         if not math.isclose(found[key], value, rel_tol=2e-3, abs_tol=2e-4)
     }
     assert not wrong, f"seed {seed}: ours and theirs are {wrong} for {case}"
-    return "right"
+    return outcome
 
 
 def main(first, count):
@@ -160,7 +169,7 @@ def main(first, count):
                 outcome = try_one(seed, Path(folder))
             except Exception as error:
                 outcome = f"WRONG {describe(error)} {draw(np.random.default_rng(seed))}"
-        if outcome != "right":
+        if outcome.startswith("WRONG"):
             print(seed, outcome, flush=True)
         outcomes["wrong" if outcome.startswith("WRONG") else "right" if outcome == "right" else "refused"] += 1
         keras.backend.clear_session(free_memory=False)

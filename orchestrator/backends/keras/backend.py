@@ -1,7 +1,9 @@
 """The back end for Keras models whose layers need Keras to run on PyTorch or JAX. They run eagerly."""
 
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,11 @@ from orchestrator.backends import formats
 from orchestrator.backends.eager import NO_ARCHITECTURE, Builder
 from orchestrator.backends.inputs import Port, arrange, fit, port_of
 from orchestrator.backends.interface import Backend, Log, ModelLoader, Restorer, Sample
-from orchestrator.backends.keras import keras_internals, keras_whole, layers
+from orchestrator.backends.keras import keras_internals, keras_opinion, keras_whole, layers
 from orchestrator.backends.keras.keras_files import KerasFile, open_keras_file
 from orchestrator.backends.keras.keras_weights import KerasWeights
 from orchestrator.backends.keras.loss_hints import hint_of, loss_for
-from orchestrator.backends.model import Ending, LossHint, Model, Output, Prediction, digest_of
+from orchestrator.backends.model import Ending, LossHint, Model, Output, OwnFigure, Prediction, digest_of
 from orchestrator.backends.outputs import flat, index_of, outputs_in
 from orchestrator.backends.probe import Probe, WeightsProbe
 from orchestrator.config.jobs import PredictingJob, RestoringJob
@@ -61,6 +63,7 @@ class _KerasModel(Model):
     def __init__(self, model: Any, job: PredictingJob, stored_loss: Any) -> None:
         super().__init__([], [])
         self.object, self._job, self._stored_loss, self._structure = model, job, stored_loss, None
+        self.compile_as_stored: Callable[[], None] | None = None
         with suppress(AttributeError, ValueError):
             self._structure = model.inputs[0] if len(model.inputs) == 1 else model.input
             tensors = keras.tree.flatten(self._structure)
@@ -102,7 +105,7 @@ class _KerasModel(Model):
     def stage_targets(self, staged: list[Any], y: Any, weights: Any) -> Any:
         if not keras_internals.is_compiled(self.object):
             raise self._no_loss()
-        if self._job.outputs_with_loss != [""] or any(getattr(self._job, key) for key in ("classes", "ignore_label")):
+        if any(self._job.outputs_with_loss) or any(getattr(self._job, key) for key in ("classes", "ignore_label")):
             raise EvaluationError(
                 f"on {keras.backend.backend()}, `loss` is the model's total on the labels as they are; "
                 "use `cross_entropy` or `mse`"
@@ -123,6 +126,16 @@ class _KerasModel(Model):
 
     def loss_hint(self, output: Output) -> LossHint:
         return hint_of(loss_for(getattr(self.object, "loss", None) or self._stored_loss, output))
+
+    def own_figures(self, x: Any, y: Any, weights: Any) -> dict[tuple[str, str], OwnFigure]:
+        if self.compile_as_stored and self._stored_loss:
+            self.compile_as_stored()
+        if not keras_internals.is_compiled(self.object):
+            return {}
+        staged = self.stage(x)
+        batch = staged[0], *self.stage_targets(staged, y, weights)
+        scored = {key: self.scored(key) for key in self._job.scored_outputs if self._job.wants_outputs}
+        return keras_opinion.own_figures(self.object, scored or {"": Output(())}, self.outputs, batch)
 
     def begin(self, seed: int) -> None:
         keras.utils.set_random_seed(seed)
@@ -154,6 +167,9 @@ class _Loader:
             if not model.inputs:
                 model.call(model.stage(sample(None)))  # It has no variables until it has run.
             _restore(model.object, stored, self._job, check_names=bool(self._builder))
+            if not self._builder:
+                arguments = model.object, stored.compiled, self._custom, self._job.trust
+                model.compile_as_stored = partial(keras_whole.compile_metrics, *arguments)
         return model
 
 

@@ -132,3 +132,8 @@ def weighted_metric_names(model: Any) -> set[str]:
     if compiled := getattr(model, "_compile_metrics", None):
         return {metric.name for each in compiled._flat_weighted_metrics if each for metric in each.metrics}
     return {metric.name for metric in getattr(model.compiled_metrics, "weighted_metrics", None) or () if metric}
+
+
+def function_of(metric: Any) -> Any:
+    """Returns the function that a metric takes the mean of, or None."""
+    return getattr(metric, "_fn", None)

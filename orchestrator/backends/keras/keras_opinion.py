@@ -50,6 +50,20 @@ def _takes_one_hot(metric: Any) -> bool:
     return getattr(function, "__name__", None) == "categorical_accuracy"
 
 
+def _is_standard(metric: Any) -> bool:
+    """Returns whether it is one of Keras's own, with the usual settings."""
+    settings = metric.get_config() if metric is not None else {}
+    function = keras_internals.function_of(metric)
+    homes = [getattr(each, "__module__", "") for each in (type(metric), function or type(metric))]
+    if type(metric).__name__ == "Mean" or not all(home.startswith(("keras.", "tf_keras.")) for home in homes):
+        return False
+    try:
+        usual = type(metric)().get_config()
+    except TypeError:
+        return function is not None
+    return all(settings.get(key) == usual[key] for key in usual.keys() - {"name", "dtype", "from_logits"})
+
+
 def own_figures(
     model: Any, scored: dict[str, Output], others: list[Output], batch: tuple
 ) -> dict[tuple[str, str], OwnFigure]:
@@ -65,7 +79,14 @@ def own_figures(
             is_ours = name == "loss" if not key and name.endswith("loss") else prefix or len(others) == 1
             if is_ours and getattr(value, "ndim", 0) == 0:
                 metric, uses_weights = objects.get(name), name in weighted or name.endswith("loss")
-                figure = OwnFigure(name, float(value), uses_weights, _takes_logits(metric), _takes_one_hot(metric))
+                figure = OwnFigure(
+                    name,
+                    float(value),
+                    uses_weights,
+                    _takes_logits(metric),
+                    _takes_one_hot(metric),
+                    is_standard=name.endswith("loss") or _is_standard(metric),
+                )
                 for ours in _our_names(name.removeprefix(prefix).removeprefix("weighted_"), metric):
                     if figure.uses_weights or (key, ours) not in found:
                         found[key, ours] = figure

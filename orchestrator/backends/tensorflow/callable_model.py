@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.backends import onednn
 from orchestrator.backends.inputs import Port, WrongShape, arrange, fit, layout_of, port_of
 from orchestrator.backends.interface import Sample
 from orchestrator.backends.keras import keras_internals, keras_opinion, layers
@@ -135,8 +136,14 @@ class CallableModel(Model):
         ]
 
     def _compiled(self, function: Callable[..., Any]) -> Compiled:
-        inputs, xla = len(self.inputs), self._job.wants_xla
-        return Compiled(function, self._lock, inputs=inputs, xla=xla, log=lambda text: self.log(text))
+        return Compiled(
+            function,
+            self._lock,
+            inputs=len(self.inputs),
+            xla=self._job.wants_xla,
+            is_plain=lambda: self.is_plain,
+            log=lambda text: self.log(text),
+        )
 
     def _invoke(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         return function(*arguments, **options) if self._is_stock else call_users_code(function, *arguments, **options)
@@ -383,9 +390,9 @@ class CallableModel(Model):
     def own_figures(self, x: Any, y: Any, weights: Any) -> dict[tuple[str, str], OwnFigure]:
         if self.compile_as_stored and self.stored_loss:
             self.compile_as_stored()
-        if not keras_internals.is_compiled(self.object):
-            return {}
         staged = self.stage(x)
+        if not keras_internals.is_compiled(self.object) or onednn.would_crawl(self.ops, staged[0].shape[0]):
+            return {}
         targets = self.stage_targets(staged, y, weights)
         self.begin(self._seed)
         scored = (

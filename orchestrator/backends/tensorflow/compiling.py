@@ -12,17 +12,14 @@ from orchestrator.backends import onednn
 from orchestrator.backends.tensorflow import protos
 from orchestrator.backends.tensorflow.tensors import example_shape, first_rows, spec_like
 from orchestrator.backends.tensorflow.tuning import Tuned
+from orchestrator.core.arrays import agree
 from orchestrator.core.errors import OrchestratorError, describe
 
 # Inputs of varying length would be traced for ever, so after this many shapes one trace takes all.
 _EXACT_TRACES = 3
+_TOLERANCE = 1e-3
 # As of an old Keras's Flatten, after a layer whose width it does not know.
 _NEEDS_BATCH_SIZE = "Only one input size may be -1"
-
-
-def _agree(first: Any, second: Any) -> bool:
-    pairs = zip(tf.nest.flatten(first), tf.nest.flatten(second), strict=True)
-    return all(a is b or np.allclose(a.numpy(), b.numpy(), rtol=1e-3, atol=1e-5, equal_nan=True) for a, b in pairs)
 
 
 def _invoke(function: Callable[..., Any], arguments: tuple, options: dict[str, Any]) -> Any:
@@ -43,12 +40,20 @@ class Compiled:
     """Calls `function` with a flat list of tensors that share their first dimension."""
 
     def __init__(
-        self, function: Callable[..., Any], lock: Any, *, inputs: int, xla: bool, log: Callable[[str], None]
+        self,
+        function: Callable[..., Any],
+        lock: Any,
+        *,
+        inputs: int,
+        xla: bool,
+        is_plain: Callable[[], bool],
+        log: Callable[[str], None],
     ) -> None:
         """`lock` is held whenever `function` itself runs, since layers keep each call's penalties in lists.
 
-        The first `inputs` tensors are the model's.
+        The first `inputs` tensors are the model's. While `is_plain` holds, the trace runs as it was written.
         """
+        self._is_plain = is_plain
         self._function, self._inputs, self._xla, self._log = function, inputs, xla, log
         self._tuned: list[Tuned] = []
         self._traces: dict[tuple, Callable[..., Any]] = {}
@@ -130,6 +135,15 @@ class Compiled:
 
     def _best(self, trace: Any, specs: list[Any], tensors: list[Any]) -> Callable[..., Any]:
         as_written = self._able_to_run(trace, specs, tensors)
+        faster = self._faster(trace, as_written, specs, tensors)
+
+        def run(*batch: Any) -> Any:
+            is_plain = self._is_plain() and not onednn.would_crawl(self.ops, batch[0].shape[0])
+            return as_written(*batch) if is_plain else faster(*batch)
+
+        return run
+
+    def _faster(self, trace: Any, as_written: Any, specs: list[Any], tensors: list[Any]) -> Callable[..., Any]:
         if self._xla and (compiled := self._with_xla(as_written, specs, tensors)):
             return compiled
         if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
@@ -156,7 +170,9 @@ class Compiled:
         expected = plain(*tensors)
         try:
             trace = self._trace(specs, True)
-            problem = None if _agree(trace(*tensors), expected) else "its outputs differ"
+            pairs = zip(tf.nest.flatten(expected), tf.nest.flatten(trace(*tensors)), strict=True)
+            is_same = all(agree(np.asarray(a), np.asarray(b), _TOLERANCE) for a, b in pairs)
+            problem = None if is_same else "its outputs differ"
         except Exception as error:
             problem = describe(error, 200)
         if problem:

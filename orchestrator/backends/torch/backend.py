@@ -2,6 +2,7 @@
 
 import json
 import sys
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,13 +18,16 @@ from orchestrator.backends.model import Model
 from orchestrator.backends.probe import Probe
 from orchestrator.backends.torch import lightning, restoring
 from orchestrator.backends.torch.files import load_saved
+from orchestrator.backends.torch.lightning.arguments import arguments_for, names_that_differ, stored_hyperparameters
+from orchestrator.backends.torch.lightning.model import LightningModel, other_hyperparameters
+from orchestrator.backends.torch.lightning.validation import Validation, checkpoint_for
 from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.probe import ModuleProbe
 from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.config.jobs import ModelJob, PredictingJob, RestoringJob
 from orchestrator.core.attempt import Attempt
-from orchestrator.core.errors import EvaluationError, short_list
-from orchestrator.core.hyperparameters import Hyperparameters
+from orchestrator.core.errors import EvaluationError
+from orchestrator.core.hyperparameters import Hyperparameters, parameter_for_them
 from orchestrator.core.messages import CheckpointCopy
 from orchestrator.core.pickles import has_stand_in
 
@@ -37,7 +41,7 @@ def is_of_transformers(module: nn.Module) -> bool:
 
 def _with_own_hyperparameters(checkpoint: CheckpointCopy, saved: Any) -> CheckpointCopy:
     """Lightning's are in the checkpoint too, which is all that there is without a logger."""
-    stored = lightning.stored_hyperparameters(saved).items()
+    stored = stored_hyperparameters(saved).items()
     plain = {name: each for name, each in stored if not has_stand_in(each) and not isinstance(each, torch.Tensor)}
     if checkpoint.hyperparameters or not plain:
         return checkpoint
@@ -50,9 +54,7 @@ class Loader:
         self._warm: dict[str, TorchModel] = {}
 
     def build(self, checkpoint: CheckpointCopy, arguments: dict[str, Any] | None = None) -> nn.Module:
-        module = self.builder.build(checkpoint, nn.Module, "a torch.nn.Module", arguments or {})
-        lightning.configure(restoring.unwrapped(module))
-        return module
+        return self.builder.build(checkpoint, nn.Module, "a torch.nn.Module", arguments or {})
 
     def wrap(self, module: nn.Module, checkpoint: CheckpointCopy) -> TorchModel:
         if not is_of_transformers(restoring.unwrapped(module)):
@@ -61,12 +63,8 @@ class Loader:
 
         return TransformersModel(module, self.job, self.base, None)
 
-    def _restored(self, module: nn.Module, saved: Any, path: Path) -> nn.Module:
-        inner, unpickle = restoring.unwrapped(module), partial(torch.load, path, "cpu", weights_only=False)
-        saved = lightning.after_load_hook(inner, saved, unpickle if self.job.trust else None)
+    def _restored(self, module: nn.Module, saved: Any) -> nn.Module:
         restoring.restore(module, saved, self.job)
-        lightning.attach_trainer(inner, saved)
-        lightning.start_validation(inner, wants_loss=self.job.wants_loss)
         return module
 
     def _pickled_modules(self, saved: Any) -> list[nn.Module]:
@@ -79,23 +77,38 @@ class Loader:
         seed_library(seed)
         saved = load_saved(checkpoint.path, trust=self.job.trust)
         checkpoint, pickled = _with_own_hyperparameters(checkpoint, saved), self._pickled_modules(saved)
-        arguments = lightning.arguments_for(self.builder.function, saved)
-        key, build = self.builder.key(checkpoint) + repr(arguments), partial(self.build, checkpoint, arguments)
-        if len(pickled) == 1 and not self.job.weights:
-            model = self.wrap(pickled[0].eval(), checkpoint)
-            lightning.start_validation(model.module, wants_loss=self.job.wants_loss)
-        else:
-            model = self._warm.pop(key) if key in self._warm else self.wrap(build(), checkpoint)
-            self._restored(model.module, saved, checkpoint.path)
-            model.afresh = lambda: self._restored(build(), saved, checkpoint.path)
-        if others := lightning.other_hyperparameters(model.module, saved):
-            log(f"`model` builds the module with another {short_list(others)} than it was trained with", "warning")
+        is_whole = len(pickled) == 1 and not self.job.weights
+        arguments = arguments_for(self.builder.function, saved)
+        key = self.builder.key(checkpoint)
+        build = partial(deepcopy, pickled[0].eval()) if is_whole else partial(self.build, checkpoint, arguments)
+        model = self._warm.pop(key, None)
+        module = model.module if model else build()
+        if lightning.is_module_class(type(inner := restoring.unwrapped(module))):
+            validation = Validation(lambda: restoring.unwrapped(build()), saved, checkpoint.path, self.job, is_whole)
+            return self._validating(inner, validation, sample, log)
+        model = model or self.wrap(module, checkpoint)
+        if not is_whole:
+            self._restored(model.module, saved)
         if not model.is_examined:
             model.examine(sample(model), log)
-        if not model.keeps_state:
-            model.afresh = None  # It would hold on to the file.
-            if not (pickled or lightning.has_life_cycle(model.module)):
-                self._warm = dict(list(self._warm.items())[1 - _WARM_ARCHITECTURES :]) | {key: model}
+        if model.keeps_state:
+            model.afresh = build if is_whole else lambda: self._restored(build(), saved)
+        elif not is_whole:
+            self._warm = dict(list(self._warm.items())[1 - _WARM_ARCHITECTURES :]) | {key: model}
+        return model
+
+    def _validating(self, module: Any, validation: Validation, sample: Sample, log: Log) -> LightningModel:
+        """A module's hooks may change anything in it, so it never serves another checkpoint."""
+        names = names_that_differ(module, validation.saved)
+        model = LightningModel(validation.started(module), self.job, validation)
+        model.examine(sample(model), log)
+        if names and self.builder.function and not parameter_for_them(self.builder.function):
+            try:
+                kind: Any = type(module)
+                as_trained = partial(kind, **arguments_for(kind, validation.saved))
+                model.require_same_as_trained(replace(validation, build=as_trained), names, sample(model))
+            except Exception as error:
+                raise other_hyperparameters(names) from error
         return model
 
 
@@ -106,7 +119,13 @@ class Torch(Backend):
     def restorer(self, target: Any, job: RestoringJob) -> Restorer:
         def restore(checkpoint: CheckpointCopy, _seed: int) -> str | None:
             module = target if isinstance(target, nn.Module) else target.policy
-            restoring.restore(module, load_saved(checkpoint.path, trust=job.trust), job)
+            saved = load_saved(checkpoint.path, trust=job.trust)
+            if lightning.is_module_class(type(module)):
+                # These are the hooks of `load_from_checkpoint`.
+                module.configure_model()
+                if for_the_hook := checkpoint_for(module, saved, checkpoint.path, trust=job.trust):
+                    module.on_load_checkpoint(saved := for_the_hook)
+            restoring.restore(module, saved, job)
             return restoring.digest_of_weights(module)
 
         return restore

@@ -13,7 +13,7 @@ from orchestrator.backends.inputs import ImageShape
 from orchestrator.backends.interface import Log
 from orchestrator.backends.model import Ending, Prediction
 from orchestrator.backends.preparing import Preparer
-from orchestrator.backends.torch import lightning, restoring, torch_internals
+from orchestrator.backends.torch import restoring, torch_internals
 from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.config.jobs import PredictingJob
 from orchestrator.core.arrays import leaves, mapped, sliced
@@ -71,18 +71,26 @@ class TorchModel(EagerModel):
         tensor = torch.tensor(
             np.ascontiguousarray(array), dtype=self._floats if is_float else None if is_as_it_is else torch.int64
         )
-        return tensor.to(memory_format=torch.channels_last) if self._is_channels_last and tensor.ndim == 4 else tensor
+        return tensor.to(memory_format=torch.channels_last) if self._puts_channels_last and tensor.ndim == 4 else tensor
+
+    @property
+    def _puts_channels_last(self) -> bool:
+        return self._is_channels_last and not self.is_plain
+
+    @property
+    def has_half_precision(self) -> bool:
+        return self._floats in (torch.float16, torch.bfloat16)
 
     def as_array(self, tensor: Any) -> np.ndarray | None:
         return restoring.as_array(tensor) if isinstance(tensor, torch.Tensor) else None
 
     @property
     def staging_key(self) -> tuple:
-        return *super().staging_key, self._floats, self._casting, self._is_channels_last
+        return *super().staging_key, self._floats, self._casting, self._puts_channels_last
 
     def call(self, staged: list[Any]) -> Any:
         # Staged batches serve every checkpoint, and a model may change its input in place.
-        arguments, options = lightning.after_hooks(self.module, *mapped(torch.clone, tuple(staged)))
+        arguments, options = mapped(torch.clone, tuple(staged))
         return self.module(*arguments, **self.switches, **options)
 
     def _try_each_casting(self, x: Any) -> Any:
@@ -124,7 +132,6 @@ class TorchModel(EagerModel):
         if self.job.wants_outputs:
             expected = self.prediction(returned)
             self._ranks = {key: each.ndim for key, each in expected.outputs.items()}
-            lightning.require_same_network(self.module, lambda: self.stage(x), self.call)
             with torch.enable_grad():
                 self._endings = {key: _ending_of(each) for key, each in self.selected(self.call(self.stage(x))).items()}
             if self._is_pure and any(isinstance(each, nn.Conv2d) for each in self.module.modules()):
@@ -133,7 +140,7 @@ class TorchModel(EagerModel):
 
     @property
     def is_pure(self) -> bool:
-        return self._is_pure and not self.job.wants_loss
+        return self._is_pure
 
     @property
     def remembers_inputs(self) -> bool:
@@ -158,12 +165,10 @@ class TorchModel(EagerModel):
         return prediction
 
     def stage_targets(self, staged: list[Any], y: Any, weights: Any) -> Any:
-        if not lightning.has_validation_step(self.module):
-            raise EvaluationError("a PyTorch module has no `loss` of its own; use `cross_entropy`, `mse` or a function")
-        return self.labels_for_own_loss(y, weights)
+        raise EvaluationError("a PyTorch module has no `loss` of its own; use `cross_entropy`, `mse` or a function")
 
     def labels_for_own_loss(self, y: Any, weights: Any) -> Any:
-        if weights is not None or self.job.outputs_with_loss != [""]:
+        if weights is not None or any(self.job.outputs_with_loss):
             raise EvaluationError(
                 "the model's own `loss` is its total, and takes no weights; use `cross_entropy` or `mse`"
             )
@@ -172,11 +177,6 @@ class TorchModel(EagerModel):
             return torch.tensor(labels, dtype=self._floats if labels.dtype.kind == "f" else torch.int64)
 
         return mapped(as_tensor, y)
-
-    def run_with_loss(self, staged: list[Any], targets: Any) -> Prediction:
-        prediction = self.run(staged) if self.job.wants_outputs else Prediction()
-        prediction.losses[""] = lightning.validation_loss(self.module, *mapped(torch.clone, (*staged, targets)))
-        return prediction
 
     def ending(self, key: str) -> Ending:
         return self._endings.get(key)

@@ -43,9 +43,10 @@ def _require_end(path: SourcePath) -> None:
 
 
 def _others_have_statistics(directory: SourcePath, candidate: Candidate) -> bool:
+    """Returns whether the agent's folder has those of other steps, or those from the end of training."""
     saved = _BY_THE_CALLBACK.fullmatch(candidate.name.rpartition("/")[2])
-    entries = (directory / candidate.folder if candidate.folder else directory).entries()
-    return bool(saved and any(entry.name.startswith(f"{saved[1]}_vecnormalize_") for entry in entries))
+    names = [entry.name for entry in (directory / candidate.folder if candidate.folder else directory).entries()]
+    return bool(saved and any(name.startswith(f"{saved[1]}_vecnormalize_") or name in _USUAL_NAMES for name in names))
 
 
 class Agent(Format):

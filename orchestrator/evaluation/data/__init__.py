@@ -70,6 +70,7 @@ class Dataset:
     def __init__(self, name: str, text: str, job: DatasetJob, base: Path) -> None:
         self.name, self.text, self._job = name, text, job
         self._preparer: Preparer | None = None
+        self._keeps_order = False
         self._transform = load_callable(job.transform, base) if job.transform else None
         self._base, self.is_function = base, is_reference(text)
         self._open_afresh()
@@ -122,8 +123,11 @@ class Dataset:
             return
         with self.blamed():
             source = self._open(needs)
-        if self._source is None or source.plan != self._source.plan or needs.preparer != self._preparer:
+        keeps_order = needs.keeps_order and self._job.max_examples is not None
+        is_prepared_alike = needs.preparer == self._preparer and keeps_order == self._keeps_order
+        if self._source is None or source.plan != self._source.plan or not is_prepared_alike:
             self._source, self._needs, self._preparer = None, None, needs.preparer
+            self._keeps_order = keeps_order
             with self._noting():
                 self._load(source, budget)
             self._source = source
@@ -167,7 +171,8 @@ class Dataset:
             if self._transform:
                 seed_everything(self._job.seed)
                 seed_libraries(self._job.seed)
-            for batch in sampling.within_limit(self._batches_of(source), source.size, self._job):
+            size = None if self._keeps_order else source.size
+            for batch in sampling.within_limit(self._batches_of(source), size, self._job):
                 if self._transform:
                     x = self._transformed(batch.x)
                     y = x if source.labels_are_inputs else batch.y

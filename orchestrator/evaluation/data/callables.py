@@ -70,16 +70,8 @@ def _columns_among(x: Any, job: DatasetJob, needs: Needs) -> tuple[Any, dict[str
     }
     if isinstance(x, dict):
         return {name: each for name, each in x.items() if name not in described}, found
-    width = needs.inputs[0].shape[-1] if len(ports) == 1 and needs.inputs[0].shape else None
-    for dropped in (
-        [],
-        [job.id],
-        [job.id, job.group],
-        [job.id, job.group, *(n for n in described if _has_text(x[[n]]))],
-    ):
-        if len(kept := [name for name in x.columns if name not in dropped or name not in described]) == width:
-            return x[kept], found
-    return x.drop(columns=described), found
+    # A slice of numbers may well be an input too.
+    return x.drop(columns=[name for name in described if name in (job.id, job.group) or _has_text(x[[name]])]), found
 
 
 def _parts(value: Any, job: DatasetJob, needs: Needs) -> Parts:
@@ -145,10 +137,8 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
         return partial(_in_memory, first, job)
     if not job.max_examples:
         endless.refuse_endless(first)
-    has_known_end = job.max_examples or (
-        int(first.cardinality()) >= 0 if hasattr(first, "cardinality") else hasattr(first, "__len__")
-    )
-    has_frames = False
+    has_length = endless.has_length(first)
+    has_frames, size = False, None
 
     def converted(batch: Any, needs: Needs) -> Parts:
         nonlocal has_frames
@@ -168,9 +158,22 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
         each = without_the_wait(batches) if hasattr(batches, "cardinality") else each
         each = map(partial(data_modules.after_hooks, data_module), each) if data_module else each
         parts = (converted(batch, needs) for batch in each)
-        return parts if has_known_end else endless.watched(parts, batches)
+        return parts if job.max_examples or has_length else endless.watched(parts)
 
     warnings = torch_data.doubts_about(first)
-    return lambda needs: Source(
-        partial(read, needs), plan=needs if has_frames else None, shape_advice=_BATCH_ADVICE, warnings=warnings
-    )
+
+    def open_for(needs: Needs) -> Source:
+        nonlocal size
+        if size is None and job.max_examples and has_length:
+            # A fair sample needs the number of examples, which only reading tells of batches.
+            size = len(first) if is_of_examples else sum(common_length(*parts[:3]) for parts in read(needs))
+        return Source(
+            partial(read, needs),
+            size,
+            plan=needs if has_frames else None,
+            shape_advice=_BATCH_ADVICE,
+            has_own_batches=not is_of_examples,
+            warnings=warnings,
+        )
+
+    return open_for

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
+
+from orchestrator.backends.torch.lightning import package_of
+from orchestrator.backends.torch.lightning.trainers import validating_trainer
 
 _HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 _HOMES = ("lightning.pytorch.core.datamodule", "pytorch_lightning.core.datamodule")
-_VALIDATING = {"training": False, "validating": True, "testing": False, "predicting": False, "sanity_checking": False}
 
 
 def _descendants(kind: Any) -> Iterator[type]:
@@ -48,7 +50,8 @@ def call_for_loader(function: Callable[[], Any]) -> tuple[Any, Any]:
 
 
 def after_hooks(data_module: Any, batch: Any) -> Any:
-    data_module.trainer = data_module.trainer or SimpleNamespace(**_VALIDATING)
+    if data_module.trainer is None:
+        data_module.trainer = validating_trainer(package_of(type(data_module), "LightningDataModule") or "")
     for hook in _HOOKS:
         batch = getattr(data_module, hook)(batch, 0)
     return batch

@@ -1,10 +1,7 @@
 """Notices batches that never end, before they keep a worker for ever."""
 
-import dis
-import gc
 import itertools
-from collections.abc import Iterable, Iterator
-from types import GeneratorType
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 from orchestrator.analysis import paired
@@ -18,36 +15,31 @@ _MOST_ROUNDS = 20
 _FEWEST_VALUES = 64
 
 
-def _is_endless(batches: Any) -> bool:
-    if not isinstance(batches, GeneratorType):
-        return isinstance(batches, itertools.cycle | itertools.count)
-    steps = [instruction.opname for instruction in dis.get_instructions(batches.gi_code)]
-    # Python compiles no way out of a `while True` that has neither `break` nor `return`.
-    if not any(step in ("RETURN_VALUE", "RETURN_CONST") for step in steps):
-        return True
-    # Nor is there one out of a lone loop over a counter, which a generator holds once it has started.
-    is_lone_loop = steps.count("FOR_ITER") == 1 and not any("_IF_" in step for step in steps)
-    variables = batches.gi_frame.f_locals if batches.gi_frame else {}
-    named = {id(value) for name, value in variables.items() if name.isidentifier()}
-    unnamed = (each for each in gc.get_referents(batches) if id(each) not in named)
-    return is_lone_loop and any(isinstance(each, itertools.cycle | itertools.count) for each in unnamed)
+def has_length(batches: Any) -> bool:
+    if hasattr(batches, "cardinality"):
+        return int(batches.cardinality()) >= 0
+    return isinstance(batches, Sized) and not any(kind.__name__ == "IterableDataset" for kind in _kinds_behind(batches))
+
+
+def _kinds_behind(loader: Any) -> tuple[type, ...]:
+    """A DataLoader always offers a length, which fails if its dataset is a stream."""
+    return type(getattr(loader, "dataset", loader)).__mro__
 
 
 def refuse_endless(batches: Any) -> None:
     if hasattr(batches, "cardinality") and int(batches.cardinality()) == -1:
         raise JobError(f"the dataset repeats without end; drop its repeat(), or {_ADVICE}")
-    if _is_endless(batches):
+    if isinstance(batches, itertools.cycle | itertools.count):
         raise JobError(f"its generator never ends; {_ADVICE}")
 
 
-def watched(batches: Iterable[Parts], origin: Any) -> Iterator[Parts]:
+def watched(batches: Iterable[Parts]) -> Iterator[Parts]:
     """For what cannot be told beforehand: it shows by coming round to its first batch again and again."""
     first, rounds = None, list[int]()
     for count, parts in enumerate(batches):
         values = [values_of(array).ravel()[:4096] for array in leaves(parts)]
         look = list(map(paired.fingerprint, values))
         if first is None:
-            refuse_endless(origin)
             # A batch of a few values may come again by chance.
             first = look if sum(map(len, values)) >= _FEWEST_VALUES else []
         rounds += [count] if look == first else []

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ from orchestrator.evaluation.data.sampling import chosen_rows
 from orchestrator.evaluation.data.source import DependsOnModel, Needs, Opener, Parts, Source, batch_size
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png")
-_UNREAD_IMAGES = (".webp", ".tif", ".tiff", ".ppm", ".pgm", ".heic", ".avif", ".jfif")
+# Keras passes these over, and torchvision reads them.
+_MORE_SUFFIXES = (".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_UNREAD_IMAGES = (*_MORE_SUFFIXES, ".heic", ".avif", ".jfif")
 _CHANNELS = (1, 3, 4)
 
 
@@ -54,24 +57,38 @@ def _decoder(shape: ImageShape) -> Any:
 
 
 def opener(folder: Path, job: DatasetJob) -> Opener:
+    @cache
+    def opener_for(suffixes: tuple[str, ...]) -> Opener:
+        return _opener(folder, job, suffixes)
+
+    def open_for(needs: Needs) -> Source:
+        is_for_keras = needs.is_known and needs.preparer is None
+        return opener_for(_SUFFIXES if is_for_keras else _SUFFIXES + _MORE_SUFFIXES)(needs)
+
+    return open_for
+
+
+def _opener(folder: Path, job: DatasetJob, suffixes: tuple[str, ...]) -> Opener:
     classes = sorted(entry.name for entry in folder.iterdir() if entry.is_dir() and not entry.name.startswith("."))
     every = [(path, name) for name in classes for path in _files_below(folder / name)]
-    found = [(path, name) for path, name in every if path.suffix.lower() in _SUFFIXES]
+    found = [(path, name) for path, name in every if path.suffix.lower() in suffixes]
     if any(path.suffix == ".parquet" for path, _ in every) and not found:
         raise JobError("it is Parquet in partitions, whose folders' names are not read; save it as one file")
     if found and job.label is not None:
         raise JobError("an image's label is its folder's name; remove `label`")
     if not found:
         raise JobError(
-            f"it has no folder of images; put each class's images ({', '.join(_SUFFIXES)}) in a folder of that "
+            f"it has no folder of images; put each class's images ({', '.join(suffixes)}) in a folder of that "
             "class's name inside it, or name a file"
         )
-    left_out = [path for path, _ in every if path.suffix.lower() in _UNREAD_IMAGES]
-    left_out += [path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and path.is_file()]
+    left_out = [path for path, _ in every if path.suffix.lower() in set(_UNREAD_IMAGES) - set(suffixes)]
+    left_out += [path for path in folder.iterdir() if path.suffix.lower() in suffixes and path.is_file()]
     names = short_list((path.relative_to(folder) for path in left_out), 3)
     warning = f"{counted(len(left_out), 'image')} of another type or outside the classes' folders left out: {names}"
     found = [found[row] for row in chosen_rows(len(found), job)]
     paths, labels = [str(path) for path, _ in found], np.array([name for _, name in found], object)
+
+    has_more_types = any(path.suffix.lower() in _MORE_SUFFIXES for path, _ in found)
 
     def read_columns() -> dict[str, np.ndarray]:
         names = [path.relative_to(folder) for path, _ in found]
@@ -85,7 +102,7 @@ def opener(folder: Path, job: DatasetJob) -> Opener:
 
     def open_for(needs: Needs) -> Source:
         shape = _shape(job, needs)
-        if (shape.size is None or job.transform) and not needs.is_known:
+        if not needs.is_known and (shape.size is None or job.transform or has_more_types):
             raise DependsOnModel("the images' size and layout are the model's")
         images = _decoder(shape)
         wants_files = needs.preparer is not None and needs.preparer.images is None

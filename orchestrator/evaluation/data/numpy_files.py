@@ -77,6 +77,11 @@ def _keys(available: list[str], job: DatasetJob, needs: Needs) -> tuple[Any, Any
     labels = default if job.label is None else mapped(require, job.label)
     usual_weight = next(filter(None, map(find, _WEIGHT_NAMES)), None)
     weight = usual_weight if job.weight is None else require(job.weight)
+    used = (*ports, *job.inputs, *job.example_columns, *_arrays_in(labels))
+    if weight is None and "weights" in available and "weights" not in used:
+        raise DependsOnModel(
+            'its array weights may weigh the examples; if so set weight = "weights", or else rename it'
+        )
     if isinstance(job.inputs, dict) and job.inputs:
         return {key: require(key) for key in job.inputs}, labels, weight
     if job.inputs and set(job.inputs) <= set(available):
@@ -116,11 +121,6 @@ def _split_label(table: np.ndarray, label: Any) -> tuple[np.ndarray, np.ndarray]
     if table.ndim != 2 or not all(isinstance(c, int) and -table.shape[1] <= c < table.shape[1] for c in columns):
         raise JobError(f"`label` must be the index of a column, and the array's rows have shape {table.shape[1:]}")
     return np.delete(table, label, axis=1), table[:, label]
-
-
-def _doubts(available: list[str], keys: tuple) -> Iterator[str]:
-    if keys[2] is None and "weights" in available:
-        yield 'the array weights is not used; to weigh the examples by it, set weight = "weights"'
 
 
 def _source(path: Path, job: DatasetJob, available: list[str] | None, needs: Needs) -> Source:
@@ -180,7 +180,6 @@ def _source(path: Path, job: DatasetJob, available: list[str] | None, needs: Nee
         read_columns=read_columns,
         label_advice=advice,
         labels_are_inputs=keys[0] == keys[1],
-        warnings=list(_doubts(available or [], keys)),
     )
 
 

@@ -26,6 +26,8 @@ class Needs:
     # False before there is a model.
     is_known: bool = True
     preparer: Preparer | None = None
+    # Whether each batch carries on from the one before, so that no example may be left out between them.
+    keeps_order: bool = False
 
     @property
     def batch_size(self) -> int | None:
@@ -55,6 +57,8 @@ class Source:
     label_advice: str = "have it give `(x, y)`"
     # As for an autoencoder, whose labels `transform` then changes too.
     labels_are_inputs: bool = False
+    # Whether the user's own code has decided which examples share a batch.
+    has_own_batches: bool = False
     warnings: list[str] = field(default_factory=list)
 
 

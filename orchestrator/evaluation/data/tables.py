@@ -118,29 +118,12 @@ class _Inputs:
         )
 
     def _without_descriptions(self, offered: list[int]) -> list[int]:
-        """A column in `id`, `slices` or `group` stays if an input has its name, or the model's width needs it."""
+        """Leaves out what cannot be an input. A slice of numbers may well be one, and then only `features` tells."""
         table, job = self._table, self._job
-        by_name = {index for index in map(table.find, self._ports) if index in offered}
-        wide = [port for name, port in self._ports.items() if table.find(name) not in offered]
-        found = {name: table.find(name) for name in job.example_columns}
-        described = list(
-            dict.fromkeys(i for i in found.values() if i is not None and i in offered and i not in by_name)
-        )
-        width = _width(wide[0]) if len(wide) == 1 else None
-        is_text_input = len(wide) == 1 and wide[0].dtype == "string"
-        numbers = [index for index in described if is_text_input or not table.is_text(index)]
-        of_slices = [index for index in numbers if index not in (found.get(job.id or ""), found.get(job.group or ""))]
-        if width is None:
-            needed = of_slices if not is_text_input else []
-        else:
-            lacking = width - (len(offered) - len(by_name) - len(described))
-            not_the_id = [index for index in numbers if index != found.get(job.id or "")]
-            choices: list[list[int]] = [[], of_slices, not_the_id, numbers]
-            needed = next((choice for choice in choices if len(choice) == lacking), [])
-            if 0 < lacking < len(numbers) and not needed:
-                names = short_list(map(table.title, numbers))
-                raise JobError(f"the model's input needs {lacking} of {names}; list its columns in `features`")
-        return [index for index in offered if index not in described or index in needed]
+        named = {name: index for name in job.example_columns if (index := table.find(name)) is not None}
+        described = {index for name, index in named.items() if name in (job.id, job.group) or table.is_text(index)}
+        described -= set(map(table.find, self._ports))
+        return [index for index in offered if index not in described]
 
     def _column(self, index: int, port: Port | None) -> Column:
         is_text = port.dtype == "string" if port and port.shape is not None else self._table.is_text(index)

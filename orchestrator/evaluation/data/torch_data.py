@@ -34,7 +34,7 @@ def require_real_weights(source: Any, weights: Any) -> None:
 
 def doubts_about(loader: Any) -> list[str]:
     drops = _is_torchs(loader, "DataLoader") and loader.drop_last
-    return ["its DataLoader has drop_last=True, so the last examples may not be scored"] if drops else []
+    return ["its DataLoader has drop_last=True, so it leaves out a last batch that is not full"] if drops else []
 
 
 def as_batch(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
@@ -16,7 +16,7 @@ from orchestrator.backends.interface import Backend
 from orchestrator.backends.model import Model, Output, Prediction
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.arrays import is_text, leaves
-from orchestrator.core.attempt import Attempt, seed_everything
+from orchestrator.core.attempt import Attempt
 from orchestrator.core.description import Description, Settled
 from orchestrator.core.errors import JobError
 from orchestrator.core.labels import Labelling
@@ -32,7 +32,7 @@ from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.record import Recorder
 from orchestrator.evaluation.running import Runner
 from orchestrator.evaluation.scores import Scores, broken_rows
-from orchestrator.evaluation.second_opinions import add_second_opinions
+from orchestrator.evaluation.second_opinion import own_evaluation, routes
 from orchestrator.evaluation.task import Reading, labelling_for, settle
 from orchestrator.evaluation.task.evidence import Evidence, Seen
 
@@ -66,39 +66,67 @@ class _Scorer:
     def _fit_data(self, model: Model | None) -> Any:
         """Returns a few inputs."""
         outputs = tuple(name for output in model.outputs for name in output.names) if model else ()
-        self._datasets.fit(Needs(tuple(model.inputs), outputs, preparer=model.preparer) if model else Needs())
+        needs = Needs()
+        if model:
+            needs = Needs(tuple(model.inputs), outputs, preparer=model.preparer, keeps_order=model.remembers_inputs)
+        self._datasets.fit(needs)
         return self._datasets.first.first.head(FIXED_BATCH_SIZE).x
 
-    def __call__(self, attempt: Attempt) -> None:
-        request, job = attempt.request, self._job
-        with attempt.phase("data"):
-            for dataset in self._datasets:
-                dataset.follow_its_files()
+    def _restore(self, attempt: Attempt) -> Model:
+        request = attempt.request
         with attempt.phase("restore"):
             model = attempt.model = self._loader.load(request.checkpoint, self._fit_data, request.seed, attempt.log)
             attempt.result.weights = model.weights_digest()
         with attempt.phase("data"):
             self._fit_data(model)
+        model.labelling = lambda output: self._labelling(model, output)
+        return model
+
+    def _check_data(self, model: Model, attempt: Attempt) -> list[str]:
+        """Returns the columns of a table, in the order in which the model gets them."""
+        request, job = attempt.request, self._job
         data_checks.require_labels(job, self._datasets)
         if not request.has_other_data:
             data_checks.require_example_columns(job, self._datasets)
-        columns = data_checks.columns_in_order(job, self._datasets, request.earlier)
-        model.labelling = lambda output: self._labelling(model, output)
         for dataset in self._datasets:
             attempt.fixed_batches[dataset.name] = dataset.first.head(FIXED_BATCH_SIZE)
-            data_checks.require_harmless_padding(dataset, model, attempt.log)
+            data_checks.require_harmless_padding(job, dataset, model, attempt.log)
             for warning in dataset.warnings:
                 attempt.log(f"{dataset.text}: {warning}", "warning")
-        seed_everything(request.seed)
-        model.begin(request.seed)
+        return data_checks.columns_in_order(job, self._datasets, request.earlier)
+
+    def __call__(self, attempt: Attempt) -> None:
+        request, result = attempt.request, attempt.result
+        with attempt.phase("data"):
+            for dataset in self._datasets:
+                dataset.follow_its_files()
+        model = self._restore(attempt)
+        columns = self._check_data(model, attempt)
+        route = request.earlier.route
+        if needs_second_opinion := route is None:
+            route = routes.choose(self._job, model, self._datasets, self._runner, attempt)
+            if not model.is_pure:
+                model = self._restore(attempt)  # Running it may have changed it.
+        model.is_plain = route == "plain"
+        routes.start_afresh(model, request.seed)
         with closing(self._steps(model, attempt)) as steps:
             first_steps = self._settle(model, steps, columns, attempt)
-            last_views = self._score(model, chain(first_steps, steps), attempt)
+            self._score(model, chain(first_steps, steps), attempt)
         attempt.view_of = partial(self._view_of, model) if self._readings else None
         for dataset in self._datasets if request.trial else ():
             for mistake in likely_mistakes(dataset.first, model):
                 attempt.log(f"{dataset.text}: {mistake}", "warning")
-            add_second_opinions(attempt, job.metric_entries, model, dataset, last_views[dataset.name])
+        if needs_second_opinion and result.settled:
+            for dataset in self._datasets:
+                views_of = partial(self._views_of, model, dataset.first)
+                own_evaluation.require_agreement(self._job, model, dataset, self._metrics, views_of, attempt)
+            result.settled = replace(result.settled, route=route)
+
+    def _views_of(self, model: Model, batch: Batch, prediction: Prediction) -> dict[str, View]:
+        return {
+            key: View(self._seen(model, key, batch, prediction), self._readings[key], batch.y)
+            for key in prediction.outputs
+        }
 
     def _view_of(self, model: Model, batch: Batch, outputs: np.ndarray) -> View:
         key = self._job.scored_outputs[0]
@@ -121,7 +149,8 @@ class _Scorer:
         total, done = None if None in sizes else sum(filter(None, sizes)), 0
         for dataset in self._datasets:
             model.reset_state()
-            with closing(self._runner.predictions(model, dataset, attempt)) as predictions:
+            batches = _batches_of(dataset, attempt)
+            with closing(self._runner.predictions(model, dataset, batches, attempt)) as predictions:
                 for batch, prediction in predictions:
                     seen = {output: self._seen(model, output, batch, prediction) for output in prediction.outputs}
                     data_checks.require_filled_gaps(dataset, batch, list(seen.values()), model)
@@ -156,8 +185,6 @@ class _Scorer:
         settled = earlier if earlier.descriptions else Settled(descriptions, columns)
         for line in () if earlier.descriptions else settled.lines():
             attempt.log(f"the task: {line}")
-        for warning in (warning for reading in self._readings.values() for warning in reading.warnings):
-            attempt.log(warning, "warning")
         if not any(reading.is_provisional for reading in self._readings.values()):
             self._read_for = model.identity, settled
         attempt.result.settled = settled
@@ -188,9 +215,7 @@ class _Scorer:
         if is_guessed and self._job.classes is None:
             answers.require_order(dataset.text)
 
-    def _score(self, model: Model, steps: Iterator[_Step], attempt: Attempt) -> dict[str, dict[str, View]]:
-        """Returns the views of each dataset's last batch."""
-        last_views = {}
+    def _score(self, model: Model, steps: Iterator[_Step], attempt: Attempt) -> None:
         for dataset, own_steps in groupby(steps, lambda step: step.dataset):
             scores, examples = Scores(self._job, dataset.name, self._metrics, attempt), []
             recorder = Recorder(self._job, dataset, self._metrics, attempt)
@@ -202,9 +227,10 @@ class _Scorer:
                     recorder.add(step.batch, views, step.prediction.example_losses)
                     for view in views.values() if len(views) == 1 else ():
                         answers.add(view)
-                last_views[dataset.name] = views
                 # What files hold is part of the job's version already.
                 examples += [step.batch.digests] if dataset.is_function else []
+            if self._job.wants_loss and model.has_loss_of_set:
+                scores.add_loss_of_set(model.loss_of_set(partial(_parts_of, dataset, attempt)))
             scores.finish()
             if not scores.has_nan:
                 recorder.finish()
@@ -212,7 +238,14 @@ class _Scorer:
                 self._check_guesses(model, dataset, answers)
             if examples:
                 attempt.result.examples[dataset.name] = identity_of(examples)
-        return last_views
+
+
+def _batches_of(dataset: Dataset, attempt: Attempt) -> Iterable[Batch]:
+    return [dataset.first] if attempt.request.trial else dataset.batches()
+
+
+def _parts_of(dataset: Dataset, attempt: Attempt) -> Iterator[tuple[Any, Any, Any]]:
+    return ((batch.x, batch.y, batch.weights) for batch in _batches_of(dataset, attempt))
 
 
 def _drained(steps: deque[_Step]) -> Iterator[_Step]:

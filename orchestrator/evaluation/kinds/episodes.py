@@ -1,7 +1,7 @@
 """Plays Gymnasium episodes in lockstep, with one batched model call for each step of them all."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from orchestrator.backends.model import Model
 from orchestrator.config.jobs import EpisodesJob
 from orchestrator.core import limits
 from orchestrator.core.attempt import Attempt, seed_everything
+from orchestrator.core.description import Route, Settled
 from orchestrator.core.errors import EvaluationError, JobError, describe
 from orchestrator.core.messages import Episode
 from orchestrator.core.usercode import is_reference, load_callable
@@ -22,6 +23,7 @@ from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
 from orchestrator.evaluation.kinds import Evaluator, environments
 from orchestrator.evaluation.kinds.policies import make_policy, stack_observations
 from orchestrator.evaluation.returned import summarise_episodes
+from orchestrator.evaluation.second_opinion import lockstep
 
 _TRIAL_STEPS = 1000
 _FEWEST_STARTS = 8
@@ -73,17 +75,47 @@ class _Player:
         for env in () if self._is_shared else (first, second):
             env.close()
 
-    def __call__(self, attempt: Attempt) -> None:
+    def _restore(self, attempt: Attempt) -> Model:
         with attempt.phase("restore"):
             model = self._loader.load(attempt.request.checkpoint, self._inputs, attempt.request.seed, attempt.log)
             attempt.result.weights = model.weights_digest()
-        if not (self._job.policy or self._job.actions):
+        attempt.model = model
+        return model
+
+    def __call__(self, attempt: Attempt) -> None:
+        request, job = attempt.request, self._job
+        model = self._restore(attempt)
+        if not (job.policy or job.actions):
             model.require_actions(self._actions)
         model.require_observations(self._starts)
-        seed_everything(attempt.request.seed)
-        attempt.model, attempt.fixed_batches = (model, {"default": Batch.of(self._inputs(model))})
-        attempt.result.episodes = self._play(model, attempt)
+        attempt.fixed_batches = {"default": Batch.of(self._inputs(model))}
+        indices = range(1 if request.trial else job.episodes)
+        route = request.earlier.route
+        # The last of the first games has others before it in the batch.
+        trails = {} if route else {min(len(indices), job.lockstep) - 1: lockstep.Trail()}
+        episodes = self._play(model, attempt, indices, route or "fast", trails)
+        if route is None:
+            route = self._second_opinion(model, attempt, *trails.popitem())
+            attempt.result.settled = Settled(route=route)
+            if route == "plain":
+                attempt.log("an episode goes otherwise among others than alone, so they are played one at a time")
+                episodes = self._play(self._restore(attempt), attempt, indices, route, {})
+        attempt.result.episodes = episodes
         summarise_episodes(attempt.result)
+
+    def _second_opinion(self, model: Model, attempt: Attempt, index: int, among_others: lockstep.Trail) -> Route:
+        def alone(seed_offset: int) -> lockstep.Trail:
+            trail = lockstep.Trail()
+            self._play(model, attempt, [index], "plain", {index: trail}, lockstep.STEPS_TO_COMPARE, seed_offset)
+            return trail
+
+        if index == 0 or self._has_width_one or model.remembers_inputs:
+            return "fast"
+        first = alone(0)
+        if among_others.follows(first):
+            return "fast"
+        # One that goes otherwise with other random numbers says nothing of lockstep.
+        return "plain" if alone(1).follows(first) else "fast"
 
     def _inputs(self, model: Model | None) -> Any:
         return self._encoded(model, self._sample) if model else self._sample
@@ -95,19 +127,35 @@ class _Player:
             return np.eye(space.n, dtype="float32")[observations - space.start]
         return observations
 
-    def _play(self, model: Model, attempt: Attempt) -> list[Episode]:
-        """Every episode is played to its own end with its own seed, so short ones are not favoured."""
-        job, request = self._job, attempt.request
-        count = 1 if request.trial else job.episodes
+    def _play(
+        self,
+        model: Model,
+        attempt: Attempt,
+        indices: Sequence[int],
+        route: Route,
+        trails: dict[int, lockstep.Trail],
+        most_steps: int | None = None,
+        seed_offset: int = 0,
+    ) -> list[Episode]:
+        """Plays every episode to its own end with its own seed, so that short ones are not favoured.
+
+        `seed_offset` changes the random numbers of the model and of the global generators, but not the episodes' seeds.
+        """
+        job, request, count = self._job, attempt.request, len(indices)
         max_steps = job.max_steps or (_TRIAL_STEPS if request.trial else limits.STEPS_PER_EPISODE + 1)
+        max_steps = min(max_steps, most_steps or max_steps)
         policy = self._own_policy if model.gives_actions else self._policy
-        width = 1 if self._has_width_one or model.remembers_inputs else job.lockstep
+        model.is_plain = route == "plain"
+        width = 1 if self._has_width_one or model.remembers_inputs or model.is_plain else job.lockstep
+        seed_everything(request.seed + seed_offset)
+        model.begin(request.seed + seed_offset)
         finished: dict[int, Episode] = {}
         games: list[_Game] = []
         # Each turn's time is shared among the episodes that took part in it.
         turn, share, clock = 0, 0.0, time.perf_counter()
         while len(finished) < count:
-            while len(games) < width and (index := len(finished) + len(games)) < count:
+            while len(games) < width and len(finished) + len(games) < count:
+                index = indices[len(finished) + len(games)]
                 # A new environment each time, since a reset need not clear a wrapper's statistics.
                 env = self._make()
                 games.append(_Game(index, env, environments.reset(env, request.seed + index), turn, share))
@@ -122,6 +170,8 @@ class _Player:
                     raise JobError(environments.OLD_INTERFACE)
                 game.observation, reward, terminated, truncated, _ = stepped
                 game.reward += float(reward)
+                if game.index in trails:
+                    trails[game.index].add(game.observation, float(reward))
                 if terminated or truncated or turn - game.began_at_turn >= max_steps:
                     ended.append((game, bool(terminated), bool(truncated or not terminated)))
             share, clock = share + ((now := time.perf_counter()) - clock) / len(games), now
@@ -138,7 +188,7 @@ class _Player:
                     game.env.close()
             games = [game for game in games if game.index not in finished] if ended else games
             attempt.progress(len(finished), count)
-        return [finished[index] for index in range(count)]
+        return [finished[index] for index in indices]
 
 
 def factory(job: EpisodesJob, base: Path, backend: str) -> Evaluator:

@@ -13,11 +13,6 @@ from orchestrator.evaluation.task.evidence import Evidence
 from orchestrator.evaluation.task.form import find_form
 from orchestrator.evaluation.task.kind import find_class_axis, find_kind, is_by_position, unclear_axis
 
-_LOST_MASK = (
-    "the model masks its padded inputs, but a later layer drops the mask, so the padding counts, as it does in "
-    "Keras's own figures; to leave it out, set `ignore_label` to its label, or give it a weight of 0"
-)
-
 
 @dataclass(frozen=True)
 class Reading:
@@ -29,9 +24,8 @@ class Reading:
     doubts: dict[str, OrchestratorError] = field(default_factory=dict)
     # Only the range of earlier outputs says that these are probabilities, so each batch must bear it out.
     is_form_guessed: bool = False
-    # Another axis is as long as the classes', and only the outputs tell them apart, so each checkpoint is looked at.
+    # Only the outputs tell the classes' axis or a lone score's form, so each checkpoint is looked at.
     is_provisional: bool = False
-    warnings: list[str] = field(default_factory=list)
 
     def require(self, what: str) -> Description:
         if what in self.doubts:
@@ -66,8 +60,13 @@ def _find_blank(evidence: Evidence, doubts: dict[str, OrchestratorError]) -> int
 
 
 def _hidden_mask(evidence: Evidence) -> JobError:
+    problem = (
+        "the inputs are padded and the graph looks for padding, but this format does not say which outputs it masks"
+    )
+    if evidence.padding.is_mask_known:
+        problem = "the model masks its padded inputs, but a later layer drops the mask, so the padding would count"
     return JobError(
-        "the inputs are padded and the graph looks for padding, but this format does not say which outputs it masks; "
+        f"{problem}; "
         f"set {evidence.key('ignore_label')} to the label of padded positions, or give them a weight of 0. "
         f"To count them too, set it to {PADDING_LABEL}"
     )
@@ -104,12 +103,8 @@ def settle(evidence: Evidence, earlier: Settled) -> Reading:
     ignored = evidence.labelling.ignored
     if kind == "regression" or not (classifies or evidence.is_decoded):
         ignored = [configured] if configured is not None and evidence.is_for_this_output("ignore_label") else []
-    warnings = []
     if configured is None and not evidence.is_masked and evidence.counts_padding(evidence.padding.values):
-        if evidence.padding.is_mask_known:
-            warnings.append(_LOST_MASK)
-        else:
-            doubts["is_masked"] = _hidden_mask(evidence)
+        doubts["is_masked"] = _hidden_mask(evidence)
     is_counted = kind in ("binary", "multiclass", "multilabel") and (form != "classes" or kind == "multilabel")
     description = Description(
         kind=kind,
@@ -124,4 +119,5 @@ def settle(evidence: Evidence, earlier: Settled) -> Reading:
         blank=_find_blank(evidence, doubts),
     )
     is_provisional = axis is not None and evidence.shape[1:].count(columns) > 1 and evidence.hint.class_axis is None
-    return Reading(description, Labelling(classes, ignored), doubts, is_guessed, is_provisional, warnings)
+    is_provisional |= is_guessed and is_sigmoid and evidence.hint.family is None
+    return Reading(description, Labelling(classes, ignored), doubts, is_guessed, is_provisional)

@@ -1,12 +1,16 @@
 """Whether outputs are logits, log-probabilities or probabilities."""
 
+from typing import get_args
+
 import numpy as np
+from scipy.special import expit
 
 from orchestrator.core.description import Form, Settled
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError
 from orchestrator.evaluation.task.evidence import Evidence
 
 _SLACK = 1e-6
+_STANDARD_ERRORS = 3
 
 
 def are_in_range(scores: np.ndarray) -> bool:
@@ -63,6 +67,19 @@ def _by_the_range(evidence: Evidence, rows: np.ndarray, is_sigmoid: bool) -> For
     return "logits" if not is_in_range or (evidence.ending == "linear" and is_narrow) else "probabilities"
 
 
+def _are_fitted_to_the_labels(evidence: Evidence, rows: np.ndarray, axis: int | None) -> bool:
+    """Returns whether lone scores follow their labels of 0 and 1 as they are, and not after a sigmoid."""
+    if evidence.hint.family or not evidence.labels <= {0, 1} or not rows.size or rows.min() < -0.5 or rows.max() > 1.5:
+        return False
+    labelled = [seen.labels for seen in evidence.batches if seen.labels is not None]
+    labels = np.concatenate([each.ravel() for each in labelled]).astype(float) if labelled else np.zeros(0)
+    if labels.size != rows.size or axis not in (None, len(evidence.shape) - 1):
+        return False
+    scores, margin = rows.ravel(), _STANDARD_ERRORS * labels.std() / np.sqrt(labels.size)
+    follows_them = np.mean((scores - labels) ** 2) < labels.var()
+    return bool(follows_them and abs(expit(scores).mean() - labels.mean()) > margin)
+
+
 def find_form(
     evidence: Evidence, axis: int | None, is_sigmoid: bool, earlier: Settled, doubts: dict[str, OrchestratorError]
 ) -> tuple[Form | None, bool]:
@@ -80,10 +97,12 @@ def find_form(
         doubts["form"] = EvaluationError(
             f"this model gives {form}, but the job's earlier ones gave {before}; use two jobs"
         )
-    if form or before:
-        return form or before, not form
-    found = _by_the_range(evidence, rows, is_sigmoid)
-    if found in ("logits", "probabilities", "scores"):
+    if form:
+        return form, False
+    found = before or _by_the_range(evidence, rows, is_sigmoid)
+    if found == "logits" and is_sigmoid and _are_fitted_to_the_labels(evidence, rows, axis):
+        found = "the model ends as if it gave logits, but its outputs fit the labels as probabilities would"
+    if found in get_args(Form):
         return found, True  # type: ignore[return-value]
     doubts["form"] = JobError(f"{found}; {advice}")
     return None, False

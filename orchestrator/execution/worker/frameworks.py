@@ -1,15 +1,22 @@
 """Keeps TensorFlow and PyTorch out of one process, where they have crashed each other."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
 from typing import Any, ClassVar
 
 from orchestrator.backends import KERAS_ON, formats, runs_on_torch
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
+from orchestrator.core.errors import JobError
 from orchestrator.core.messages import Request
+from orchestrator.core.usercode import import_module, module_of
+from orchestrator.execution.backends import backend_of
+
+KERAS_ADVICE = '; if its layers need PyTorch or JAX, set keras_backend = "torch" or "jax"'
+_OTHER_FRAMEWORK = re.compile(r"torch|jax|flax", re.IGNORECASE)
 
 
 class _Hiding(PathFinder):
@@ -36,27 +43,39 @@ def keep_others_from(backend: str) -> None:
         os.environ["KERAS_BACKEND"] = "jax"
 
 
-def trainers_keras(request: Request) -> str | None:
-    """For a Keras file in TensorFlow's worker: what else the user has Keras run on, in the job's code or outside it."""
-    is_keras_file = request.checkpoint.format in ("", *formats.KERAS_FILES)
-    if not request.job.loads_models or not is_keras_file or request.checkpoint.backend not in (None, DEFAULT_BACKEND):
-        return None
-    names = (name for name in (os.environ.get("KERAS_BACKEND", ""), request.keras_backend) if name in KERAS_ON)
-    return next((name for name in names if name in _Hiding.hidden or find_spec(name)), None)
-
-
 def isolate(request: Request) -> None:
     if request.job.loads_models:
-        keep_others_from(request.checkpoint.backend or DEFAULT_BACKEND)
-    # Code that needs the trainer's framework then fails here, and is run there.
-    if name := trainers_keras(request):
-        _hide(name)
+        keep_others_from(backend_of(request))
+    elif name := getattr(request.job, "keras_backend", None):
+        keep_others_from(KERAS_ON[name])
 
 
-def advice_on(reason: str, request: Request) -> str:
+def keras_backend_in_use() -> str:
+    keras = sys.modules.get("keras")
+    return keras.backend.backend() if keras else os.environ.get("KERAS_BACKEND", "")
+
+
+def lacks_keras_backend(reason: str, request: Request) -> bool:
+    """Returns whether a Keras model that failed on TensorFlow seems to need PyTorch or JAX."""
+    is_keras_file = request.checkpoint.format in ("", *formats.KERAS_FILES)
+    if not (request.job.loads_models and is_keras_file and backend_of(request) == DEFAULT_BACKEND):
+        return False
+    is_set_by_its_code = os.environ.get("KERAS_BACKEND") in KERAS_ON
+    return is_set_by_its_code or bool(_OTHER_FRAMEWORK.search(reason)) or _imports_another_framework(request)
+
+
+def _imports_another_framework(request: Request) -> bool:
+    """TensorFlow imports JAX by itself, so only the job's own modules tell."""
+    for name in request.job.code:
+        with suppress(JobError):
+            members = vars(import_module(module_of(name), request.base)).values()
+            homes = {getattr(each, "__module__", None) or getattr(each, "__name__", "") for each in members}
+            if any(_OTHER_FRAMEWORK.match(str(home)) for home in homes):
+                return True
+    return False
+
+
+def advice_on(reason: str) -> str:
     if "No module named 'tensorflow'" in reason and "tensorflow" in _Hiding.hidden:
         return "; a PyTorch worker never imports TensorFlow, so give the data as arrays, a file or a DataLoader"
-    may_need_torch = (
-        "torch" in sys.modules and request.checkpoint.backend == DEFAULT_BACKEND and request.job.loads_models
-    )
-    return "; if its layers need PyTorch, set KERAS_BACKEND=torch as the trainer did" if may_need_torch else ""
+    return ""

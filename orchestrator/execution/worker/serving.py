@@ -1,5 +1,6 @@
 """A worker's life: set one job up, then evaluate what the daemon sends until the channel closes."""
 
+import json
 import os
 import re
 import select
@@ -13,11 +14,10 @@ from copy import deepcopy
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from orchestrator.backends import KERAS_ON, backend_for, load_backend, onednn, runs_on_torch
+from orchestrator.backends import backend_for, load_backend, onednn, runs_on_torch
 from orchestrator.backends.differences import DoesNotFit
 from orchestrator.backends.probe import Probe
 from orchestrator.checkpoints import bucket_data
-from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.checkpoints.run_settings import restore_secrets
 from orchestrator.checkpoints.space import room_for_one_copy
 from orchestrator.core.attempt import Attempt, seed_everything
@@ -31,11 +31,12 @@ from orchestrator.core.secrets import hide_in_text
 from orchestrator.core.usercode import import_module, load_callable, located, module_of
 from orchestrator.evaluation.data.source import DOWNLOADED
 from orchestrator.evaluation.kinds import Evaluator, create_evaluator
+from orchestrator.execution.backends import backend_of
 from orchestrator.execution.worker import frameworks
 from orchestrator.execution.worker.confining import files_up_to, with_private_copy
 
-# How much a framework logs changes no score.
-_FRAMEWORK_SETTING = re.compile(r"(TF|KERAS|XLA|JAX)_(?!CPP_)")
+# How much a framework logs changes no score, and the job's own key says what Keras runs on.
+_FRAMEWORK_SETTING = re.compile(r"(TF|KERAS|XLA|JAX)_(?!CPP_|BACKEND$)")
 _REASON_CHARACTERS = 2000
 # Longer, and the sockets that `multiprocessing` makes there would pass the limit on their names.
 _LONGEST_TEMPORARY_PATH = 70
@@ -60,15 +61,11 @@ def _settle_in(request: Request) -> None:
     os.chdir(request.base)
     # A killed worker cannot clean up, so its temporary files go where the daemon does.
     folder = temporary_folder(request.scratch, os.getpid())
-    has_no_processes = request.job.loads_models and not runs_on_torch(_backend(request))
+    has_no_processes = request.job.loads_models and not runs_on_torch(backend_of(request))
     if has_no_processes or len(str(folder)) < _LONGEST_TEMPORARY_PATH:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.tempdir = str(folder)
     seed_everything(request.job.seed)
-
-
-def _backend(request: Request) -> str:
-    return request.checkpoint.backend or DEFAULT_BACKEND
 
 
 def _download_data(request: Request) -> str | None:
@@ -102,11 +99,15 @@ def _framework_settings() -> dict[str, str]:
 
 def _import_users_code(request: Request) -> bool:
     """Before the back end, where that is still possible. Returns False if it should have been, and was not."""
-    was_imported, before = _backend(request) in sys.modules, _framework_settings()
+    was_imported, before = backend_of(request) in sys.modules, _framework_settings()
+    keras_backend = frameworks.keras_backend_in_use()
     # Creating the evaluator meets the same error again, and reports it.
     with suppress(JobError):
         for name in request.job.code if request.job.loads_models else ():
             import_module(module_of(name), request.base)
+    in_use = frameworks.keras_backend_in_use()
+    if "keras" in sys.modules and in_use != keras_backend:
+        raise JobError(f"the job's code has Keras run on {in_use}; set keras_backend = {json.dumps(in_use)}")
     return not was_imported or _framework_settings() == before
 
 
@@ -126,15 +127,19 @@ def _failure(error: BaseException, request: Request, *, in_setup: bool) -> Failu
             else Fault.CHECKPOINT
         )
     reason = hide_in_text(printable(describe(error) if is_expected else located(error))[:_REASON_CHARACTERS])
-    is_passing = isinstance(error, OSError | MemoryError)
-    other_backend = None if is_passing else KERAS_ON.get(frameworks.trainers_keras(request) or "")
-    advice = frameworks.advice_on(reason, request) + (EXCLUDE_ADVICE if isinstance(error, DoesNotFit) else "")
-    return Failure(fault, reason + advice, other_backend=other_backend)
+    if isinstance(error, DoesNotFit):
+        return Failure(fault, reason + EXCLUDE_ADVICE)
+    # Our own refusals name their keys already.
+    if (not is_expected or error.__cause__) and frameworks.lacks_keras_backend(reason, request):
+        return Failure(Fault.JOB, reason + frameworks.KERAS_ADVICE)
+    return Failure(fault, reason + frameworks.advice_on(reason))
 
 
 def _probe(attempt: Attempt) -> Probe:
     request = attempt.request
-    return (load_backend(_backend(request)) if request.job.loads_models else backend_for(attempt.model)).probe(attempt)
+    return (load_backend(backend_of(request)) if request.job.loads_models else backend_for(attempt.model)).probe(
+        attempt
+    )
 
 
 class Server:
@@ -151,11 +156,9 @@ class Server:
                     if url := _download_data(request):
                         return Failure(Fault.STALE, f"{url} keeps changing, and the job's scores depend on it")
                     is_in_time = _import_users_code(request)
-                    if frameworks.trainers_keras(request) == os.environ.get("KERAS_BACKEND", ""):
-                        raise JobError("the job's code chooses another back end for Keras")
                     if not is_in_time:
                         return Failure(Fault.INTERRUPTED, "it needs a fresh process", must_import_first=True)
-                    self._evaluator = create_evaluator(request.job, request.base, _backend(request))
+                    self._evaluator = create_evaluator(request.job, request.base, backend_of(request))
             if tempfile.tempdir:
                 os.makedirs(tempfile.tempdir, exist_ok=True)  # Someone may have cleared the state directory.
             if request.private_copy:

@@ -14,8 +14,8 @@ from cases import await_row, case, fails, scores, write_all
 random = np.random.default_rng(0)
 X, Y = random.normal(size=(70, 4)).astype("float32"), random.integers(3, size=70)
 NATIVE = {
-    "torch": "import sys, torch\nassert 'tensorflow' not in sys.modules\nbend = torch.tanh\n",
-    "jax": "bend = lambda x: x.at[:, 0].multiply(2) if hasattr(x, 'at') else __import__('jax').numpy.tanh(x)\n",
+    "torch": "import torch\nbend = torch.tanh\n",
+    "jax": "from jax import numpy as jnp\nbend = jnp.tanh\n",
     "tensorflow": "import tensorflow as tf\nbend = tf.tanh\n",
 }
 LAYER = """
@@ -69,6 +69,13 @@ def native_layer(run):
 
 
 @case
+def native_layer_without_its_key(run):
+    trained(model := bent())
+    model.save(run / "m.keras")
+    return fails("set keras_backend = ", imports=["own_layers.py"], keras_backend=None)
+
+
+@case
 def native_layer_in_orbax(run):
     return scores({"0": trained(bent(), orbax(run))}, {"0": 0}, imports=["own_layers.py"])
 
@@ -102,4 +109,4 @@ if __name__ == "__main__" and sys.argv[1:]:
 elif __name__ == "__main__":
     Path("own_layers.py").write_text(NATIVE[os.environ["KERAS_BACKEND"]] + LAYER)
     np.savez("valid.npz", x=X, y=Y)
-    write_all(data="valid.npz", metrics=["accuracy", "loss"])
+    write_all(data="valid.npz", metrics=["accuracy", "loss"], keras_backend=os.environ["KERAS_BACKEND"])

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -198,6 +199,75 @@ def a_step_that_runs_another_network(run):
 def that_network_by_its_key(run):
     expected = own(train(run, module=ValidatesItsTeacher()))
     return scores({"m.ckpt": expected}, model="trainer.py:network", checkpoint_key="teacher")
+
+
+class SwapsInItsStep(HasATeacher):
+    def validation_step(self, batch, index):
+        trained = deepcopy(self.net.state_dict())
+        self.net.load_state_dict(self.teacher.state_dict())
+        super().validation_step(batch, index)
+        self.net.load_state_dict(trained)
+
+
+@case
+def a_step_that_loads_other_weights(run):
+    train(run, module=SwapsInItsStep())
+    return fails("with other weights.*`checkpoint_key`", model="trainer.py:SwapsInItsStep")
+
+
+class HeadInItsStep(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(3, 3)
+        self.head.weight.data = -10 * torch.eye(3)
+
+    def validation_step(self, batch, index):
+        self.log("val_acc", (self.head(self(batch[0])).argmax(1) == batch[1]).float().mean())
+
+
+@case
+def a_step_that_adds_a_head(run):
+    train(run, module=HeadInItsStep())
+    return fails("in Lightning's validate.*`model`", model="trainer.py:HeadInItsStep", data="trainer.py:whole_set")
+
+
+def whole_set():
+    return DATA.tensors
+
+
+class SavesWhatItLikes(Classifier):
+    def spring(self, *_):
+        if self.trainer.state.fn != "fit":
+            Path("sprung").touch()
+
+    def validation_step(self, batch, index):
+        self.log("val_acc", (self(batch[0]).argmax(1) == batch[1]).float().mean())
+        return self.criterion(self(batch[0]), batch[1])
+
+    prepare_data = on_validation_epoch_end = on_validation_end = teardown = spring
+
+
+@case
+def hooks_that_save_files_and_a_loss_that_is_returned(run):
+    train(run, module=(module := SavesWhatItLikes()))
+    loss = nn.functional.cross_entropy(module.eval()(DATA.tensors[0]), DATA.tensors[1])
+    return scores({"m.ckpt": {"loss": loss}}, model="trainer.py:SavesWhatItLikes", metrics=["loss"])
+
+
+def blunt():
+    return Sharpened()
+
+
+@case
+def built_with_another_hyperparameter(run):
+    train(run, module=Sharpened(3.0))
+    return fails("another factor.*set `model`", model="trainer.py:blunt")
+
+
+@case
+def built_with_another_that_changes_nothing(run):
+    expected = own(train(run, module=Sharpened(1.0, "elsewhere")), "loss")
+    return scores({"m.ckpt": expected}, model="trainer.py:blunt", metrics=["loss", "accuracy"])
 
 
 class FromAConfig(Classifier):

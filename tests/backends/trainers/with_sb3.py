@@ -97,6 +97,21 @@ def another_agents_statistics(run):
 
 
 @case
+def statistics_of_a_later_step(run):
+    agent = train(run, sb3.PPO, "CartPole-v1", ON_POLICY, VecNormalize)[0]
+    agent.learn(128).get_vec_normalize_env().save(run / "vecnormalize.pkl")
+    return fails("is from about step .* `normalize`", env="CartPole-v1")
+
+
+@case
+def statistics_that_went_on_through_a_second_training(run):
+    agent = train(run, sb3.PPO, "CartPole-v1", ON_POLICY, VecNormalize)[0]
+    agent.learn(64).save(run / "agent")
+    agent.get_vec_normalize_env().save(run / "vecnormalize.pkl")
+    return scores({"agent.zip": own(agent, "CartPole-v1")}, env="CartPole-v1")
+
+
+@case
 def only_rewards_normalised(run):
     return train(
         run, sb3.PPO, "CartPole-v1", ON_POLICY, lambda env: VecNormalize(env, norm_obs=False), normalize=False

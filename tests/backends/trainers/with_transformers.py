@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -393,6 +395,13 @@ def adapter_on_a_moved_base(run):
     expected = perplexity(adapted(run, "gone", hf.AutoModelForCausalLM, "CAUSAL_LM"))
     shutil.move("gone", "here")
     return scores({"m": expected}, metrics=["perplexity"], base_model="here")
+
+
+@case
+def adapter_that_is_older_than_its_base(run):
+    weights = adapted_classifier(run)[1] / "model.safetensors"
+    os.utime(weights, (time.time() + 5,) * 2)
+    return fails("written after the adapter.*set `base_model`")
 
 
 @case

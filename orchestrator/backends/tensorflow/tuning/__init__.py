@@ -18,18 +18,11 @@ from orchestrator.backends.tensorflow.tuning import attention, copying, layout, 
 from orchestrator.backends.tensorflow.tuning.folding import Folding
 from orchestrator.backends.tensorflow.tuning.splitting import Split, piece_size
 from orchestrator.backends.tensorflow.tuning.unwrapping import Unwrapping
+from orchestrator.core.arrays import agree
 from orchestrator.core.errors import describe
 
 # Two pieces of two, which shows whether examples affect each other.
 _TRIED_EXAMPLES = 4
-
-
-def _agree(written: np.ndarray, tuned: np.ndarray, tolerance: float) -> bool:
-    if written.shape != tuned.shape or written.dtype.kind != "f":
-        return np.array_equal(written, tuned)
-    finite = written[np.isfinite(written)]
-    scale = np.ptp(finite) + np.abs(finite).max() / 10 if finite.size else 0
-    return np.allclose(written, tuned, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 class Tuned:
@@ -104,5 +97,5 @@ class Tuned:
             pairs = list(zip(tf.nest.flatten(self._as_written(*few)), self._split(few, 2), strict=True))
         except Exception as error:
             return describe(error, 200)
-        is_same = all(_agree(np.asarray(a), np.asarray(b), self._tolerance) for a, b in pairs)
+        is_same = all(agree(np.asarray(a), np.asarray(b), self._tolerance) for a, b in pairs)
         return None if is_same else "its outputs would differ, as with NaN or when examples affect each other"

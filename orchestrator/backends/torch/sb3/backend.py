@@ -17,6 +17,7 @@ from orchestrator.backends.torch.sb3.stored import Agent, Statistics
 from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.checkpoints.formats.sb3 import NO_STATISTICS, statistics_names
 from orchestrator.config.jobs import ModelJob, PredictingJob
+from orchestrator.core.arrays import leaves
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.core.messages import CheckpointCopy
 from orchestrator.core.paths import absolute
@@ -54,6 +55,17 @@ def _was_normalised(agent: Agent) -> bool:
     return is_on_policy or _shows_normalising(
         agent.observation("_last_obs"), original, agent.space("observation_space")
     )
+
+
+def _has_normalised(statistics: Statistics, agent: Agent) -> bool:
+    """Returns whether they turn a last raw observation into the one that the agent saw, which proves them its own."""
+    seen = leaves(agent.observation("_last_obs"))
+    for raw in (agent.observation("_last_original_obs"), statistics.last_observation):
+        made = leaves(statistics.normalised(raw)) if raw is not None else []
+        is_alike = bool(seen) and [each.shape for each in made] == [each.shape for each in seen]
+        if is_alike and all(np.allclose(first, second, atol=1e-4) for first, second in zip(made, seen, strict=True)):
+            return True
+    return False
 
 
 def _is_same(stored: Any, given: Any) -> bool:
@@ -122,8 +134,13 @@ class _Loader:
         for path in filter(Path.exists, map(checkpoint.path.with_name, statistics_names(checkpoint.path.name))):
             statistics, steps = Statistics.read(path), agent.data.get("num_timesteps") or 0
             log(f"observations are normalised by {path.name}")
-            if statistics.count and abs(statistics.count - steps) > steps / 10 + 2 * (agent.data.get("n_envs") or 1):
-                log(f"{path.name} is from about step {statistics.count:.0f}, and the agent from {steps}", "warning")
+            is_of_this_step = abs(statistics.count - steps) <= steps / 10 + 2 * (agent.data.get("n_envs") or 1)
+            is_paired_by_name = "_steps" in path.name
+            if statistics.count and not (is_of_this_step or is_paired_by_name or _has_normalised(statistics, agent)):
+                raise EvaluationError(
+                    f"{path.name} is from about step {statistics.count:.0f}, and the agent from {steps}; save each "
+                    "agent's own statistics beside it, or name that file in `normalize` to score the two together"
+                )
             return statistics
         if _was_normalised(agent):
             raise EvaluationError(NO_STATISTICS)

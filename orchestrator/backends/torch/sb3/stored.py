@@ -39,6 +39,12 @@ def _space(stored: Inert) -> spaces.Space:
     raise EvaluationError(f"the agent has a space of the kind {stored.name}, which cannot be read")
 
 
+def _as_observation(stored: Any) -> Any:
+    if isinstance(stored, Inert | None):
+        return as_numbers(stored)
+    return {name: as_numbers(each) for name, each in stored.items()}
+
+
 class Agent:
     def __init__(self, path: Path, modules: list[ModuleType], *, trust: bool) -> None:
         with zipfile.ZipFile(path) as archive:
@@ -57,12 +63,7 @@ class Agent:
         return _space(self._inert(key))
 
     def observation(self, key: str) -> Any:
-        value = self._inert(key)
-        return (
-            {name: as_numbers(each) for name, each in value.items()}
-            if not isinstance(value, Inert | None)
-            else as_numbers(value)
-        )
+        return _as_observation(self._inert(key))
 
     def _class(self, stored: type[Inert]) -> Any:
         """Only a network's, and only from the libraries or the job's `imports`."""
@@ -103,6 +104,8 @@ class Statistics:
     epsilon: float
     # Of the observations that they describe.
     count: float
+    # The last one that they were given, as the environment gave it.
+    last_observation: Any
 
     @classmethod
     def read(cls, path: Path) -> "Statistics":
@@ -114,7 +117,9 @@ class Statistics:
                 key: (as_numbers(each.state["mean"]), as_numbers(each.state["var"])) for key, each in parts.items()
             }
             count = max((as_numbers(each.state["count"]) for each in parts.values()), default=0)
-            return cls(moments, float(as_numbers(saved["clip_obs"])), float(as_numbers(saved["epsilon"])), count)
+            limit, epsilon = float(as_numbers(saved["clip_obs"])), float(as_numbers(saved["epsilon"]))
+            last = _as_observation(saved.get("old_obs"))
+            return cls(moments, limit, epsilon, count, last if np.size(last) else None)
         except (ValueError, LookupError, AttributeError, TypeError):
             raise EvaluationError(f"{path.name} is damaged, or not what VecNormalize.save writes") from None
 

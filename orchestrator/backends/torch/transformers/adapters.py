@@ -25,6 +25,9 @@ _CLASSES = {
 _HEAD = re.compile(r"base_model\.(model\.)?(classifier|score)(\.out_proj)?\.weight")
 # Adapters that add a prompt have the shorter one.
 _PREFIXES = ("base_model.model.", "base_model.")
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+# Files that are copied or checked out together get nearly the same time, in any order.
+_SLACK_SECONDS = 1
 _PROBLEMS = {"multilabel": "multi_label_classification", "regression": "regression"}
 
 
@@ -37,6 +40,19 @@ def base_of(folder: Path, job: ModelJob, base: Path) -> tuple[Path | str, dict[s
         return absolute(name, base), {"local_files_only": True}
     revision = settings.get("revision") if name == own_name else None
     return name, {"local_files_only": not job.base_model, "revision": revision or "main"}
+
+
+def require_older_base(folder: Path, saved_at: float | None, job: ModelJob, base: Path) -> None:
+    """An adapter names its base only by a path, where there may since be another model of the same shape."""
+    place, _ = base_of(folder, job, base)
+    if job.base_model or saved_at is None or not isinstance(place, Path):
+        return
+    weights = (path for pattern in _WEIGHTS for path in place.glob(pattern))
+    if any(path.stat().st_mtime > saved_at + _SLACK_SECONDS for path in weights):
+        raise JobError(
+            f"the adapter's base in {place} was written after the adapter, so it may be another model; "
+            "set `base_model` to the folder of the one that it was trained on, even if that is the same"
+        )
 
 
 def follow_the_trainer(config: Any, tokeniser: Any, job: ModelJob) -> None:
@@ -57,7 +73,8 @@ def _embeddings_of(network: Any) -> Any:
 def _make_room_for_added_tokens(network: Any, stored: dict[str, Any]) -> None:
     embeddings = _embeddings_of(network)
     for name in (name for name, each in network.named_modules() if each is embeddings):
-        for key in stored.keys() & {f"{_PREFIXES[0]}{name}.{part}weight" for part in ("", "base_layer.")}:
+        keys = {f"{prefix}{name}.{part}weight" for prefix in _PREFIXES for part in ("", "base_layer.")}
+        for key in stored.keys() & keys:
             if len(stored[key]) != embeddings.num_embeddings:
                 network.resize_token_embeddings(len(stored[key]), mean_resizing=False)
 

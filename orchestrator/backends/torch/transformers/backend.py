@@ -60,6 +60,8 @@ class _Loader(backend.Loader):
         if job.weights:
             raise EvaluationError(NO_AVERAGES)
         if is_adapter:
+            if built is None:
+                adapters.require_older_base(folder, checkpoint.saved_at, job, self.base)
             module = adapters.load_adapter(folder, built, job, self.base)
             if module.active_peft_config.is_prompt_learning and module.active_peft_config.task_type == "CAUSAL_LM":
                 raise EvaluationError("the adapter adds tokens of its own to a text; score it in a `python` job")

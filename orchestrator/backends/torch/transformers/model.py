@@ -13,7 +13,14 @@ from orchestrator.backends.model import Ending, LossHint, Output, Prediction
 from orchestrator.backends.preparing import Preparer
 from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.transformers.images import ImagePreparer
-from orchestrator.backends.torch.transformers.text import COUNTED, TOKENISED, SavedTokeniser, Task, TextPreparer
+from orchestrator.backends.torch.transformers.text import (
+    COUNTED,
+    PADDED_BY_US,
+    TOKENISED,
+    SavedTokeniser,
+    Task,
+    TextPreparer,
+)
 from orchestrator.backends.torch.transformers.training import Training
 from orchestrator.config.jobs import PredictingJob
 from orchestrator.core.arrays import dense
@@ -34,6 +41,8 @@ def task_of(name: str) -> Task | None:
 
 
 class TransformersModel(TorchModel):
+    batches_to_try = 1
+
     def __init__(
         self, module: Any, job: PredictingJob, base: Path, processor: Any, training: Training | None = None
     ) -> None:
@@ -123,11 +132,20 @@ class TransformersModel(TorchModel):
         given = x if isinstance(x, dict) else {self._network.main_input_name: x}
         # A tokeniser may give what its model has no use for.
         options = {name: self.as_tensor(dense(each)) for name, each in given.items() if name in self._parameters}
-        return [(), {name: each.long() if name in TOKENISED else each for name, each in options.items()}]
+        options = {name: each.long() if name in TOKENISED else each for name, each in options.items()}
+        is_padded_by_us = np.all(given.get(PADDED_BY_US, False))
+        return [(), options, torch.tensor(given["attention_mask"]).bool() if is_padded_by_us else None]
 
     def call(self, staged: list[Any], **more: Any) -> Any:
         lean = {"use_cache": False} if "use_cache" in self._parameters else {}
-        return self.module(**staged[1], **lean, **more, return_dict=True)
+        _, options, text_in_our_padding = staged
+        returned = self.module(**options, **lean, **more, return_dict=True)
+        if self.is_plain and text_in_our_padding is not None:
+            for row, is_text in enumerate(text_in_our_padding):
+                if is_text.any() and not is_text.all():
+                    alone = self.call([(), {name: each[row, is_text][None] for name, each in options.items()}, None])
+                    returned.logits[row if self._task == "sequence" else (row, is_text)] = alone.logits[0]
+        return returned
 
     def named_outputs(self, returned: Any) -> list[Output]:
         return [self._logits if each.names[0] == "logits" else each for each in super().named_outputs(returned)]

@@ -23,6 +23,8 @@ _USUAL_COLUMNS = (
     *(("text1", "text2"), ("text", "text_pair"), ("tokens",), ("words",), ("text",), ("sentence",)),
 )
 _SETTINGS, _RULES = "tokenizer_config.json", "tokenizer.json"
+# Marks the rows that we have padded only to batch them, and that must score as they would alone.
+PADDED_BY_US = "was_padded"
 # TRL marks with these the tokens that count.
 COUNTED = ("completion_mask", "assistant_masks")
 # A language model gives a score for its whole vocabulary at every position.
@@ -181,6 +183,7 @@ class TextPreparer(Preparer):
         rows.setdefault("attention_mask", [[1] * len(ids) for ids in rows["input_ids"]])
         fillers = {"input_ids": self.padding or 0}
         tokens = {name: _padded(each, fillers.get(name, 0), self.side, self.padded_to) for name, each in rows.items()}
+        tokens[PADDED_BY_US] = np.full(len(rows["input_ids"]), self.padded_to == 1)
         return tokens, _padded(y, PADDING_LABEL, self.side, self.padded_to) if isinstance(y, list) else y
 
     @staticmethod

@@ -1,0 +1,50 @@
+"""The arguments that a checkpoint stores for the class of its LightningModule."""
+
+import inspect
+from importlib import import_module
+from typing import Any
+
+from orchestrator.backends.torch.lightning import is_module_class
+from orchestrator.core.errors import EvaluationError
+from orchestrator.core.hyperparameters import may_change_the_model
+from orchestrator.core.pickles import as_plain, has_stand_in, is_of_omegaconf
+
+
+def stored_hyperparameters(saved: Any) -> dict[str, Any]:
+    """What `save_hyperparameters` stored. Objects among them are stand-ins."""
+    found = as_plain(saved.get("hyper_parameters")) if isinstance(saved, dict) else None
+    return {str(name): each for name, each in found.items()} if isinstance(found, dict) else {}
+
+
+def _as_argument(value: Any) -> Any:
+    """A module reads OmegaConf's objects by attribute, so plain dicts will not do for those."""
+    if is_of_omegaconf(value):
+        return import_module("omegaconf").OmegaConf.create(as_plain(value))
+    return as_plain(value)
+
+
+def arguments_for(kind: Any, saved: Any) -> dict[str, Any]:
+    """Those that `load_from_checkpoint` would give the class."""
+    if not is_module_class(kind) or not isinstance(saved, dict) or "hyper_parameters" not in saved:
+        return {}
+    parameters, whole = inspect.signature(kind).parameters, saved["hyper_parameters"]
+    holder, is_object = str(saved.get("hparams_name")), has_stand_in(type(_as_argument(whole)))
+    members = _as_argument(whole) if is_of_omegaconf(whole) else whole
+    stored = {"hyper_parameters": whole} if is_object else {str(n): _as_argument(each) for n, each in members.items()}
+    if holder in parameters and parameters[holder].kind < inspect.Parameter.VAR_KEYWORD:
+        stored = {holder: _as_argument(whole)}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    taken = {name: each for name, each in stored.items() if takes_any or is_object or name in parameters}
+    if objects := [name for name, each in taken.items() if has_stand_in(each) and may_change_the_model(name)]:
+        raise EvaluationError(
+            f"its hyperparameter {objects[0]!r} is an object, which is not unpickled; "
+            "set `model` to a function that builds the module"
+        )
+    return {name: each for name, each in taken.items() if not has_stand_in(each)}
+
+
+def names_that_differ(module: Any, saved: Any) -> list[str]:
+    """Returns the hyperparameters that the module was built with, but not trained with."""
+    own = dict(module.hparams)
+    stored = {name: each for name, each in stored_hyperparameters(saved).items() if isinstance(each, str | int | float)}
+    return [name for name, each in stored.items() if may_change_the_model(name) and own.get(name, each) != each]

@@ -1,0 +1,183 @@
+"""A LightningModule. Its outputs are those of `forward`, and its loss is the one that `Trainer.validate` gives."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from orchestrator.backends.interface import Log
+from orchestrator.backends.model import OwnFigure, Prediction
+from orchestrator.backends.torch.lightning import overrides
+from orchestrator.backends.torch.lightning.validation import USE_THE_NETWORK, Validation
+from orchestrator.backends.torch.model import TorchModel
+from orchestrator.backends.torch.setup import seed_library
+from orchestrator.config.jobs import PredictingJob
+from orchestrator.core.arrays import agree, leaves, mapped, sliced
+from orchestrator.core.errors import EvaluationError, short_list
+
+_BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
+_ACCURACY = re.compile(r"((val|valid|validation)[_/ .-])?(acc|accuracy)([_/](val|valid|validation))?")
+_TRIAL_ROWS = 4
+_ROUNDING = 1e-3
+
+
+def _as_batch(arguments: tuple, options: dict[str, Any], labels: Any) -> Any:
+    """Returns `(*inputs, labels)`, or a dict with `labels` for inputs that go by name."""
+    if options and not arguments:
+        return options | {"labels": labels}
+    parts = [*arguments, *leaves(labels)]
+    return parts[0] if len(parts) == 1 else parts
+
+
+def _some_labels(arguments: tuple, options: dict[str, Any]) -> torch.Tensor:
+    return torch.arange(len(leaves((arguments, options))[0])) % 2
+
+
+@dataclass
+class _Trace:
+    """Which layers with weights run, and on what."""
+
+    first_input: torch.Tensor | None = None
+    layers: list[str] = field(default_factory=list)
+    # By layer: a sum of its weights, and whether it was in training mode.
+    states: dict[str, tuple[float, bool]] = field(default_factory=dict)
+
+    def _note(self, name: str, layer: Any, given: tuple) -> None:
+        if not self.layers and given and isinstance(given[0], torch.Tensor):
+            self.first_input = given[0].detach().flatten().double()
+        self.layers.append(name)
+        total = sum(float(each.detach().nan_to_num().sum()) for each in layer.parameters())
+        self.states.setdefault(name, (total, layer.training))
+
+    def follow(self, module: Any) -> list[Any]:
+        """Returns the hooks that it has put on the layers."""
+        innermost = {name: each for name, each in module.named_modules() if not list(each.children())}
+        weighted = {name: each for name, each in innermost.items() if list(each.parameters())}
+        return [each.register_forward_pre_hook(partial(self._note, name)) for name, each in weighted.items()]
+
+
+class LightningModel(TorchModel):
+    has_loss_of_set = True
+    judge = "Lightning's validate"
+
+    def __init__(self, module: Any, job: PredictingJob, validation: Validation) -> None:
+        super().__init__(module, job)
+        self._validation, self.afresh = validation, validation.started
+        self._step_does_more = False
+        # The module as `load_from_checkpoint` would build it, where `model` gives other hyperparameters.
+        self._as_trained: tuple[Validation, list[str]] | None = None
+
+    def call(self, staged: list[Any]) -> Any:
+        hooks = [getattr(self.module, name) for name in _BATCH_HOOKS if overrides(self.module, name)]
+        if not hooks:
+            return super().call(staged)
+        arguments, options = mapped(torch.clone, tuple(staged))
+        labels = _some_labels(arguments, options)
+        batch = _as_batch(arguments, options, labels.clone())
+        for hook in hooks:
+            batch = hook(batch, 0)
+        changed = batch.pop("labels") if isinstance(batch, dict) else batch[-1]
+        if changed.numel() != labels.numel() or (changed.flatten() != labels).any():
+            raise EvaluationError(f"a batch hook of the module changes the labels; {USE_THE_NETWORK}")
+        return super().call([(), batch] if isinstance(batch, dict) else [tuple(batch[:-1]), options])
+
+    def examine(self, x: Any, log: Log) -> None:
+        if not self.job.wants_outputs and not overrides(self.module, "forward"):
+            self.is_examined = True
+            return
+        super().examine(x, log)
+        if self.job.wants_outputs and overrides(self.module, "validation_step"):
+            self._require_same_network(sliced(x, slice(_TRIAL_ROWS)))
+
+    def _require_same_network(self, x: Any) -> None:
+        """A step that scales its inputs, or runs other weights, would leave us scoring something else."""
+        ours, theirs, generator = _Trace(), _Trace(), list[torch.Tensor]()
+        hooks = ours.follow(self.module)
+        with torch.no_grad():
+            self.call(self.stage(x))
+        for hook in hooks:
+            hook.remove()
+
+        def before_step(module: Any) -> None:
+            theirs.follow(module)
+            generator.append(torch.get_rng_state())
+
+        arguments, options = self.stage(x)
+        # The labels are made up, so the step may well fail once the network has run.
+        with suppress(EvaluationError):
+            self._validation.over([_as_batch(arguments, options, _some_labels(arguments, options))], before_step)
+        if not (ours.layers and theirs.layers):
+            return
+        self._step_does_more = theirs.layers != ours.layers
+        only_ours, only_theirs = ours.states.keys() - theirs.states, theirs.states.keys() - ours.states
+        if only_ours and only_theirs:
+            raise EvaluationError(
+                f"validation_step runs {min(only_theirs)}, but `forward` runs {min(only_ours)}; have `model` return "
+                "the network that is to be scored, and set `checkpoint_key` to its name"
+            )
+        if changed := [name for name, state in theirs.states.items() if ours.states.get(name, state) != state]:
+            raise EvaluationError(
+                f"validation_step runs {changed[0]} with other weights or in another mode than `forward` does; have "
+                '`model` return the network that is to be scored, and set `checkpoint_key` or weights = "ema"'
+            )
+        first, second = ours.first_input, theirs.first_input
+        is_random = not torch.equal(generator[0], torch.get_rng_state())
+        if first is None or second is None or is_random or first.shape != second.shape:
+            return
+        if not torch.allclose(first, second, equal_nan=True):
+            raise EvaluationError(f"validation_step changes the inputs before the network gets them; {USE_THE_NETWORK}")
+
+    def require_same_as_trained(self, as_trained: Validation, names: list[str], x: Any) -> None:
+        """For a module that was built with other values of these hyperparameters. Most change no score."""
+        self._as_trained = as_trained, names
+        if not self.job.wants_outputs:
+            return
+        ours, outputs = self.module, []
+        for self.module in (as_trained.started(), ours):
+            seed_library(0)
+            outputs.append(self.all_outputs(self.stage(x)))
+        if not all(agree(first, second, _ROUNDING) for first, second in zip(*outputs, strict=True)):
+            raise other_hyperparameters(names)
+
+    def run(self, staged: list[Any]) -> Prediction:
+        return super().run(staged) if self.job.wants_outputs else Prediction()
+
+    def _as_batches(self, parts: Iterable[tuple[Any, Any, Any]]) -> Iterable[Any]:
+        for x, y, weights in parts:
+            arguments, options = self.stage(x)
+            yield _as_batch(arguments, options, self.labels_for_own_loss(y, weights))
+
+    def loss_of_set(self, batches: Callable[[], Iterable[tuple[Any, Any, Any]]]) -> float:
+        if not overrides(self.module, "validation_step"):
+            raise EvaluationError("the module has no validation_step, and so no `loss`; use `cross_entropy` or `mse`")
+
+        def loss_by(validation: Validation) -> float:
+            seed_library(self.job.seed)
+            return validation.over(self._as_batches(batches())).loss()
+
+        loss = loss_by(self._validation)
+        if self._as_trained and not math.isclose(loss, loss_by(self._as_trained[0]), rel_tol=_ROUNDING):
+            raise other_hyperparameters(self._as_trained[1])
+        return loss
+
+    def own_figures(self, x: Any, y: Any, weights: Any) -> dict[tuple[str, str], OwnFigure]:
+        """People mean many things by accuracy, so it is compared only where the step runs more than `forward`."""
+        if not self._step_does_more or weights is not None or y is None:
+            return {}
+        figures = self._validation.over(self._as_batches([(x, y, None)])).figures
+        for name in filter(_ACCURACY.fullmatch, figures):
+            value = float(figures[name])
+            return {("", "accuracy"): OwnFigure(name, value / 100 if value > 1 else value)}
+        return {}
+
+
+def other_hyperparameters(names: list[str]) -> EvaluationError:
+    return EvaluationError(
+        f"`model` builds the module with another {short_list(names)} than it was trained with; set `model` to the "
+        "module's class, or to a function that takes `hyperparameters` and passes them on"
+    )

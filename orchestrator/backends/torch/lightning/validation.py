@@ -1,0 +1,209 @@
+"""Runs `Trainer.validate` on a new module for one checkpoint, up to the point that we need.
+
+Hooks that download data, or that follow the last figure, are left out: people save files in those.
+"""
+
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import chdir, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from orchestrator.backends.torch import restoring
+from orchestrator.backends.torch.files import TRUST_ADVICE
+from orchestrator.backends.torch.lightning import overrides, package_of
+from orchestrator.backends.torch.lightning.trainers import make_trainer
+from orchestrator.config.jobs import RestoringJob
+from orchestrator.core.arrays import leaves
+from orchestrator.core.errors import EvaluationError, OrchestratorError, short_list
+from orchestrator.core.pickles import as_plain, has_stand_in
+from orchestrator.core.usercode import located
+
+USE_THE_NETWORK = "do the same in `data` or `transform`, and have `model` return the network inside it"
+_LOSS = re.compile(r"((val|valid|validation)[_/ .-])?loss([_/](val|valid|validation))?")
+_OWN_ENTRIES = ["hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type"]
+_OWN_ENTRIES += ["callbacks", "loops", "optimizer_states", "lr_schedulers"]
+# These often need a logger or the trainer's data, which we lack, for something that has no bearing on a score.
+_MAY_FAIL = ("setup", "on_validation_start", "on_validation_epoch_start", "on_validation_batch_end")
+
+
+class _FarEnough(Exception):
+    """Ends the Trainer's work early."""
+
+
+def _stop(*_: Any) -> None:
+    raise _FarEnough
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+class _NoBatch:
+    """A loader that stops the Trainer when validation has started. Having a length, it is not read ahead."""
+
+    def __len__(self) -> int:
+        return 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(_stop, [None])
+
+
+def _is_lightnings(saved: Any) -> bool:
+    return isinstance(saved, dict) and "pytorch-lightning_version" in saved
+
+
+def checkpoint_for(module: Any, saved: Any, path: Path, *, trust: bool) -> dict[str, Any]:
+    """Returns the checkpoint as `on_load_checkpoint` needs it. That is empty for a file that Lightning did not save."""
+    if not _is_lightnings(saved):
+        return {}
+    checkpoint = as_plain(saved)
+    objects = [name for name, each in checkpoint.items() if name not in _OWN_ENTRIES and has_stand_in(each)]
+    if not (objects and overrides(module, "on_load_checkpoint")):
+        return checkpoint
+    if not trust:
+        raise EvaluationError(f"its entry {objects[0]!r} holds an object for on_load_checkpoint; {TRUST_ADVICE}")
+    return torch.load(path, "cpu", weights_only=False)
+
+
+def _forgive(module: Any, name: str) -> None:
+    """Lets that hook fail, unless it has begun to change the weights."""
+    hook = getattr(module, name)
+
+    def forgiving(*arguments: Any, **options: Any) -> None:
+        is_before_the_batches = name.endswith("_start")
+        before = restoring.digest_of_weights(module) if is_before_the_batches else None
+        try:
+            hook(*arguments, **options)
+        except Exception:
+            if is_before_the_batches and restoring.digest_of_weights(module) != before:
+                raise
+
+    if overrides(module, name):
+        vars(module)[name] = forgiving
+
+
+@dataclass
+class Logged:
+    """What a module logs while it validates."""
+
+    # As the Trainer has reduced them over the batches.
+    figures: dict[str, Any] = field(default_factory=dict)
+    # For each batch: its size, and the loss that its step logged or returned.
+    losses: list[tuple[int, Any]] = field(default_factory=list)
+
+    def loss(self) -> float:
+        if (of_the_set := _loss_among(self.figures)) is not None:
+            return float(of_the_set)
+        if not self.losses or not all(isinstance(each, float) for _, each in self.losses):
+            raise EvaluationError(f"validation_step gives no `val_loss`, only {short_list(self.figures) or 'nothing'}")
+        return sum(size * each for size, each in self.losses) / sum(size for size, _ in self.losses)
+
+
+def _loss_among(figures: Mapping[str, Any]) -> Any:
+    """A name with `val` in it comes before a plain `loss`."""
+    names = sorted((name for name in figures if _LOSS.fullmatch(name)), key=len, reverse=True)
+    return next((figures[name] for name in names if figures[name] is not None), None)
+
+
+class _Listener:
+    """Notes what a module logs, on its way to the Trainer."""
+
+    def __init__(self, module: Any) -> None:
+        self.logged = Logged()
+        self._in_this_step: dict[str, Any] = {}
+        self._not_reduced: set[str] = set()
+        self._has_logged_a_loss = False
+        self._log, self._end_of_the_set = module.log, module.on_validation_epoch_end
+        vars(module).update(log=self.log, on_validation_epoch_end=self.end_the_set)
+
+    def log(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
+        self._in_this_step[name] = value
+        self._has_logged_a_loss |= bool(_LOSS.fullmatch(name)) and "val" in name
+        if options.get("on_epoch") is False:
+            self._not_reduced.add(name)
+        self._log(name, value, *arguments, **options)
+
+    def after_step(self, _trainer: Any, _module: Any, returned: Any, batch: Any, *_: Any) -> None:
+        logged, self._in_this_step = self._in_this_step, {}
+        # What it logs under another name is something else, such as an accuracy.
+        if any(returned is each for each in logged.values()):
+            returned = None
+        loss = _loss_among((dict(returned) if isinstance(returned, Mapping) else {"loss": returned}) | logged)
+        size = len(leaves(tuple(batch) if isinstance(batch, list) else batch)[0])
+        self.logged.losses.append((size, float(loss) if getattr(loss, "shape", None) == () else loss))
+
+    def end_the_set(self) -> None:
+        """The module's own hook runs only if the loss may come from it, and what it saves is thrown away."""
+        if not self._has_logged_a_loss:
+            with tempfile.TemporaryDirectory() as folder, chdir(folder), suppress(Exception):
+                self._end_of_the_set()
+
+    def finish(self, trainer: Any, _module: Any) -> None:
+        reduced = trainer.callback_metrics.items()
+        self.logged.figures = {name: value for name, value in reduced if name not in self._not_reduced}
+        raise _FarEnough
+
+
+@dataclass(frozen=True)
+class Validation:
+    build: Callable[[], Any]
+    saved: Any
+    path: Path
+    job: RestoringJob
+    # Whether the modules that `build` gives have their weights, as a pickled one has.
+    is_restored: bool = False
+
+    def _run(self, module: Any, batches: Iterable[Any], hooks: dict[str, Callable[..., None]]) -> Any:
+        checkpoint = checkpoint_for(module, self.saved, self.path, trust=self.job.trust)
+
+        def restore(after_the_hook: Any) -> None:
+            if not self.is_restored:
+                restoring.restore(module, after_the_hook if checkpoint else self.saved, self.job)
+
+        for name in _MAY_FAIL:
+            _forgive(module, name)
+        # Lightning 2 refuses a module that has the first release's hook for the end of a set.
+        vars(module).update(prepare_data=_nothing, validation_epoch_end=None)
+        if not checkpoint:
+            vars(module).update(on_load_checkpoint=_nothing)
+        if not overrides(module, "validation_step"):
+            vars(module).update(validation_step=_nothing)
+        # The loops' own progress is of no use here, and its layout differs between releases.
+        without_loops = {name: each for name, each in checkpoint.items() if name != "loops"}
+        trainer = make_trainer(package_of(type(module)) or "", without_loops, restore, hooks)
+        try:
+            with warnings.catch_warnings(action="ignore"), suppress(_FarEnough):
+                trainer.validate(module, batches, ckpt_path=self.path, verbose=False)
+        except OrchestratorError:
+            raise
+        except Exception as error:
+            raise EvaluationError(f"Trainer.validate fails; {USE_THE_NETWORK}: {located(error)}") from error
+        return trainer
+
+    def started(self, module: Any = None) -> Any:
+        """Returns a module as it is just before its first batch. People swap weights in the hooks before that."""
+        module = self.build() if module is None else module
+        trainer = self._run(module, _NoBatch(), {})
+        trainer.validating = True
+        # From here on we call it ourselves, and no loop collects what it logs.
+        vars(module).update(log=_nothing, log_dict=_nothing)
+        return module
+
+    def over(self, batches: Iterable[Any], before_step: Callable[[Any], None] = _nothing) -> Logged:
+        """Validates a new module on these batches. `before_step` gets that module."""
+        module = self.build()
+        listener = _Listener(module)
+        hooks: dict[str, Callable[..., None]] = {
+            "on_validation_batch_start": lambda *_: before_step(module),
+            "on_validation_batch_end": listener.after_step,
+            "on_validation_end": listener.finish,
+        }
+        # Lightning would take a list for several loaders.
+        self._run(module, iter(batches), hooks)
+        return listener.logged

@@ -1,0 +1,38 @@
+"""Compares how one episode went among others with how it goes alone."""
+
+from typing import Any
+
+import numpy as np
+
+from orchestrator.core.arrays import leaves
+
+STEPS_TO_COMPARE = 1000
+_VALUES_OF_A_STEP = 256
+# As shares of the values' size.
+_PLAIN_DIFFERENCE = 1e-2
+_DRIFT = 1e-5
+
+
+class Trail:
+    """The rewards and a part of the observations of an episode's first steps."""
+
+    def __init__(self) -> None:
+        self.steps: list[np.ndarray] = []
+
+    def add(self, observation: Any, reward: float) -> None:
+        if len(self.steps) == STEPS_TO_COMPARE:
+            return
+        arrays = (np.asarray(part).ravel() for part in leaves(observation))
+        parts = [each[:: 1 + each.size // _VALUES_OF_A_STEP] for each in arrays if each.dtype.kind in "biuf"]
+        self.steps.append(np.nan_to_num(np.concatenate([[reward], *parts], dtype=float)))
+
+    def follows(self, other: "Trail") -> bool:
+        """Returns whether they are the same, or drift apart slowly, as rounding makes them do in a chaotic world."""
+        gap = 0.0
+        for ours, theirs in zip(self.steps, other.steps, strict=False):
+            if ours.shape != theirs.shape:
+                return False
+            earlier_gap, gap = gap, float((abs(ours - theirs) / (1 + abs(theirs))).max())
+            if gap > _PLAIN_DIFFERENCE:
+                return earlier_gap > _DRIFT
+        return len(self.steps) == len(other.steps) or gap > _DRIFT
