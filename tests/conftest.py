@@ -1,14 +1,21 @@
+import compileall
 import os
 from functools import cache, partial
 
 import pytest
 
 from orchestrator.core.processes import NO_ACCELERATORS, ONEDNN_ON
-from tests.support.project import Project
+from tests.support.project import ROOT, Project
 from tests.support.servers import keep_libraries_here, serve
 
 os.environ.update(NO_ACCELERATORS | ONEDNN_ON, TF_CPP_MIN_LOG_LEVEL="3")
 keep_libraries_here()
+
+
+def pytest_configure(config):
+    """Where Python is told to write no bytecode, each of the tests' many processes would compile our source again."""
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(ROOT / "orchestrator", quiet=1)
 
 
 @pytest.fixture

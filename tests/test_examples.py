@@ -112,17 +112,29 @@ def test_every_example_job_scores_its_model(trained):
     assert latest["file_size", "default", "megabytes"] > 0
 
 
+def with_own_job_names(block):
+    return block.values[0].replace("[jobs.", f"[jobs.{block.id}-")
+
+
+def settings_of(block):
+    return block.values[0].partition("[jobs.")[0].strip()
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("config", blocks("toml"))
-def test_each_config_in_the_manual_runs(trained, config, tmp_path, port_of, request):
-    if "s3://" in config:
-        config = config.replace("s3://my-bucket", request.getfixturevalue("bucket").url)
+@pytest.mark.parametrize("settings", dict.fromkeys(map(settings_of, blocks("toml"))), ids=lambda text: text[15:21])
+def test_each_config_in_the_manual_runs(trained, bucket, settings, tmp_path, port_of):
+    """Those with the same settings for the daemon share one, since starting it takes longer than their work."""
+    alike = [with_own_job_names(block) for block in blocks("toml") if settings_of(block) == settings]
+    config = "\n".join([settings, *(each.removeprefix(settings) for each in alike)]).replace(
+        "s3://my-bucket", bucket.url
+    )
     if "mlflow" in config:
         config = config.replace("localhost:5000", f"127.0.0.1:{port_of('mlflow')}")
     trained.config(config)
     trained.run("start", "--once", "--state-dir", tmp_path)
-    counts = "SELECT count(*) > 0, (SELECT count(*) FROM logs WHERE level = 'warning') FROM results"
-    assert trained.run("query", counts, "--format", "csv", "--state-dir", tmp_path).stdout.splitlines()[1] == "1,0"
+    counts = "SELECT count(DISTINCT job), (SELECT count(*) FROM logs WHERE level = 'warning') FROM results"
+    found = trained.run("query", counts, "--format", "csv", "--state-dir", tmp_path).stdout.splitlines()[1]
+    assert found == f"{config.count('[jobs.')},0"
 
 
 @pytest.mark.slow

@@ -125,6 +125,10 @@ class Model(ABC):
         """The types of the ops that it runs, as far as they are known."""
         return set()
 
+    def operations(self, x: Any) -> set[str]:
+        """Returns the names of what it runs for these inputs, once it has run. They are none where that is unknown."""
+        return self.ops
+
     @property
     def is_pure(self) -> bool:
         """Whether batches may run at the same time, which needs a forward pass without state or randomness."""

@@ -6,6 +6,7 @@ keys with what the framework's own evaluation gives, or with the reason that the
 
 import ast
 import json
+import os
 import re
 import shutil
 import sqlite3
@@ -18,6 +19,14 @@ from pathlib import Path
 TRAINERS = Path(__file__).parents[1] / "backends" / "trainers"
 # These libraries call out by default.
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Each of the many jobs would otherwise spend most of its time on importing it.
+LIGHTNING_IN_THE_FORK_SERVER = """
+import sys
+if "orchestrator.execution.worker" in sys.orig_argv and any("torch" in each for each in sys.orig_argv):
+    from orchestrator.execution.worker.frameworks import keep_others_from
+    keep_others_from("orchestrator.backends.torch.backend")
+    import lightning
+"""
 _cases = []
 
 
@@ -79,6 +88,9 @@ def train_and_score(project, trainer):
     bring(project, trainer)
     python(project, "trainer.py")
     expected = json.loads((project.root / "cases.json").read_text())
+    if "lightning" in trainer:
+        project.environment["PYTHONPATH"] = os.pathsep.join([str(project.root / "early"), *sys.path])
+        project.write("early/sitecustomize.py", LIGHTNING_IN_THE_FORK_SERVER)
     project.config("".join(table(name, each["keys"]) for name, each in expected.items()))
     project.once(status=None)
     return expected

@@ -46,6 +46,18 @@ def _images_for(module: nn.Module) -> ImageShape:
     return ImageShape(None, first.in_channels if first else 3, is_channels_first=True, is_antialiased=True)
 
 
+class _FunctionNames(torch.overrides.TorchFunctionMode):
+    """Notes the name of each of PyTorch's functions that is called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(self, function: Any, types: Any, arguments: tuple = (), options: Any = None) -> Any:
+        self.names.add(getattr(function, "__name__", ""))
+        return function(*arguments, **options or {})
+
+
 class TorchModel(EagerModel):
     def __init__(self, module: nn.Module, job: PredictingJob) -> None:
         self.module = restoring.unwrapped(module)
@@ -137,6 +149,14 @@ class TorchModel(EagerModel):
             if self._is_pure and any(isinstance(each, nn.Conv2d) for each in self.module.modules()):
                 self._prefer_channels_last(x, expected)
         self.is_examined = True
+
+    def operations(self, x: Any) -> set[str]:
+        # Recurrent layers apply their activations inside one kernel.
+        if any(isinstance(each, nn.RNNBase | nn.RNNCellBase) for each in self.module.modules()):
+            return set()
+        with torch.no_grad(), _FunctionNames() as seen:
+            self.call(self.stage(x))
+        return seen.names
 
     @property
     def is_pure(self) -> bool:

@@ -12,10 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import Connection
 
 from orchestrator.backends import backend_for, load_backend, onednn, runs_on_torch
+from orchestrator.backends.activations import require_named_activations
 from orchestrator.backends.differences import DoesNotFit
+from orchestrator.backends.model import Model
 from orchestrator.backends.probe import Probe
 from orchestrator.checkpoints import bucket_data
 from orchestrator.checkpoints.run_settings import restore_secrets
@@ -23,7 +26,7 @@ from orchestrator.checkpoints.space import room_for_one_copy
 from orchestrator.core.attempt import Attempt, seed_everything
 from orchestrator.core.errors import EXCLUDE_ADVICE, EvaluationError, JobError, OrchestratorError, describe
 from orchestrator.core.formatting import printable, size
-from orchestrator.core.hyperparameters import parameter_for_them, require_same_choices
+from orchestrator.core.hyperparameters import Hyperparameters, parameter_for_them, require_same_choices
 from orchestrator.core.messages import Answer, Failure, Fault, Ready, Request, Result
 from orchestrator.core.paths import absolute
 from orchestrator.core.processes import end_group, hide_accelerators, temporary_folder
@@ -135,6 +138,12 @@ def _failure(error: BaseException, request: Request, *, in_setup: bool) -> Failu
     return Failure(fault, reason + frameworks.advice_on(reason))
 
 
+def _require_same_activations(attempt: Attempt, found: Hyperparameters) -> None:
+    if isinstance(model := attempt.model, Model) and attempt.fixed_batches and attempt.request.job.kind != "graph":
+        batch = next(iter(attempt.fixed_batches.values()))
+        require_named_activations(found, partial(model.operations, batch.x))
+
+
 def _probe(attempt: Attempt) -> Probe:
     request = attempt.request
     return (load_backend(backend_of(request)) if request.job.loads_models else backend_for(attempt.model)).probe(
@@ -169,15 +178,17 @@ class Server:
             self._send(Ready(bool(parameter_for_them(load_callable(builder, request.base))) if builder else None))
             if request.setup_only:
                 return attempt.result
-            if request.job.builder:
-                require_same_choices(
-                    load_callable(request.job.builder, request.base), request.checkpoint.hyperparameters
-                )
+            found = request.checkpoint.hyperparameters
+            function = load_callable(request.job.builder, request.base) if request.job.builder and found else None
+            if function:
+                require_same_choices(function, found)
             seed_everything(request.seed)
             onednn.begin(may_move=not request.plain_kernels)
             with attempt.phase("evaluate"):
                 self._evaluator(attempt)
             onednn.begin(may_move=False)
+            if function and found and not parameter_for_them(function):
+                _require_same_activations(attempt, found)
             with attempt.phase("save"):
                 attempt.list_artifacts()
         except onednn.NeedsPlainKernels:

@@ -491,6 +491,18 @@ def with_hyperparameters(run):
     return scores({"model.safetensors": own(model)}, model="trainer.py:sized")
 
 
+def bending():
+    return nn.Sequential(nn.Flatten(), nn.LazyLinear(8), nn.ReLU(), nn.Linear(8, 3))
+
+
+@case
+def an_activation_that_the_model_lacks(run):
+    (model := bending())(X)
+    torch.save(model.state_dict(), run / "m.pt")
+    (run / "hparams.yaml").write_text("net: {activation: Tanh}")
+    return fails("net.activation = 'Tanh'.*set `model`", model="trainer.py:bending")
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     np.savez("valid.npz", x=X, y=Y)

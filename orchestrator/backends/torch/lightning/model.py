@@ -144,6 +144,9 @@ class LightningModel(TorchModel):
         if not all(agree(first, second, _ROUNDING) for first, second in zip(*outputs, strict=True)):
             raise other_hyperparameters(names)
 
+    def operations(self, x: Any) -> set[str]:
+        return super().operations(x) if overrides(self.module, "forward") else set()
+
     def run(self, staged: list[Any]) -> Prediction:
         return super().run(staged) if self.job.wants_outputs else Prediction()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch._dynamo  # noqa: F401  Each policy makes an optimiser, which would import this in every worker.
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 

@@ -67,6 +67,9 @@ class TransformersModel(TorchModel):
     def _preparer(self, base: Path, processor: Any) -> Preparer:
         config = self._config
         common: dict[str, Any] = {"label": getattr(self.job, "label", None), "batch_size": _BATCH_SIZE}
+        if self.job.wants_loss and self._task in ("token", "causal"):
+            # Their loss is a mean over each batch's tokens, so it is the Trainer's only in the Trainer's batches.
+            common["batch_size"] = self._training.evaluation_batch_size or _BATCH_SIZE
         if self._reads_images:
             settings, is_grey = processor and processor.to_json_string(), getattr(config, "num_channels", 3) == 1
             return ImagePreparer(**common, settings=settings, processor=processor, base=base, is_grey=is_grey)

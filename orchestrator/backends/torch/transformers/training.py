@@ -18,6 +18,7 @@ class Training:
     label_smoothing: float = 0.0
     # Its operations on each example, if they are known.
     operations: float = 0.0
+    evaluation_batch_size: int | None = None
 
     def mean_length(self, model: Any) -> float:
         """Of the examples as it padded them, in tokens. It is too low where an epoch ends in a short batch."""
@@ -43,4 +44,5 @@ def _operations(folder: Path, arguments: dict[str, Any]) -> float:
 
 def read_training(folder: Path) -> Training:
     arguments = _arguments(folder)
-    return Training(arguments.get("label_smoothing_factor") or 0.0, _operations(folder, arguments))
+    smoothing = arguments.get("label_smoothing_factor") or 0.0
+    return Training(smoothing, _operations(folder, arguments), arguments.get("per_device_eval_batch_size"))
