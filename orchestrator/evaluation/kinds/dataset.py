@@ -102,7 +102,7 @@ class _Scorer:
                 dataset.follow_its_files()
         model = self._restore(attempt)
         columns = self._check_data(model, attempt)
-        route = request.earlier.route
+        route = None if request.trial else request.earlier.route
         if needs_second_opinion := route is None:
             route = routes.choose(self._job, model, self._datasets, self._runner, attempt)
             if not model.is_pure:

@@ -37,7 +37,7 @@ def _has_other_labels(view: View) -> bool:
 def _explanation(job: DatasetJob, entry: MetricEntry, theirs: OwnFigure, view: View | None) -> str | None:
     """Returns a known reason for which the two figures are not of the same thing."""
     if view is None or entry.name == "loss":
-        return None
+        return "Keras's loss counts the ignored label" if job.ignore_label is not None else None
     name, task, columns = entry.name, view.description, view.outputs.shape[-1] if view.outputs.ndim > 1 else 1
     has_threshold = name in _AT_A_THRESHOLD and (task.is_sigmoid or name != "accuracy")
     needs_probabilities = has_threshold or name.lower() in ("auc", "cross_entropy") or "Crossentropy" in name
