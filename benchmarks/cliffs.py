@@ -11,7 +11,7 @@ from pathlib import Path
 import h5py
 
 from benchmarks.rig import REPEATS, ROOT, Row, at_most, await_done, deliver, done_count, new_project, run_module
-from orchestrator.checkpoints.settling import SETTLE_SECONDS
+from orchestrator.checkpoints.watch.settling import SETTLE_SECONDS
 from orchestrator.core.processes import ONEDNN_ON
 from tests.support.project import Project
 

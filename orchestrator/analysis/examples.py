@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.core.records import IMAGE_PATH, LABEL, POSITION, ROW, WEIGHT, About
+from orchestrator.protocol.records import IMAGE_PATH, LABEL, POSITION, ROW, WEIGHT, About
 
 
 def pack(arrays: dict[str, np.ndarray], *, compress: bool) -> bytes:

@@ -8,7 +8,7 @@ import numpy as np
 from orchestrator.analysis import counts, paired
 from orchestrator.analysis.examples import Examples
 from orchestrator.analysis.intervals import Sample
-from orchestrator.core.messages import Outcomes
+from orchestrator.protocol.messages import Outcomes
 
 RANKING = ("auc", "average_precision")
 # With more totals than this, a metric of counts gets a value but no interval.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from orchestrator.core.messages import Outcomes
+from orchestrator.protocol.messages import Outcomes
 
 _UPPER_QUANTILE = 0.975
 

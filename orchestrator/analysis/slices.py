@@ -8,8 +8,8 @@ from orchestrator.analysis import intervals
 from orchestrator.analysis.examples import Examples, as_text
 from orchestrator.analysis.measures import Measure, sample_of
 from orchestrator.core import limits
-from orchestrator.core.messages import Outcomes
-from orchestrator.core.records import SliceScore
+from orchestrator.protocol.messages import Outcomes
+from orchestrator.protocol.records import SliceScore
 
 
 def rows_by_slice(column: str, values: np.ndarray) -> dict[str, np.ndarray]:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from orchestrator.backends.inputs import Port
 from orchestrator.backends.model import Model
-from orchestrator.backends.probe import Probe, Unsupported
+from orchestrator.backends.shared.inputs import Port
+from orchestrator.backends.shared.probe import Probe, Unsupported
 from orchestrator.config.jobs import ModelJob, PredictingJob, RestoringJob
-from orchestrator.core.attempt import Attempt
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.messages import CheckpointCopy
-from orchestrator.core.outline import Node
+from orchestrator.protocol.messages import CheckpointCopy
+from orchestrator.protocol.outline import Node
+from orchestrator.runtime.attempt import Attempt
 
 # A few inputs for that model, or for None, inputs as the data has them.
 Sample = Callable[[Model | None], Any]

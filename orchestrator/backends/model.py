@@ -10,11 +10,11 @@ from typing import Any, Literal
 import numpy as np
 import xxhash
 
-from orchestrator.backends.inputs import Port
-from orchestrator.backends.preparing import Preparer
-from orchestrator.core.description import Label
+from orchestrator.backends.shared.inputs import Port
+from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.core.errors import EvaluationError, JobError, short_list
-from orchestrator.core.labels import Labelling
+from orchestrator.protocol.task import Label
+from orchestrator.runtime.labels import Labelling
 
 # What an output's last ops are. "bounded" is anything else that keeps it within 0 to 1, as a blend of sigmoids.
 Ending = Literal["softmax", "sigmoid", "bounded", "logarithm", "linear"] | None

@@ -10,7 +10,7 @@ from rich.text import Text
 from orchestrator.board.widgets import bar, boxed, fit, plain, shares, side_by_side, sparkline
 from orchestrator.core.formatting import MEGABYTE, duration, number, size
 from orchestrator.reports.terminal_charts import line_chart
-from orchestrator.store.curves import Detail
+from orchestrator.store.read.board import Detail
 
 Panel = Callable[[int, int], list[Text]]
 _LEAST_PANEL_WIDTH = 38

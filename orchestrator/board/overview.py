@@ -9,8 +9,8 @@ from rich.text import Text
 from orchestrator.board.widgets import STATE_STYLES, bar, fit, plain, sparkline
 from orchestrator.core.formatting import MEGABYTE, counted, duration, number, size
 from orchestrator.reports.names import short_names
-from orchestrator.store.curves import Glance
-from orchestrator.store.status import JobStatus, RunStatus
+from orchestrator.store.read.board import Glance
+from orchestrator.store.read.status import JobStatus, RunStatus
 
 Item = tuple[JobStatus, RunStatus | None]
 _LEAST_NAME = 16

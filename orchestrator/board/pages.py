@@ -6,9 +6,9 @@ from orchestrator.board.widgets import bar, boxed, fit, plain, shares, side_by_s
 from orchestrator.core.formatting import counted, interval, metric_label, number
 from orchestrator.reports.names import short_names
 from orchestrator.reports.terminal_charts import COLOURS, line_chart, symbol
-from orchestrator.store import curves, evaluations, leaders, records, weakest
-from orchestrator.store.reading import Reader
-from orchestrator.store.status import JobStatus, RunStatus, newest
+from orchestrator.store.connection.reader import Reader
+from orchestrator.store.read import board, evaluations, example_records, leaderboard, weakest
+from orchestrator.store.read.status import JobStatus, RunStatus, newest
 
 _LEGEND_WIDTH = 38
 
@@ -18,15 +18,17 @@ def overlay(
 ) -> list[Text]:
     """The selected run, and the best of the others."""
     width, height = size
-    ranking, own = leaders.ranking_of(db, job.name), curves.scores_by_step(db, selected)
+    ranking, own = leaderboard.ranking_of(db, job.name), board.scores_by_step(db, selected)
     if not own:
         return [fit(" it has no scores yet", width, "dim")]
     metrics = sorted(own, key=lambda name: not ranking or name != ranking[:2])
     name = metrics[metric_turn % len(metrics)]
-    places = {each.run: place for place, each in enumerate(leaders.leaders(db, job.name, ranking))} if ranking else {}
+    places = (
+        {each.run: place for place, each in enumerate(leaderboard.leaders(db, job.name, ranking))} if ranking else {}
+    )
     others = sorted((run for run in job.runs if run is not selected), key=lambda run: places.get(run.name, len(places)))
     runs = sorted([selected, *others[: len(COLOURS) - 1]], key=lambda run: places.get(run.name, len(places)))
-    series = tuple(tuple(curves.scores_by_step(db, run).get(name, ())) for run in runs)
+    series = tuple(tuple(board.scores_by_step(db, run).get(name, ())) for run in runs)
     columns = max(1, width // _LEGEND_WIDTH)
     names = short_names([run.name for run in job.runs], width // columns - 14)
     entries = [
@@ -75,14 +77,14 @@ def _slice_lines(rows: list[dict], width: int) -> list[Text]:
 def classes_and_slices(db: Reader, job: JobStatus, run: RunStatus, size: tuple[int, int]) -> list[Text]:
     """Of the run's best checkpoint, or of its latest where nothing is ranked."""
     width, height = size
-    ranking = leaders.ranking_of(db, job.name)
+    ranking = leaderboard.ranking_of(db, job.name)
     ids = [
         each.evaluation_id
-        for each in (leaders.leaders(db, job.name, ranking) if ranking else ())
+        for each in (leaderboard.leaders(db, job.name, ranking) if ranking else ())
         if each.run == run.name
     ]
     ids += [row["id"] for row in newest(db, run.track_id, "done")]
-    datasets = records.datasets_of(db, ids[0]) if ids else []
+    datasets = example_records.datasets_of(db, ids[0]) if ids else []
     if not datasets:
         return [fit(" it has no record of classes or slices", width, "dim")]
     evaluation, dataset = (

@@ -14,11 +14,11 @@ from orchestrator.board.overview import Columns, Item, item_lines, remarks
 from orchestrator.board.widgets import fit, plain
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
-from orchestrator.store import leaders
-from orchestrator.store.curves import Glance, detail_of, glance_at
-from orchestrator.store.lock import DaemonState, daemon_state
-from orchestrator.store.reading import Reader, note_on_age, open_database
-from orchestrator.store.status import COUNTED, JobStatus, RunStatus, read_jobs
+from orchestrator.store.connection.lock import DaemonState, daemon_state
+from orchestrator.store.connection.reader import Reader, note_on_age, open_database
+from orchestrator.store.read import leaderboard
+from orchestrator.store.read.board import Glance, detail_of, glance_at
+from orchestrator.store.read.status import COUNTED, JobStatus, RunStatus, read_jobs
 
 _MESSAGE_SECONDS = 5.0
 _LEAST_PREVIEW_HEIGHT = 8
@@ -86,9 +86,11 @@ class Screen:
 
     def _shown_runs(self, db: Reader, job: JobStatus) -> list[RunStatus]:
         runs = [run for run in job.runs if not run.is_unwatched or run.counts["queued"] or run.counts["running"]]
-        ranking = leaders.ranking_of(db, job.name) if self._is_sorted else None
+        ranking = leaderboard.ranking_of(db, job.name) if self._is_sorted else None
         places = (
-            {each.run: place for place, each in enumerate(leaders.leaders(db, job.name, ranking))} if ranking else {}
+            {each.run: place for place, each in enumerate(leaderboard.leaders(db, job.name, ranking))}
+            if ranking
+            else {}
         )
         return sorted(runs, key=lambda run: places.get(run.name, len(places)))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from orchestrator.config.jobs import Job
 from orchestrator.config.versions import Listing
-from orchestrator.core.drafts import write_atomically
 from orchestrator.core.errors import JobError
+from orchestrator.core.files.drafts import write_atomically
 from orchestrator.core.paths import StateDir, absolute, bucket_parts, is_url, shown
 
 _SECONDS_BETWEEN_LISTINGS = 60.0

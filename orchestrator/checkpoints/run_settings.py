@@ -14,8 +14,8 @@ from orchestrator.checkpoints.sources.base import FileState, SourcePath
 from orchestrator.core import limits
 from orchestrator.core.errors import describe
 from orchestrator.core.formatting import size, storable
-from orchestrator.core.hyperparameters import DEFAULT_FILES, Hyperparameters
 from orchestrator.core.secrets import hide_in_text
+from orchestrator.protocol.hyperparameters import DEFAULT_FILES, Hyperparameters
 
 
 @dataclass(frozen=True)

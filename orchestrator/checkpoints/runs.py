@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.checkpoints.listing import is_subfolder
-from orchestrator.checkpoints.overlooked import unreadable_note
+from orchestrator.checkpoints.watch.overlooked import unreadable_note
 from orchestrator.config.jobs import Job
 from orchestrator.config.schema import Config
 from orchestrator.config.versions import expand

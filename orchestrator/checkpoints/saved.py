@@ -11,8 +11,8 @@ from orchestrator.checkpoints import formats, sources
 from orchestrator.checkpoints.candidate import Candidate
 from orchestrator.checkpoints.formats.base import Metadata
 from orchestrator.checkpoints.sources.base import FileState
-from orchestrator.core.hyperparameters import Hyperparameters
-from orchestrator.core.messages import CheckpointCopy
+from orchestrator.protocol.hyperparameters import Hyperparameters
+from orchestrator.protocol.messages import CheckpointCopy
 
 # Each field of `Metadata`, by the key under which it is stored.
 _METADATA = {key: key for key in ("stored_step", "learning_rate", "must_settle")} | {"lacks_graph": "lacks_companion"}

@@ -7,15 +7,7 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__
-from orchestrator.cli import (
-    controls,
-    eval_inspect_graph_tensors,
-    init_check,
-    leaderboard_errors_export,
-    plot_compare_report,
-    start_stop_board_demo,
-    status_query_logs,
-)
+from orchestrator.cli import charts, checkpoint, controls, daemon, results, setup, status
 from orchestrator.cli.output import say
 from orchestrator.core.errors import OrchestratorError
 
@@ -46,12 +38,12 @@ def _options(
 
 for command in (
     *(
-        start_stop_board_demo.start,
-        start_stop_board_demo.stop,
-        status_query_logs.status,
-        start_stop_board_demo.board,
-        status_query_logs.query,
-        status_query_logs.logs,
+        daemon.start,
+        daemon.stop,
+        status.status,
+        daemon.board,
+        status.query,
+        status.logs,
     ),
     *(
         controls.pause,
@@ -62,20 +54,20 @@ for command in (
         controls.rename,
         controls.prune,
     ),
-    *(leaderboard_errors_export.leaderboard, leaderboard_errors_export.errors, leaderboard_errors_export.export),
+    *(results.leaderboard, results.errors, results.export),
     *(
-        init_check.init,
-        init_check.check,
-        start_stop_board_demo.demo,
-        eval_inspect_graph_tensors.eval_,
-        eval_inspect_graph_tensors.inspect,
+        setup.init,
+        setup.check,
+        daemon.demo,
+        checkpoint.eval_,
+        checkpoint.inspect,
     ),
     *(
-        plot_compare_report.plot,
-        plot_compare_report.compare,
-        plot_compare_report.report,
-        eval_inspect_graph_tensors.graph,
-        eval_inspect_graph_tensors.tensors,
+        charts.plot,
+        charts.compare,
+        charts.report,
+        checkpoint.graph,
+        checkpoint.tensors,
     ),
 ):
     app.command(command.__name__.rstrip("_"))(command)

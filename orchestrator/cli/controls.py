@@ -13,15 +13,15 @@ from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.formatting import size
 from orchestrator.core.paths import shown
-from orchestrator.store import jobs
-from orchestrator.store.reading import open_database
+from orchestrator.store.connection.reader import open_database
+from orchestrator.store.read import jobs
 
 Job = Annotated[str, typer.Argument(metavar="JOB")]
 JobOrId = Annotated[str, typer.Argument(metavar="JOB or ID")]
 
 
 def _request(action: str, target: str, config: Path, state_dir: Path | None) -> None:
-    from orchestrator.daemon import controls
+    from orchestrator.statedir import controls
 
     say(controls.request(locate_state(config, state_dir), action, target))
 
@@ -83,8 +83,9 @@ def prune(
     state_dir: StateOverride = None,
 ) -> None:
     """Show what takes the space, and free spare copies and artifacts. Every score stays."""
-    from orchestrator.daemon import controls, pruning
-    from orchestrator.store.lock import daemon_state
+    from orchestrator.statedir import controls
+    from orchestrator.statedir import prune as pruning
+    from orchestrator.store.connection.lock import daemon_state
 
     state = locate_state(config, state_dir)
     shares = pruning.survey(state, is_daemon_running=daemon_state(state).running)

@@ -11,14 +11,14 @@ from contextlib import closing, suppress
 
 from orchestrator.board.screen import Screen
 from orchestrator.board.terminal import show
-from orchestrator.cli.journal import Journal
+from orchestrator.cli.event_lines import Journal
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import OrchestratorError, UsageError
 from orchestrator.core.formatting import counted
 from orchestrator.core.paths import StateDir
-from orchestrator.daemon import controls
 from orchestrator.daemon.service import Daemon, Mode
-from orchestrator.store.lock import DaemonLock, daemon_state
+from orchestrator.statedir import controls
+from orchestrator.store.connection.lock import DaemonLock, daemon_state
 
 
 def screen_for(state: StateDir, quit_label: str = "quit") -> Screen:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core import limits
-from orchestrator.core.disks import local_folder_for, may_be_shared
 from orchestrator.core.errors import UsageError
+from orchestrator.core.files.disks import local_folder_for, may_be_shared
+from orchestrator.core.files.textfiles import open_text
 from orchestrator.core.formatting import size, without_addresses
 from orchestrator.core.paths import DEFAULT_STATE_DIR, StateDir, absolute
 from orchestrator.core.secrets import hide_in_text
-from orchestrator.core.textfiles import open_text
 
 _BACKSLASH_ADVICE = "in double quotes a backslash starts an escape; use forward slashes or 'single quotes'"
 _PATH_KEYS = "watch|subfolders|hyperparameters|data|model|imports|depends_on|vocabulary|state_dir|database"

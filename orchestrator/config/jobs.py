@@ -33,9 +33,10 @@ from orchestrator.config.values import (
     TaskKind,
     Threshold,
 )
-from orchestrator.core import description, limits
+from orchestrator.core import limits
 from orchestrator.core.errors import did_you_mean
 from orchestrator.core.usercode import is_reference
+from orchestrator.protocol import task as description
 
 T = TypeVar("T")
 _AFFECTS_SCORES = object()

@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from orchestrator.config.units import parse_duration, parse_size
-from orchestrator.core import description
 from orchestrator.core.errors import did_you_mean
 from orchestrator.core.usercode import is_reference
+from orchestrator.protocol import task
 
 # A colon that starts no port, and then a character that ends the host before the @ comes.
 _BROKEN_PASSWORD = re.compile(r"https?://[^/?#@\[]*:(?!\d+[/?#])[^@]*[/?#].*@")
@@ -115,8 +115,8 @@ Reference = Annotated[PathText, AfterValidator(_reference)]
 Hook = Annotated[str | list[str], BeforeValidator(_hook)]
 OneOrMany = BeforeValidator(_as_list)
 AnyCase = BeforeValidator(_lowered)
-TaskKind = Annotated[description.Kind, BeforeValidator(_one_word)]
-Classes = Annotated[list[description.Label] | PathText, BeforeValidator(_classes)]
+TaskKind = Annotated[task.Kind, BeforeValidator(_one_word)]
+Classes = Annotated[list[task.Label] | PathText, BeforeValidator(_classes)]
 Threshold = Annotated[float, Field(gt=0, lt=1)]
 Column = int | str
 Metrics = list[str | dict[str, Any]]

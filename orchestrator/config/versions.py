@@ -16,7 +16,7 @@ from orchestrator.config.imports import imported_files
 from orchestrator.config.jobs import DatasetJob, Job
 from orchestrator.config.parts import Parts
 from orchestrator.config.schema import Config
-from orchestrator.core.drafts import write_atomically
+from orchestrator.core.files.drafts import write_atomically
 from orchestrator.core.paths import absolute, is_url, shown
 from orchestrator.core.usercode import is_reference, module_of, source_file
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.core.drafts import draft_in
+from orchestrator.core.files.drafts import draft_in
 
 NO_ACCELERATORS = {
     # NVIDIA and AMD.

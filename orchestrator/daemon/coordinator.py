@@ -6,39 +6,40 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.checkpoints.fetching import Fetched
-from orchestrator.checkpoints.news import Abandoned, Arrived, Described, Listed, Missed, Scanned
-from orchestrator.checkpoints.pins import ARRIVAL, Pins
+from orchestrator.checkpoints.copies.fetching import Fetched
+from orchestrator.checkpoints.copies.pins import ARRIVAL, Pins
 from orchestrator.checkpoints.runs import find_runs, is_watched
+from orchestrator.checkpoints.watch.events import Abandoned, Arrived, Described, Listed, Missed, Scanned
 from orchestrator.config.schema import Config
 from orchestrator.config.versions import Version
 from orchestrator.core.formatting import counted
-from orchestrator.core.messages import Report, Request
 from orchestrator.core.paths import is_in_bucket
-from orchestrator.daemon import controls
 from orchestrator.daemon.actions import Action
-from orchestrator.daemon.actions.best import BestCopies
 from orchestrator.daemon.actions.early_stop import EarlyStopping
 from orchestrator.daemon.actions.hooks import HookCalls, HookFailed, HookTarget
 from orchestrator.daemon.actions.statistics import Ranked, Remarked, Sliced
-from orchestrator.daemon.actions.undoing import UndoTime
-from orchestrator.daemon.admission import Admission
-from orchestrator.daemon.committing import Committer
-from orchestrator.daemon.disk import Disk
-from orchestrator.daemon.dispatch import Dispatcher
-from orchestrator.daemon.intake import Discovered
-from orchestrator.daemon.journal import Journal
-from orchestrator.daemon.lines import Lines
-from orchestrator.daemon.planner import Planner
-from orchestrator.daemon.queues import Fetcher, Queues
-from orchestrator.daemon.rechecking import Rechecks
-from orchestrator.daemon.registry import register_jobs
-from orchestrator.daemon.ticks import Tick
-from orchestrator.daemon.upkeep import Upkeep
-from orchestrator.daemon.waiting import Waiting
-from orchestrator.store import evaluations, findings, jobs
-from orchestrator.store.commands import Answer
-from orchestrator.store.database import Database
+from orchestrator.daemon.actions.undo_window import UndoTime
+from orchestrator.daemon.intake.admission import Admission
+from orchestrator.daemon.intake.job_edits import register_jobs
+from orchestrator.daemon.intake.scanner import Discovered
+from orchestrator.daemon.lost_files import Upkeep
+from orchestrator.daemon.results.best import BestCopies
+from orchestrator.daemon.results.commit import Committer
+from orchestrator.daemon.results.disk_budget import Disk
+from orchestrator.daemon.results.dispatch import Dispatcher
+from orchestrator.daemon.results.rechecks import Rechecks
+from orchestrator.daemon.scheduling.job_status import Waiting
+from orchestrator.daemon.scheduling.journal import Journal
+from orchestrator.daemon.scheduling.lineage import Lines
+from orchestrator.daemon.scheduling.planner import Planner
+from orchestrator.daemon.scheduling.queues import Fetcher, Queues
+from orchestrator.daemon.scheduling.ticks import Tick
+from orchestrator.protocol.messages import Report, Request
+from orchestrator.statedir import controls
+from orchestrator.store.connection.writer import Database
+from orchestrator.store.read import evaluations, jobs
+from orchestrator.store.write import examples
+from orchestrator.store.write.commands import Answer
 
 
 class Succeeded:
@@ -174,10 +175,10 @@ class Coordinator:
             case Described():
                 self._admission.described(message)
             case Ranked(job, ranking, rows):
-                findings.set_standings(self._db, job, ranking, rows)
+                examples.set_standings(self._db, job, ranking, rows)
             case Sliced(scores, signature):
                 self._db.transaction(
-                    lambda: [findings.set_slices(self._db, *each, signature) for each in scores.items()]
+                    lambda: [examples.set_slices(self._db, *each, signature) for each in scores.items()]
                 )
             case Remarked(job, note):
                 self.waiting.remarks[job] = note

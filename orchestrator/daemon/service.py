@@ -9,32 +9,33 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 
-from orchestrator.checkpoints.news import Arrived, Listed
-from orchestrator.checkpoints.pins import Pins, Use
-from orchestrator.checkpoints.space import Space
+from orchestrator.checkpoints.copies.pins import Pins, Use
+from orchestrator.checkpoints.copies.space import Space
+from orchestrator.checkpoints.watch.events import Arrived, Listed
 from orchestrator.config.schema import Config
-from orchestrator.core import drafts
 from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.files import drafts
 from orchestrator.core.formatting import timestamp
-from orchestrator.core.messages import Failure, Fault, Report
-from orchestrator.daemon import controls
 from orchestrator.daemon.actions.hooks import HookRunner
+from orchestrator.daemon.actions.mlflow import Tracker, TrackerTrouble
 from orchestrator.daemon.actions.statistics import Statistics
 from orchestrator.daemon.actions.tensorboard import Exporter, ExportFailed
-from orchestrator.daemon.actions.tracker import Tracker, TrackerTrouble
 from orchestrator.daemon.coordinator import Coordinator, Succeeded, Surroundings
-from orchestrator.daemon.disk import let_go_of_the_reserve, make_room_to_write
-from orchestrator.daemon.intake import Discovered, Intake, Known
-from orchestrator.daemon.ownership import StateReplaced
-from orchestrator.daemon.publishing import Published, Publisher
-from orchestrator.daemon.recovery import recover, verify_copies
-from orchestrator.daemon.registry import add_missing_parts
-from orchestrator.daemon.reloader import Reloaded, Reloader
-from orchestrator.daemon.ticks import Tick, Ticks
+from orchestrator.daemon.intake.job_edits import add_missing_parts
+from orchestrator.daemon.intake.reloader import Reloaded, Reloader
+from orchestrator.daemon.intake.scanner import Discovered, Intake, Known
+from orchestrator.daemon.publisher import Published, Publisher
+from orchestrator.daemon.scheduling.ticks import Tick, Ticks
 from orchestrator.execution import Executor, create_executor, executor_settings
-from orchestrator.store import checkpoints, commands, findings, recording, snapshots
-from orchestrator.store.database import Database
-from orchestrator.store.lock import DaemonLock
+from orchestrator.protocol.messages import Failure, Fault, Report
+from orchestrator.statedir import controls
+from orchestrator.statedir.ownership import StateReplaced
+from orchestrator.statedir.recovery import recover, verify_copies
+from orchestrator.statedir.reserve import delete_reserve, make_room_to_write
+from orchestrator.store.connection import snapshots
+from orchestrator.store.connection.lock import DaemonLock
+from orchestrator.store.connection.writer import Database
+from orchestrator.store.write import checkpoints, commands, examples, results
 
 _HEARTBEAT_SECONDS = 0.25
 _IDLE_HEARTBEAT_SECONDS = 0.5
@@ -120,7 +121,7 @@ class Daemon:
     def _database_trouble(self, message: str | None) -> None:
         self._trouble("database", message)
         if message and (pins := self._pins) and pins.space.free < pins.space.min_free:
-            let_go_of_the_reserve(self._config.state)
+            delete_reserve(self._config.state)
             pins.give_back(lambda: pins.space.free >= pins.space.min_free)
         if message and self._pins and (mishap := self._ownership.mishap()):
             raise StateReplaced(mishap)
@@ -306,8 +307,8 @@ class Daemon:
         )
         if time.monotonic() - self._pruned_at > _PRUNE_SECONDS:
             self._pruned_at = time.monotonic()
-            recording.prune(self._db)
-            findings.drop_oldest_answers(self._db)
+            results.prune(self._db)
+            examples.drop_oldest_answers(self._db)
 
     def _is_over(self) -> bool:
         waiting, runs, timeout = self._coordinator.waiting, self._planner.runs, self._mode.idle_timeout
@@ -340,8 +341,8 @@ class Daemon:
         self._publisher.wait()
         self._drain()
         self._coordinator.waiting.publish({}, None)
-        recording.prune(self._db)
-        findings.drop_oldest_answers(self._db)
+        results.prune(self._db)
+        examples.drop_oldest_answers(self._db)
         self._ownership.check()
         if not was_stopped:
             self._coordinator.drop_spare_pins()

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from orchestrator.backends.model import Model
-from orchestrator.core.arrays import leaves
 from orchestrator.evaluation.data.batch import Batch
+from orchestrator.runtime.arrays import leaves
 
 _FEWEST_PIXELS = 64
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.core import limits
-from orchestrator.core.attempt import Attempt
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.messages import Episode
 from orchestrator.evaluation.returned import as_number
+from orchestrator.protocol.messages import Episode
+from orchestrator.runtime.attempt import Attempt
 
 
 class Context:

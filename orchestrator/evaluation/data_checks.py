@@ -8,16 +8,16 @@ import numpy as np
 
 from orchestrator.backends.model import Model
 from orchestrator.config.jobs import DatasetJob
-from orchestrator.core.arrays import Ragged, leaves, sliced
-from orchestrator.core.description import Label, Settled
 from orchestrator.core.errors import EvaluationError, JobError, did_you_mean, short_list
+from orchestrator.core.files.textfiles import read_lines
 from orchestrator.core.paths import absolute
-from orchestrator.core.textfiles import read_lines
 from orchestrator.evaluation.data import Dataset, Datasets
 from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
-from orchestrator.evaluation.data.tables import require_same_order
+from orchestrator.evaluation.data.files.tables import require_same_order
 from orchestrator.evaluation.scores import broken_rows
 from orchestrator.evaluation.task.evidence import Seen
+from orchestrator.protocol.task import Label, Settled
+from orchestrator.runtime.arrays import Ragged, leaves, sliced
 
 
 def configured_classes(job: DatasetJob, output: str, base: Path) -> list[Label]:

@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
-from orchestrator.core.attempt import Attempt
 from orchestrator.core.errors import EvaluationError
 from orchestrator.core.formatting import duration
+from orchestrator.runtime.attempt import Attempt
 
 _LOG_SECONDS = 10.0
 

@@ -9,7 +9,7 @@ from orchestrator.analysis import paired
 from orchestrator.core import limits
 from orchestrator.core.errors import EvaluationError
 from orchestrator.core.formatting import storable
-from orchestrator.core.messages import Result
+from orchestrator.protocol.messages import Result
 
 
 def as_number(value: Any, what: str) -> float:

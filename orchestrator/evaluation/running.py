@@ -6,13 +6,13 @@ from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
-from orchestrator.backends.inputs import WrongShape
 from orchestrator.backends.model import Model, Prediction
-from orchestrator.core.attempt import Attempt
+from orchestrator.backends.shared.inputs import WrongShape
 from orchestrator.core.errors import EvaluationError
 from orchestrator.core.processes import own_threads
 from orchestrator.evaluation.data import Dataset
 from orchestrator.evaluation.data.batch import Batch
+from orchestrator.runtime.attempt import Attempt
 
 # Batches side by side use cores better than one batch split among them, but each holds its activations.
 _MOST_BATCHES_AT_ONCE = 4

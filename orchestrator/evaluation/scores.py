@@ -8,8 +8,6 @@ from orchestrator.analysis import paired
 from orchestrator.backends.model import Prediction
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.config.metric_names import MetricEntry
-from orchestrator.core.arrays import aligned, sliced
-from orchestrator.core.attempt import Attempt
 from orchestrator.core.errors import JobError
 from orchestrator.core.formatting import metric_label
 from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
@@ -19,6 +17,8 @@ from orchestrator.evaluation.metrics.regression import Loss
 from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.predictions import PredictionWriter
 from orchestrator.evaluation.task.evidence import Seen
+from orchestrator.runtime.arrays import aligned, sliced
+from orchestrator.runtime.attempt import Attempt
 
 
 def broken_rows(seen: Seen) -> tuple[np.ndarray, bool]:

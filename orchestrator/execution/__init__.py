@@ -5,7 +5,7 @@ from typing import Protocol
 
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import UsageError, missing_extra
-from orchestrator.core.messages import Report, Request
+from orchestrator.protocol.messages import Report, Request
 
 
 class Executor(Protocol):

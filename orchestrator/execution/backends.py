@@ -2,7 +2,7 @@
 
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.checkpoints.formats.base import KERAS_ON
-from orchestrator.core.messages import Request
+from orchestrator.protocol.messages import Request
 
 
 def backend_of(request: Request) -> str:

@@ -5,8 +5,8 @@ from collections import deque
 
 from orchestrator.core import limits
 from orchestrator.core.formatting import printable, timestamp
-from orchestrator.core.messages import LogLine
 from orchestrator.core.secrets import KEY_LINE, KEY_START, hide_in_text
+from orchestrator.protocol.messages import LogLine
 
 
 class Capture:

@@ -18,12 +18,12 @@ from distributed import Client, LocalCluster, Security
 
 from orchestrator.config.schema import Config
 from orchestrator.config.versions import own_files, stamps_of
-from orchestrator.core.drafts import draft_in
 from orchestrator.core.errors import UsageError, describe
-from orchestrator.core.messages import Failure, Fault, Report, Request
+from orchestrator.core.files.drafts import draft_in
 from orchestrator.core.paths import absolute
 from orchestrator.execution import remote
 from orchestrator.execution.local import threads_per_worker
+from orchestrator.protocol.messages import Failure, Fault, Report, Request
 
 _ROUND_SECONDS = 1.0
 _CALL_SECONDS = 5.0

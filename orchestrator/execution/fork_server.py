@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from orchestrator.core.drafts import discard
+from orchestrator.core.files.drafts import discard
 from orchestrator.core.processes import end_group, temporary_folder, worker_environment
 
 _EXIT_SECONDS = 5.0

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from orchestrator.config.schema import Config, Settings
-from orchestrator.core.messages import Report, Request
 from orchestrator.core.processes import usable_cores
 from orchestrator.execution.pool import WorkerPool
+from orchestrator.protocol.messages import Report, Request
 
 
 def threads_per_worker(settings: Settings) -> int:

@@ -13,10 +13,10 @@ import psutil
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.config.jobs import Job
 from orchestrator.core.errors import describe
-from orchestrator.core.messages import Failure, Fault, Report, Request
 from orchestrator.execution.backends import backend_of
 from orchestrator.execution.fork_server import ForkServer, Worker
 from orchestrator.execution.supervision import Supervision
+from orchestrator.protocol.messages import Failure, Fault, Report, Request
 
 _SPARE_WORKERS = 7
 _LEAST_FREE_MEMORY = 0.2

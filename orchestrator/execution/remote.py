@@ -17,8 +17,8 @@ from pathlib import Path
 from distributed import get_worker
 
 from orchestrator.config.versions import Stamp, stamp
-from orchestrator.core.messages import Report, Request
 from orchestrator.execution.pool import WorkerPool
+from orchestrator.protocol.messages import Report, Request
 
 _LEASE_SECONDS = 15.0
 _PACKAGES = ("checkpoint-orchestrator", "tensorflow", "keras", "numpy")

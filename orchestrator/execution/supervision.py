@@ -12,7 +12,10 @@ from typing import Any
 import psutil
 
 from orchestrator.core.formatting import MEGABYTE, duration, size, timestamp
-from orchestrator.core.messages import (
+from orchestrator.core.processes import descendants, describe_exit
+from orchestrator.execution.capture import Capture
+from orchestrator.execution.fork_server import Worker
+from orchestrator.protocol.messages import (
     Answer,
     Failure,
     Fault,
@@ -25,9 +28,6 @@ from orchestrator.core.messages import (
     Result,
     Sample,
 )
-from orchestrator.core.processes import descendants, describe_exit
-from orchestrator.execution.capture import Capture
-from orchestrator.execution.fork_server import Worker
 
 _POLL_SECONDS = 0.1
 _NEWS_SECONDS = 0.5

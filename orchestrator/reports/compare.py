@@ -7,9 +7,9 @@ from orchestrator.config.metric_names import natural_mode
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import metric_label
 from orchestrator.reports.evidence import Evidence
-from orchestrator.store import evaluations, leaders
-from orchestrator.store.evaluations import Evaluation
-from orchestrator.store.reading import Reader
+from orchestrator.store.connection.reader import Reader
+from orchestrator.store.read import evaluations, leaderboard
+from orchestrator.store.read.evaluations import Evaluation
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def compare(db: Reader, a: Evaluation, b: Evaluation, *, with_gate: bool = False
     for each in (a, b):
         evaluations.require_done(each)
     ours, theirs = (evaluations.scores(db, each.id) for each in (a, b))
-    evidence, ranking, comparisons = Evidence(db, a.job), leaders.ranking_of(db, a.job), []
+    evidence, ranking, comparisons = Evidence(db, a.job), leaderboard.ranking_of(db, a.job), []
     for name in (name for name in ours if name in theirs):
         from_record = with_gate and ranking is not None and name == ranking[:2]
         # Another version may have fed other inputs, whatever the labels say.
@@ -67,7 +67,7 @@ class Gate:
 
 
 def gate(db: Reader, job: str, comparisons: list[Comparison], max_drop: float) -> Gate:
-    ranking = leaders.require_ranking(db, job)
+    ranking = leaderboard.require_ranking(db, job)
     metric = metric_label(ranking.dataset, ranking.metric)
     interval = next((each.interval for each in comparisons if each.metric == metric), None)
     drop = None if interval is None else -interval.low if ranking.mode == "max" else interval.high

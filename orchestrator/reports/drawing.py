@@ -8,9 +8,9 @@ from pathlib import Path
 import graphviz
 
 from orchestrator.core.errors import OrchestratorError, UsageError
+from orchestrator.core.files.outputs import write_output
 from orchestrator.core.formatting import printable
-from orchestrator.core.outline import Node
-from orchestrator.core.outputs import write_output
+from orchestrator.protocol.outline import Node
 
 _READABLE_NODES = 60
 _GOLDEN_TURN = 0.381966

@@ -11,9 +11,9 @@ from orchestrator.analysis.examples import Examples
 from orchestrator.core import limits
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.reports.evidence import Evidence
-from orchestrator.store import evaluations, leaders, records, weakest
-from orchestrator.store.evaluations import Evaluation
-from orchestrator.store.reading import Reader
+from orchestrator.store.connection.reader import Reader
+from orchestrator.store.read import evaluations, example_records, leaderboard, weakest
+from orchestrator.store.read.evaluations import Evaluation
 
 Row = dict[str, Any]
 _LATE_CHECKPOINTS = 10
@@ -37,10 +37,10 @@ def choose_dataset(db: Reader, evaluation: Evaluation, wanted: str | None) -> st
     """By default the one that the job is ranked on."""
     evaluations.require_done(evaluation)
     names = list(dict.fromkeys(dataset for dataset, _ in evaluations.scores(db, evaluation.id)))
-    names = list(dict.fromkeys([*names, *records.datasets_of(db, evaluation.id)])) or ["default"]
+    names = list(dict.fromkeys([*names, *example_records.datasets_of(db, evaluation.id)])) or ["default"]
     if wanted is not None and wanted not in names:
         raise OrchestratorError(f"evaluation {evaluation.id} has no set {wanted!r}; it has {short_list(names)}")
-    ranking = leaders.ranking_of(db, evaluation.job)
+    ranking = leaderboard.ranking_of(db, evaluation.job)
     return wanted or (ranking.dataset if ranking and ranking.dataset in names else names[0])
 
 
@@ -79,7 +79,7 @@ def _of_episodes(db: Reader, evaluation: Evaluation, most: int) -> Errors:
     def rewards(evaluation_id: int) -> dict[int, Row]:
         return {
             each["episode"] if each["seed"] is None else each["seed"]: each
-            for each in records.episodes(db, evaluation_id)
+            for each in example_records.episodes(db, evaluation_id)
         }
 
     def lowest_first(row: Row) -> float:
@@ -87,7 +87,7 @@ def _of_episodes(db: Reader, evaluation: Evaluation, most: int) -> Errors:
 
     own, late = (
         rewards(evaluation.id),
-        list(map(rewards, records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS))),
+        list(map(rewards, example_records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS))),
     )
     worst = [{"id": seed, "reward": each["reward"], "length": each["length"]} for seed, each in own.items()]
     # The seeds on which every late checkpoint stays below its own mean.
@@ -107,11 +107,13 @@ def _of_episodes(db: Reader, evaluation: Evaluation, most: int) -> Errors:
 
 
 def errors_of(db: Reader, evaluation: Evaluation, dataset: str, most: int, *, with_pictures: bool = False) -> Errors:
-    if records.record_of(db, evaluation.id, dataset, with_answers=False) is None:
+    if example_records.record_of(db, evaluation.id, dataset, with_answers=False) is None:
         if not (found := _of_episodes(db, evaluation, most)).worst:
             raise no_record(evaluation)
         return found
-    confusions = [each for each in records.confusion(db, evaluation.id, dataset) if each.label != each.predicted]
+    confusions = [
+        each for each in example_records.confusion(db, evaluation.id, dataset) if each.label != each.predicted
+    ]
     found = Errors(
         dataset,
         weakest.classes(db, evaluation.id, dataset)[:most],
@@ -126,10 +128,10 @@ def errors_of(db: Reader, evaluation: Evaluation, dataset: str, most: int, *, wi
     columns, rows = columns_of(examples, evidence), mistakes.worst_first(badness, most)
     found.worst = rows_of(columns, rows)
     for row, place in zip(found.worst, examples.order[rows].tolist(), strict=True) if with_pictures else ():
-        row["picture"] = records.picture(db, examples.example_set, place)
+        row["picture"] = example_records.picture(db, examples.example_set, place)
     late = [
         each
-        for id_ in records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS)
+        for id_ in example_records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS)
         if (each := evidence.examples(id_, dataset))
     ]
     rows, losses = mistakes.never_right(examples, late)
@@ -142,7 +144,7 @@ def errors_of(db: Reader, evaluation: Evaluation, dataset: str, most: int, *, wi
 
 def _changed_episodes(db: Reader, a: Evaluation, b: Evaluation, most: int) -> Row | None:
     ours, theirs = (
-        {e["seed"]: e["reward"] for e in records.episodes(db, each.id) if None not in (e["seed"], e["reward"])}
+        {e["seed"]: e["reward"] for e in example_records.episodes(db, each.id) if None not in (e["seed"], e["reward"])}
         for each in (a, b)
     )
     pairs = [

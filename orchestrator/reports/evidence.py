@@ -11,9 +11,9 @@ from orchestrator.analysis.examples import Examples, unpack, unpack_column
 from orchestrator.analysis.intervals import Sample
 from orchestrator.analysis.measures import Measure, sample_of
 from orchestrator.analysis.slices import group_numbers
-from orchestrator.core.messages import Outcomes
-from orchestrator.store import evaluations, jobs, records
-from orchestrator.store.reading import Reader
+from orchestrator.protocol.messages import Outcomes
+from orchestrator.store.connection.reader import Reader
+from orchestrator.store.read import evaluations, example_records, jobs
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class Evidence:
 
     def _column(self, example_set: str, name: str) -> np.ndarray | None:
         if (example_set, name) not in self._columns:
-            packed = records.column(self._db, example_set, name)
+            packed = example_records.column(self._db, example_set, name)
             self._columns[example_set, name] = unpack_column(packed) if packed else None
         return self._columns[example_set, name]
 
     def examples(self, evaluation_id: int, dataset: str) -> Examples | None:
-        record = records.record_of(self._db, evaluation_id, dataset)
+        record = example_records.record_of(self._db, evaluation_id, dataset)
         if record is None or record.answers is None or record.example_set is None:
             return None
         return Examples(

@@ -10,9 +10,10 @@ from orchestrator.analysis.selection import Contest, bundled
 from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import counted, metric_label
 from orchestrator.reports.evidence import Evidence
-from orchestrator.store import hyperparameters, leaders
-from orchestrator.store.leaders import Leader, Ranking, Rival
-from orchestrator.store.reading import Reader
+from orchestrator.store.connection.reader import Reader
+from orchestrator.store.read import leaderboard as leaders
+from orchestrator.store.read.leaderboard import Leader, Ranking, Rival
+from orchestrator.store.write import hyperparameters
 
 # Besides each run's best, the examples of so many checkpoints are read: of the whole job, and of each run.
 _BEST_OF_ALL = 100

@@ -12,19 +12,21 @@ from markupsafe import Markup
 
 from orchestrator.core import formatting, limits
 from orchestrator.core.errors import OrchestratorError
-from orchestrator.core.hyperparameters import differing
-from orchestrator.core.outputs import write_output
+from orchestrator.core.files.outputs import write_output
 from orchestrator.core.paths import StateDir
-from orchestrator.core.pictures import small_png
+from orchestrator.protocol.hyperparameters import differing
+from orchestrator.protocol.pictures import small_png
 from orchestrator.reports import figures
 from orchestrator.reports.errors import choose_dataset, errors_of
 from orchestrator.reports.leaderboard import Standing, in_words, leaderboard
 from orchestrator.reports.names import short_names
 from orchestrator.reports.series import read_curves
-from orchestrator.store import evaluations, home, leaders, records, summaries
-from orchestrator.store.lock import daemon_state
-from orchestrator.store.reading import Reader, open_database
-from orchestrator.store.status import JobStatus, read_jobs
+from orchestrator.store.connection.lock import daemon_state
+from orchestrator.store.connection.reader import Reader, open_database
+from orchestrator.store.read import evaluations, example_records, report
+from orchestrator.store.read import leaderboard as leaders
+from orchestrator.store.read.status import JobStatus, read_jobs
+from orchestrator.store.write import identity
 
 _FIGURE_INCHES = (5.0, 3.1)
 _SMALL_FIGURE_INCHES = (3.4, 2.5)
@@ -55,7 +57,7 @@ class _Section:
 
     def __init__(self, db: Reader, state: StateDir, job: JobStatus) -> None:
         self._db, self._state, self.job = db, state, job
-        self._base = Path(home.read(db).base or state.root.parent)
+        self._base = Path(identity.read(db).base or state.root.parent)
         ranking = leaders.ranking_of(db, job.name)
         self.board: list[Standing] = leaderboard(db, job.name, ranking) if ranking else []
         tracks = {run.name: run.track_id for run in job.runs}
@@ -66,8 +68,8 @@ class _Section:
         self.colours = dict(zip(self._tracks, figures.COLOURS, strict=False))
         self.hyperparameters = differing([row.hyperparameters for row in self.board])[:_MOST_HYPERPARAMETERS]
         self.answer = in_words(self.board, self.names) if self.board else None
-        self.best, self.unscored = summaries.best(db, job.name), summaries.unscored(db, job.name, _MOST_ROWS)
-        self.resources, self.phases = summaries.run_costs(db, job.name), summaries.mean_phase_seconds(db, job.name)
+        self.best, self.unscored = report.best(db, job.name), report.unscored(db, job.name, _MOST_ROWS)
+        self.resources, self.phases = report.run_costs(db, job.name), report.mean_phase_seconds(db, job.name)
         self.subject, self.errors = self._subject(), None
         with suppress(OrchestratorError):
             if self.subject:
@@ -93,7 +95,7 @@ class _Section:
 
     def curves(self) -> tuple[list[Markup], int]:
         """With the number of those that were left out."""
-        recorded = summaries.latest_metrics(self._db, self.job.name)
+        recorded = report.latest_metrics(self._db, self.job.name)
         metrics = [name for name in dict.fromkeys([*self.job.summary["metrics"], *recorded]) if name in recorded]
         found = []
         for metric in metrics[:_MOST_METRICS]:
@@ -120,10 +122,12 @@ class _Section:
         if not (
             self.subject
             and self.errors
-            and (pairs := records.confusion(self._db, self.subject.id, self.errors.dataset))
+            and (pairs := example_records.confusion(self._db, self.subject.id, self.errors.dataset))
         ):
             return None
-        classes = {each.name: each.examples for each in records.classes(self._db, self.subject.id, self.errors.dataset)}
+        classes = {
+            each.name: each.examples for each in example_records.classes(self._db, self.subject.id, self.errors.dataset)
+        }
         mixed = sorted(pairs, key=lambda each: (each.label == each.predicted, -each.examples))
         chosen = list(dict.fromkeys(name for each in mixed for name in each[:2]))[:_MOST_CLASSES]
         cells = {each[:2]: each.examples for each in pairs}
@@ -132,7 +136,7 @@ class _Section:
     def rewards(self) -> list[Markup]:
         found: list[Markup] = []
         for name, track_id in list(self._tracks.items())[:_MOST_RUNS_IN_DEPTH]:
-            steps = _evenly(list(summaries.steps_with_episodes(self._db, track_id).items()), _MOST_BOXES)
+            steps = _evenly(list(report.steps_with_episodes(self._db, track_id).items()), _MOST_BOXES)
             rewards = {
                 f"#{id_}" if step is None else str(step): evaluations.finite_rewards(self._db, id_)
                 for id_, step in steps
@@ -145,7 +149,7 @@ class _Section:
         """By run: what its evaluations saved, from the start of its training to the end."""
         found: dict[str, list[dict[str, Any]]] = {}
         for name, track_id in self._tracks.items():
-            saved = summaries.steps_with_images(self._db, track_id) if len(found) < _MOST_RUNS_IN_DEPTH else []
+            saved = report.steps_with_images(self._db, track_id) if len(found) < _MOST_RUNS_IN_DEPTH else []
             each = min(_MOST_IMAGES_OF_A_RUN // 2, len(saved[-1][1])) if saved else 1
             for step, images in _evenly(saved, _MOST_IMAGES_OF_A_RUN // each):
                 for title, path in images[:each]:

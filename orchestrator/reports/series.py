@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from orchestrator.core.errors import OrchestratorError, did_you_mean, short_list
-from orchestrator.store import summaries
-from orchestrator.store.reading import Reader
+from orchestrator.store.connection.reader import Reader
+from orchestrator.store.read import report
 
 
 @dataclass
@@ -27,7 +27,7 @@ def read_curves(
     """By step; checkpoints without one are numbered in order, unless others have one. `run` may be a glob."""
     curves: dict[tuple[str, str, str], Curve] = {}
     stepped = set()
-    for point in summaries.points(db, metric, job, dataset):
+    for point in report.points(db, metric, job, dataset):
         if run is None or run == point.run or fnmatchcase(point.run, run):
             key = point.run, point.job, point.dataset
             points = curves.setdefault(key, Curve(*key, [])).points
@@ -37,7 +37,7 @@ def read_curves(
                 continue
             points.append((len(points) if point.step is None else point.step, point.value))
     if not curves:
-        known = summaries.latest_metrics(db)
+        known = report.latest_metrics(db)
         hint = (
             did_you_mean(metric, set(known) - {metric}) or f"; the metrics are {short_list(known, 20) or 'none so far'}"
         )

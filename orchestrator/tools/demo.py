@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.checkpoints.pins import pins_in, remove_pin
-from orchestrator.core import own_files, state_files
+from orchestrator.checkpoints.copies.pins import pins_in, remove_pin
 from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.files import own_files, state_files
 from orchestrator.core.paths import StateDir, shipped
 from orchestrator.core.processes import describe_exit, worker_environment
-from orchestrator.daemon.mending import add_missing_lists
-from orchestrator.store.database_file import beside
-from orchestrator.store.reading import open_database
+from orchestrator.statedir.reconcile import add_missing_lists
+from orchestrator.store.connection.database_file import beside
+from orchestrator.store.connection.reader import open_database
 
 _MARK = "The next `orchestrator demo`"
 _TRAINERS = {"digits": ["--sweep"], "cartpole": []}

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
-from orchestrator.core import drafts, own_files
 from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.files import drafts, own_files
 
 CARD = "card.json"
 _SEAL = "card_sha256"

@@ -18,28 +18,30 @@ from orchestrator.analysis.measures import Measure, sample_of
 from orchestrator.analysis.slices import group_numbers
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.bucket_data import DataListings, list_now
-from orchestrator.checkpoints.copying import RECEIPT, Changed, digest_of_copy, make_copy, names_in_copy
+from orchestrator.checkpoints.copies.copying import RECEIPT, Changed, digest_of_copy, make_copy, names_in_copy
+from orchestrator.checkpoints.copies.space import room_for_one_copy
 from orchestrator.checkpoints.run_settings import restore_secrets
 from orchestrator.checkpoints.saved import SavedCheckpoint
-from orchestrator.checkpoints.space import room_for_one_copy
 from orchestrator.config.jobs import DatasetJob, Job
 from orchestrator.config.schema import Config
 from orchestrator.config.versions import Versioner, stamps_of
-from orchestrator.core import own_files
 from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.files import own_files
+from orchestrator.core.files.outputs import require_outside_copies
+from orchestrator.core.files.own_files import Proof
 from orchestrator.core.formatting import counted, metric_label, timestamp
-from orchestrator.core.hyperparameters import Hyperparameters
-from orchestrator.core.messages import Result
-from orchestrator.core.outputs import require_outside_copies
-from orchestrator.core.own_files import Proof
 from orchestrator.core.paths import absolute, is_in_bucket, is_url, shown
 from orchestrator.core.secrets import hide_in_text
-from orchestrator.daemon import controls
+from orchestrator.protocol.hyperparameters import Hyperparameters
+from orchestrator.protocol.messages import Result
 from orchestrator.reports.evidence import Evidence
 from orchestrator.reports.leaderboard import leaderboard
-from orchestrator.store import evaluations, files, hyperparameters, jobs, leaders, records
-from orchestrator.store.evaluations import Evaluation
-from orchestrator.store.reading import Reader, open_database
+from orchestrator.statedir import controls
+from orchestrator.store.connection.reader import Reader, open_database
+from orchestrator.store.read import evaluations, example_records, jobs
+from orchestrator.store.read import leaderboard as leaders
+from orchestrator.store.read.evaluations import Evaluation
+from orchestrator.store.write import files, hyperparameters
 from orchestrator.tools import export_folder
 from orchestrator.tools.export_folder import sha256
 from orchestrator.tools.oneoff import run_once, scores_of, with_data, worker_pool
@@ -156,7 +158,7 @@ def _data(db: Reader, evaluation: Evaluation, config: Config, job: Job | None) -
     """`job` is None if it has been edited since. Its files may then be others, so they get no checksum."""
     found = {}
     for name, source in jobs.keys_of(db, evaluation.job, evaluation.version).get("data", {}).items():
-        record = records.record_of(db, evaluation.id, name, with_answers=False)
+        record = example_records.record_of(db, evaluation.id, name, with_answers=False)
         found[name] = _identity_of(source, config) if job else {"source": source, "sha256": None}
         found[name] |= {"examples": record and record.about.count, "examples_digest": record and record.example_set}
     return found

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.checkpoints import sources
-from orchestrator.checkpoints.copying import snapshot
+from orchestrator.checkpoints.copies.copying import snapshot
 from orchestrator.checkpoints.run_settings import read_settings, restore_secrets
 from orchestrator.checkpoints.runs import run_directory
 from orchestrator.checkpoints.steps import resolve_step
@@ -17,21 +17,21 @@ from orchestrator.config.jobs import DatasetJob, Job
 from orchestrator.config.loading import choose_job, load_config, parse_job
 from orchestrator.config.schema import Config, Settings
 from orchestrator.config.versions import Version
-from orchestrator.core import own_files
-from orchestrator.core.description import Settled
 from orchestrator.core.errors import OrchestratorError, UsageError
+from orchestrator.core.files import own_files
+from orchestrator.core.files.outputs import require_outside_copies
 from orchestrator.core.formatting import metric_label
-from orchestrator.core.hyperparameters import Hyperparameters
-from orchestrator.core.messages import CheckpointCopy, Failure, Report, Request, Result
-from orchestrator.core.outputs import require_outside_copies
 from orchestrator.core.paths import StateDir, absolute, run_name
 from orchestrator.core.usercode import is_reference
 from orchestrator.execution.local import threads_per_worker
 from orchestrator.execution.pool import WorkerPool
-from orchestrator.store import files
-from orchestrator.store import hyperparameters as stored_hyperparameters
-from orchestrator.store.jobs import job_record
-from orchestrator.store.reading import open_database
+from orchestrator.protocol.hyperparameters import Hyperparameters
+from orchestrator.protocol.messages import CheckpointCopy, Failure, Report, Request, Result
+from orchestrator.protocol.task import Settled
+from orchestrator.store.connection.reader import open_database
+from orchestrator.store.read.jobs import job_record
+from orchestrator.store.write import files
+from orchestrator.store.write import hyperparameters as stored_hyperparameters
 
 
 @contextmanager

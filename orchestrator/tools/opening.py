@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.backends import load_backend
 from orchestrator.backends.interface import Contents
-from orchestrator.checkpoints.copying import snapshot
+from orchestrator.checkpoints.copies.copying import snapshot
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.checkpoints.steps import resolve_step
 from orchestrator.config.jobs import ModelJob

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.config.document import locate_state
-from orchestrator.core.dumps import Dump
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
 from orchestrator.reports.errors import choose_dataset, columns_of, no_record
 from orchestrator.reports.evidence import Evidence
-from orchestrator.store import evaluations, records
-from orchestrator.store.reading import open_database
+from orchestrator.runtime.dumps import Dump
+from orchestrator.store.connection.reader import open_database
+from orchestrator.store.read import evaluations, example_records
 
 
 def find_artifact(state: StateDir, evaluation: str, name: str) -> Path | None:
@@ -57,7 +57,7 @@ def examples(
         evidence = Evidence(db, found.job)
         if recorded := evidence.examples(found.id, choose_dataset(db, found, dataset)):
             return {name: values.copy() for name, values in columns_of(recorded, evidence).items()}
-        if not (episodes := records.episodes(db, found.id)):
+        if not (episodes := example_records.episodes(db, found.id)):
             raise no_record(found)
     ids = np.array([each["episode"] if each["seed"] is None else each["seed"] for each in episodes])
     return {"id": ids, "seed": ids} | {

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.listing import format_claiming
-from orchestrator.checkpoints.overlooked import unknown_format_note
+from orchestrator.checkpoints.watch.overlooked import unknown_format_note
 from orchestrator.core.errors import OrchestratorError, short_list
-from orchestrator.core.hyperparameters import DEFAULT_FILES, PARAMETERS
 from orchestrator.core.paths import is_in_bucket, run_name, shown
+from orchestrator.protocol.hyperparameters import DEFAULT_FILES, PARAMETERS
 from orchestrator.tools.opening import open_checkpoint, plain_job
 from orchestrator.tools.survey import newest_checkpoint
 
@@ -150,7 +150,7 @@ def _add_data(draft: Draft, files: list[Path], base: Path, *, has_labels: bool =
     )
     draft.set("data", run_name(chosen, base), doubt)
     if chosen.suffix in (".csv", ".tsv") and has_labels and not is_in_bucket(chosen):
-        from orchestrator.evaluation.data.csv_layout import find_layout
+        from orchestrator.evaluation.data.files.csv_layout import find_layout
 
         header = []
         with suppress(OrchestratorError, UnicodeError):

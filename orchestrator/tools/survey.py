@@ -7,12 +7,12 @@ from orchestrator.checkpoints import formats, sources
 from orchestrator.checkpoints.candidate import Candidate
 from orchestrator.checkpoints.formats.base import Incomplete, NotACheckpoint
 from orchestrator.checkpoints.listing import list_candidates, list_run, wants
-from orchestrator.checkpoints.overlooked import notes_on_folders, unknown_format_note, unreadable_note
 from orchestrator.checkpoints.run_settings import read_settings
+from orchestrator.checkpoints.watch.overlooked import notes_on_folders, unknown_format_note, unreadable_note
 from orchestrator.config.jobs import Job
 from orchestrator.core.errors import OrchestratorError
-from orchestrator.core.hyperparameters import differing, may_change_the_model
 from orchestrator.core.paths import shown
+from orchestrator.protocol.hyperparameters import differing, may_change_the_model
 
 
 def newest_checkpoint(directory: Path, job: Job | None = None) -> Candidate | None:

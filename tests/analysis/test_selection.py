@@ -9,7 +9,7 @@ from orchestrator.analysis.examples import Examples
 from orchestrator.analysis.intervals import Sample
 from orchestrator.analysis.measures import Measure, sample_of
 from orchestrator.analysis.selection import Contest
-from orchestrator.core.records import LABEL, About
+from orchestrator.protocol.records import LABEL, About
 
 TRIALS = 300
 

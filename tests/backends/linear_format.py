@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.backends.inputs import Port, fit
 from orchestrator.backends.interface import Backend
 from orchestrator.backends.model import Model, Output, Prediction
+from orchestrator.backends.shared.inputs import Port, fit
 from orchestrator.checkpoints.candidate import FILE
 from orchestrator.checkpoints.formats.base import Format, Incomplete, Metadata
 

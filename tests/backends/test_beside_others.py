@@ -11,7 +11,7 @@ import pytest
 
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.candidate import Candidate
-from orchestrator.checkpoints.copying import read_through
+from orchestrator.checkpoints.copies.copying import read_through
 from orchestrator.checkpoints.listing import list_candidates
 from tests.support import toy
 

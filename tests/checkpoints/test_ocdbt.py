@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorstore
 
-from orchestrator.checkpoints.formats.ocdbt import spans_in_use
+from orchestrator.checkpoints.parsers.ocdbt import spans_in_use
 from orchestrator.checkpoints.sources import locate
 
 

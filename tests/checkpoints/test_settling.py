@@ -10,8 +10,8 @@ from orchestrator.checkpoints import formats
 from orchestrator.checkpoints.candidate import FILE, Candidate
 from orchestrator.checkpoints.formats.base import Metadata
 from orchestrator.checkpoints.saved import SavedCheckpoint
-from orchestrator.checkpoints.settling import Settling
 from orchestrator.checkpoints.sources.base import FileState
+from orchestrator.checkpoints.watch.settling import Settling
 
 
 @pytest.fixture

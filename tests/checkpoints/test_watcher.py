@@ -5,12 +5,13 @@ from collections import namedtuple
 import psutil
 import pytest
 
-from orchestrator.checkpoints import copying, formats
-from orchestrator.checkpoints.fetching import fetch
-from orchestrator.checkpoints.news import Abandoned, Arrived, Missed, Scanned
-from orchestrator.checkpoints.pins import ARRIVAL, Holder, Pins, Use
-from orchestrator.checkpoints.space import Space
-from orchestrator.checkpoints.watcher import RunWatcher
+from orchestrator.checkpoints import formats
+from orchestrator.checkpoints.copies import copying
+from orchestrator.checkpoints.copies.fetching import fetch
+from orchestrator.checkpoints.copies.pins import ARRIVAL, Holder, Pins, Use
+from orchestrator.checkpoints.copies.space import Space
+from orchestrator.checkpoints.watch.events import Abandoned, Arrived, Missed, Scanned
+from orchestrator.checkpoints.watch.watcher import RunWatcher
 from orchestrator.config.loading import parse_job
 from orchestrator.core.paths import StateDir
 from tests.support import toy

@@ -5,12 +5,12 @@ import xml.etree.ElementTree
 import numpy as np
 import pytest
 
-from orchestrator.core import own_files
 from orchestrator.core.errors import OrchestratorError
-from orchestrator.core.outputs import write_output
-from orchestrator.core.own_files import Proof
+from orchestrator.core.files import own_files
+from orchestrator.core.files.outputs import write_output
+from orchestrator.core.files.own_files import Proof
 from orchestrator.core.paths import StateDir
-from orchestrator.store.lock import DaemonLock
+from orchestrator.store.connection.lock import DaemonLock
 
 
 def fill(folder, **files):

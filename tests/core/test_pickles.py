@@ -11,7 +11,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from orchestrator.core.pickles import StandIns, as_numbers, read_inert
+from orchestrator.checkpoints.parsers.pickles import StandIns, as_numbers, read_inert
 
 
 class Mode(enum.Enum):

@@ -7,8 +7,8 @@ import pytest
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.run_settings import read_settings
 from orchestrator.core import secrets
-from orchestrator.core.hyperparameters import Hyperparameters
 from orchestrator.execution.capture import Capture
+from orchestrator.protocol.hyperparameters import Hyperparameters
 
 NAMES = """
     password DB_PASSWORD dbPassword passphrase secret secret_key client_secret SecretAccessKey aws_session_token

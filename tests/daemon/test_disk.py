@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.checkpoints.candidate import Candidate
+from orchestrator.checkpoints.copies.space import Space
 from orchestrator.checkpoints.sources.base import FileState
-from orchestrator.checkpoints.space import Space
 from tests.support import toy
 from tests.support.disks import CannotMount, small_disk
 from tests.support.project import Project, wait_for

@@ -12,20 +12,20 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from orchestrator.checkpoints.fetching import fetch
-from orchestrator.checkpoints.news import Arrived
-from orchestrator.checkpoints.pins import Pins
-from orchestrator.checkpoints.space import Space
-from orchestrator.checkpoints.watcher import RunWatcher
+from orchestrator.checkpoints.copies.fetching import fetch
+from orchestrator.checkpoints.copies.pins import Pins
+from orchestrator.checkpoints.copies.space import Space
+from orchestrator.checkpoints.watch.events import Arrived
+from orchestrator.checkpoints.watch.watcher import RunWatcher
 from orchestrator.config.loading import load_config
 from orchestrator.config.parts import Parts
 from orchestrator.config.versions import Version
-from orchestrator.core.messages import Failure, Fault, Report, Result
 from orchestrator.daemon.coordinator import Coordinator, Surroundings
-from orchestrator.daemon.recovery import recover
-from orchestrator.daemon.ticks import Tick
-from orchestrator.store import checkpoints
-from orchestrator.store.database import Database
+from orchestrator.daemon.scheduling.ticks import Tick
+from orchestrator.protocol.messages import Failure, Fault, Report, Result
+from orchestrator.statedir.recovery import recover
+from orchestrator.store.connection.writer import Database
+from orchestrator.store.write import checkpoints
 from tests.support import toy
 
 pytestmark = pytest.mark.slow

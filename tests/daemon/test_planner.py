@@ -5,13 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.checkpoints.pins import Use
+from orchestrator.checkpoints.copies.pins import Use
 from orchestrator.config.loading import parse_job
 from orchestrator.config.versions import Version
-from orchestrator.core.messages import Failure, Fault, Result
-from orchestrator.daemon.planner import Fetch, Planner, Skip, Start
-from orchestrator.daemon.planning import Pending, Track
-from orchestrator.daemon.retrying import Fate, judge
+from orchestrator.daemon.scheduling.planner import Fetch, Planner, Skip, Start
+from orchestrator.daemon.scheduling.retries import Fate, judge
+from orchestrator.daemon.scheduling.state import Pending, Track
+from orchestrator.protocol.messages import Failure, Fault, Result
 
 
 class Holds:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from orchestrator.daemon.ticks import Steady, Ticks
+from orchestrator.daemon.scheduling.ticks import Steady, Ticks
 from tests.support import toy
 from tests.support.project import wait_for
 

@@ -10,8 +10,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from orchestrator.backends.tensorflow import compiling, keras_loss
-from orchestrator.backends.tensorflow.callable_model import CallableModel
+from orchestrator.backends.tensorflow.objects import compiling, keras_loss
+from orchestrator.backends.tensorflow.objects.model import CallableModel
 from orchestrator.backends.tensorflow.tuning import Tuned, attention, folding, layout, splitting
 from orchestrator.core.errors import JobError
 from orchestrator.evaluation.kinds import episodes

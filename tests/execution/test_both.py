@@ -8,8 +8,8 @@ import pytest
 
 from orchestrator.config.loading import load_config, parse_job
 from orchestrator.config.versions import Version
-from orchestrator.core.messages import CheckpointCopy, Fault, Request
 from orchestrator.execution import create_executor
+from orchestrator.protocol.messages import CheckpointCopy, Fault, Request
 from tests.support.cluster import Cluster
 from tests.support.project import Project, wait_for
 

@@ -11,8 +11,8 @@ import orchestrator
 from orchestrator.cli import app
 from orchestrator.config.loading import load_config
 from orchestrator.config.versions import Versioner
-from orchestrator.core.dumps import Dump
 from orchestrator.evaluation.context import Context
+from orchestrator.runtime.dumps import Dump
 
 FILES = {"own.py": "def f():\n    return 1\n", "a.csv": "x,y\n1,2\n", "b.npz": "b", "words.txt": "w", "more/c": "c"}
 # Between them, these jobs set every key of the releases so far.

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from orchestrator.backends.tensorflow.contents import read_contents
 from orchestrator.backends.tensorflow.diagnostics.outlines import Node
-from orchestrator.checkpoints.copying import snapshot
+from orchestrator.checkpoints.copies.copying import snapshot
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.reports import drawing
 from orchestrator.tools.opening import plain_job

@@ -17,9 +17,11 @@ from sqlalchemy import text
 
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir, shipped
-from orchestrator.store import REVISION, registry, tables
-from orchestrator.store.database import Database, connect, make_engine, migrate
-from orchestrator.store.reading import open_database, run_query
+from orchestrator.store import REVISION, tables
+from orchestrator.store.connection.migrate import make_engine, migrate
+from orchestrator.store.connection.reader import open_database, run_query
+from orchestrator.store.connection.writer import Database, connect
+from orchestrator.store.write import registration
 from tests.support.project import ROOT
 
 RESULT = "run job dataset step checkpoint metric value is_nan evaluated_at evaluation_id"
@@ -138,7 +140,7 @@ def test_a_write_outlasts_a_full_disk_and_lands_once(path):
         db.rows("PRAGMA max_page_count = 1000000")
 
     def grow():
-        registry.ensure_track(db, "job", "version", "run")
+        registration.ensure_track(db, "job", "version", "run")
         db.execute(text("INSERT INTO _commands (action, target) VALUES ('', zeroblob(500000))"))
 
     with closing(Database(path, make_room)) as db:

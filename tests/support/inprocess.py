@@ -8,15 +8,15 @@ import numpy as np
 
 from orchestrator.backends import load_backend
 from orchestrator.backends.diagnostics import diagnose
-from orchestrator.checkpoints.copying import snapshot
+from orchestrator.checkpoints.copies.copying import snapshot
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.config.loading import parse_job
 from orchestrator.config.versions import Version
-from orchestrator.core.attempt import Attempt
-from orchestrator.core.description import Settled
 from orchestrator.core.formatting import metric_label
-from orchestrator.core.messages import LogLine, Request
 from orchestrator.evaluation.kinds import create_evaluator
+from orchestrator.protocol.messages import LogLine, Request
+from orchestrator.protocol.task import Settled
+from orchestrator.runtime.attempt import Attempt
 
 
 class Scorer:

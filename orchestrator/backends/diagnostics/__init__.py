@@ -10,13 +10,13 @@ import numpy as np
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from orchestrator.backends.diagnostics import summaries
-from orchestrator.backends.probe import Probe, Unsupported
+from orchestrator.backends.shared.probe import Probe, Unsupported
 from orchestrator.core import limits
-from orchestrator.core.attempt import Attempt
-from orchestrator.core.dumps import write_dump
 from orchestrator.core.errors import describe, short_list
 from orchestrator.core.formatting import size
-from orchestrator.core.messages import VariableStats
+from orchestrator.protocol.messages import VariableStats
+from orchestrator.runtime.attempt import Attempt
+from orchestrator.runtime.dumps import write_dump
 
 # What this worker has already said that a format cannot give.
 _explained: set[str] = set()

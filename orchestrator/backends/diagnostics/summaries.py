@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.core.arrays import leaves
-from orchestrator.core.histograms import fill_histogram
-from orchestrator.core.pictures import as_images, small_png
+from orchestrator.protocol.histograms import fill_histogram
+from orchestrator.protocol.pictures import as_images, small_png
+from orchestrator.runtime.arrays import leaves
 
 _MOST_IMAGES = 10
 

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from orchestrator.backends.eager import Builder, EagerModel
-from orchestrator.backends.inputs import ImageShape, Port
 from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, Sample
 from orchestrator.backends.jax import restoring
 from orchestrator.backends.model import Model, Prediction, digest_of
-from orchestrator.backends.preparing import Preparer
-from orchestrator.backends.probe import Probe, WeightsProbe
+from orchestrator.backends.shared.eager import Builder, EagerModel
+from orchestrator.backends.shared.inputs import ImageShape, Port
+from orchestrator.backends.shared.preparing import Preparer
+from orchestrator.backends.shared.probe import Probe, WeightsProbe
 from orchestrator.config.jobs import ModelJob, PredictingJob, RestoringJob
-from orchestrator.core.attempt import Attempt
-from orchestrator.core.messages import CheckpointCopy
+from orchestrator.protocol.messages import CheckpointCopy
+from orchestrator.runtime.attempt import Attempt
 
 _NEEDS_CONCRETE_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 

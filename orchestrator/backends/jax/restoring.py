@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from orchestrator.backends import formats, named_weights
-from orchestrator.backends.named_weights import Stored, Wanted
-from orchestrator.backends.orbax_files import Leaf, Place, read_items
+from orchestrator.backends.shared import formats, named_weights
+from orchestrator.backends.shared.named_weights import Stored, Wanted
+from orchestrator.backends.shared.orbax_files import Leaf, Place, read_items
 from orchestrator.config.jobs import RestoringJob
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.messages import CheckpointCopy
+from orchestrator.protocol.messages import CheckpointCopy
 
 # What a state that was split by kind is usually saved under.
 _COLLECTIONS = ("params", "batch_stats")

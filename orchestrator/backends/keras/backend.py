@@ -10,22 +10,22 @@ from typing import Any
 import keras
 import numpy as np
 
-from orchestrator.backends import formats
-from orchestrator.backends.eager import NO_ARCHITECTURE, Builder
-from orchestrator.backends.inputs import Port, arrange, fit, port_of
 from orchestrator.backends.interface import Backend, Log, ModelLoader, Restorer, Sample
-from orchestrator.backends.keras import keras_internals, keras_opinion, keras_whole, layers
-from orchestrator.backends.keras.keras_files import KerasFile, open_keras_file
-from orchestrator.backends.keras.keras_weights import KerasWeights
+from orchestrator.backends.keras import evaluate, internals, layers, whole_models
+from orchestrator.backends.keras.files import KerasFile, open_keras_file
 from orchestrator.backends.keras.loss_hints import hint_of, loss_for
+from orchestrator.backends.keras.weights import KerasWeights
 from orchestrator.backends.model import Ending, LossHint, Model, Output, OwnFigure, Prediction, digest_of
-from orchestrator.backends.outputs import flat, index_of, outputs_in
-from orchestrator.backends.probe import Probe, WeightsProbe
+from orchestrator.backends.shared import formats
+from orchestrator.backends.shared.eager import NO_ARCHITECTURE, Builder
+from orchestrator.backends.shared.inputs import Port, arrange, fit, port_of
+from orchestrator.backends.shared.outputs import flat, index_of, outputs_in
+from orchestrator.backends.shared.probe import Probe, WeightsProbe
 from orchestrator.config.jobs import PredictingJob, RestoringJob
-from orchestrator.core.arrays import dense, mapped
-from orchestrator.core.attempt import Attempt
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.messages import CheckpointCopy
+from orchestrator.protocol.messages import CheckpointCopy
+from orchestrator.runtime.arrays import dense, mapped
+from orchestrator.runtime.attempt import Attempt
 
 _ENDINGS: dict[str, Ending] = {
     "softmax": "softmax",
@@ -96,14 +96,14 @@ class _KerasModel(Model):
 
     def _prediction(self, returned: Any) -> Prediction:
         chosen = {key: flat(returned)[self._index(key)] for key in self._job.scored_outputs if self._job.wants_outputs}
-        masks = {key: mask for key, each in chosen.items() if (mask := keras_internals.mask_of(each)) is not None}
+        masks = {key: mask for key, each in chosen.items() if (mask := internals.mask_of(each)) is not None}
         return Prediction(mapped(_as_array, chosen), mapped(_as_array, masks))
 
     def run(self, staged: list[Any]) -> Prediction:
         return self._prediction(self.call(staged))
 
     def stage_targets(self, staged: list[Any], y: Any, weights: Any) -> Any:
-        if not keras_internals.is_compiled(self.object):
+        if not internals.is_compiled(self.object):
             raise self._no_loss()
         if any(self._job.outputs_with_loss) or any(getattr(self._job, key) for key in ("classes", "ignore_label")):
             raise EvaluationError(
@@ -115,12 +115,12 @@ class _KerasModel(Model):
     def run_with_loss(self, staged: list[Any], targets: Any) -> Prediction:
         returned, (y, weights) = self.call(staged), targets
         prediction = self._prediction(returned)
-        prediction.losses[""] = float(keras_internals.inference_loss(self.object, staged[0], y, returned, weights))
+        prediction.losses[""] = float(internals.inference_loss(self.object, staged[0], y, returned, weights))
         return prediction
 
     def ending(self, key: str) -> Ending:
         with suppress(AttributeError, ValueError, LookupError):
-            last = keras_internals.producer_of(flat(self.object.outputs)[self.scored(key).position or 0])
+            last = internals.producer_of(flat(self.object.outputs)[self.scored(key).position or 0])
             return _ENDINGS.get(last.activation.__name__)
         return None
 
@@ -130,12 +130,12 @@ class _KerasModel(Model):
     def own_figures(self, x: Any, y: Any, weights: Any) -> dict[tuple[str, str], OwnFigure]:
         if self.compile_as_stored and self._stored_loss:
             self.compile_as_stored()
-        if not keras_internals.is_compiled(self.object):
+        if not internals.is_compiled(self.object):
             return {}
         staged = self.stage(x)
         batch = staged[0], *self.stage_targets(staged, y, weights)
         scored = {key: self.scored(key) for key in self._job.scored_outputs if self._job.wants_outputs}
-        return keras_opinion.own_figures(self.object, scored or {"": Output(())}, self.outputs, batch)
+        return evaluate.own_figures(self.object, scored or {"": Output(())}, self.outputs, batch)
 
     def begin(self, seed: int) -> None:
         keras.utils.set_random_seed(seed)
@@ -147,16 +147,16 @@ class _KerasModel(Model):
 class _Loader:
     def __init__(self, job: PredictingJob, base: Path) -> None:
         self._job, self._builder = job, Builder(job, base)
-        self._custom = keras_whole.custom_objects(self._builder.modules)
+        self._custom = whole_models.custom_objects(self._builder.modules)
 
     def _build(self, checkpoint: CheckpointCopy, stored: KerasFile) -> Any:
         if self._builder:
             return self._builder.build(checkpoint, keras.Layer, "a Keras model")
         if stored.config is None:
             raise EvaluationError(NO_ARCHITECTURE)
-        loaded = keras_whole.load_whole(stored, self._custom, trust=self._job.trust)
+        loaded = whole_models.load_whole(stored, self._custom, trust=self._job.trust)
         if self._job.wants_loss:
-            keras_whole.compile_loss(loaded, stored, self._custom, trust=self._job.trust)
+            whole_models.compile_loss(loaded, stored, self._custom, trust=self._job.trust)
         return loaded
 
     def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
@@ -169,7 +169,7 @@ class _Loader:
             _restore(model.object, stored, self._job, check_names=bool(self._builder))
             if not self._builder:
                 arguments = model.object, stored.compiled, self._custom, self._job.trust
-                model.compile_as_stored = partial(keras_whole.compile_metrics, *arguments)
+                model.compile_as_stored = partial(whole_models.compile_metrics, *arguments)
         return model
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 
-from orchestrator.backends.keras import keras_internals
+from orchestrator.backends.keras import internals
 from orchestrator.core.errors import EvaluationError
 
 
@@ -24,17 +24,17 @@ def _is_tensorflows(value: Any, kind: str) -> bool:
 
 def all_layers(model: Any) -> list[Any]:
     if family(model):
-        return keras_internals.layers_within(model)
+        return internals.layers_within(model)
     if not _is_tensorflows(model, "Module"):
         return []
-    from orchestrator.backends.tensorflow import tensorflow_internals
+    from orchestrator.backends.tensorflow import internals as tensorflow_internals
 
     inner = tensorflow_internals.members_of(model, lambda member: family(member) is not None)
-    return list({id(layer): layer for member in inner for layer in keras_internals.layers_within(member)}.values())
+    return list({id(layer): layer for member in inner for layer in internals.layers_within(member)}.values())
 
 
 def is_variable(value: Any) -> bool:
-    return isinstance(value, keras_internals.Variable) or _is_tensorflows(value, "Variable")
+    return isinstance(value, internals.Variable) or _is_tensorflows(value, "Variable")
 
 
 def is_training_object(value: Any) -> bool:
@@ -55,12 +55,12 @@ def weights_of(model: Any) -> list[Any]:
 
 def owners(model: Any) -> dict[int, Any]:
     """By the id of each weight, the innermost layer that holds it."""
-    layers = sorted(all_layers(model), key=lambda layer: -len(keras_internals.layers_within(layer)))
+    layers = sorted(all_layers(model), key=lambda layer: -len(internals.layers_within(layer)))
     return {id(weight): layer for layer in layers for weight in layer.weights}
 
 
 def assign(variable: Any, value: Any) -> None:
-    target = keras_internals.backend_variable(variable) if isinstance(variable, keras_internals.Variable) else variable
+    target = internals.backend_variable(variable) if isinstance(variable, internals.Variable) else variable
     if not _is_tensorflows(target, "Variable"):
         variable.assign(value)
         return
@@ -71,7 +71,7 @@ def assign(variable: Any, value: Any) -> None:
 
 def require_vocabularies(model: Any) -> None:
     for layer in (layer for layer in all_layers(model) if hasattr(layer, "get_vocabulary")):
-        table = keras_internals.lookup_table(layer)
+        table = internals.lookup_table(layer)
         if table is not None and not table.size():
             raise EvaluationError(
                 f"the layer {layer.name!r} has no vocabulary, and this format stores none; have `model` build it with "

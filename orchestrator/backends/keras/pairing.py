@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from orchestrator.backends.differences import Differences
+from orchestrator.backends.shared.differences import Differences
 
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?")
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from orchestrator.backends import formats
-from orchestrator.core.messages import CheckpointCopy
+from orchestrator.backends.shared import formats
+from orchestrator.protocol.messages import CheckpointCopy
 
 # TensorFlow reads a prefix as a glob, and only as UTF-8.
 _AWKWARD = re.compile(r"[\[\]*?\\\ud800-\udfff]")

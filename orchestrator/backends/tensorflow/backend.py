@@ -4,13 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends.interface import Backend, Contents, ModelLoader, Restorer
-from orchestrator.backends.probe import Probe
+from orchestrator.backends.shared.probe import Probe
 from orchestrator.backends.tensorflow.loader import Loader
-from orchestrator.backends.tensorflow.restoring import restorer_for
+from orchestrator.backends.tensorflow.objects.restoring import restorer_for
 from orchestrator.backends.tensorflow.tensors import digest_of_weights
 from orchestrator.config.jobs import ModelJob, PredictingJob, RestoringJob
-from orchestrator.core.attempt import Attempt
-from orchestrator.core.messages import CheckpointCopy
+from orchestrator.protocol.messages import CheckpointCopy
+from orchestrator.runtime.attempt import Attempt
 
 
 class TensorFlow(Backend):

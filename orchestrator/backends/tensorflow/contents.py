@@ -6,21 +6,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from orchestrator.backends import formats
-from orchestrator.backends.inputs import Port, port_of
 from orchestrator.backends.interface import Contents
-from orchestrator.backends.keras import keras_whole
-from orchestrator.backends.keras.keras_files import open_keras_file
-from orchestrator.backends.tensorflow import endpoints, graph_safety, tensorflow_internals
+from orchestrator.backends.keras import whole_models
+from orchestrator.backends.keras.files import open_keras_file
+from orchestrator.backends.shared import formats
+from orchestrator.backends.shared.inputs import Port, port_of
+from orchestrator.backends.tensorflow import internals
 from orchestrator.backends.tensorflow.diagnostics import outlines
+from orchestrator.backends.tensorflow.graphs import endpoints, safety
+from orchestrator.backends.tensorflow.graphs.sessions import StoredGraph
 from orchestrator.backends.tensorflow.loader import GraphLoader
-from orchestrator.backends.tensorflow.sessions import StoredGraph
 from orchestrator.backends.tensorflow.stored_variables import open_variables
 from orchestrator.config.jobs import ModelJob, PredictingJob
 from orchestrator.core.errors import OrchestratorError
-from orchestrator.core.messages import CheckpointCopy
-from orchestrator.core.outline import Node
 from orchestrator.core.usercode import import_module, load_callable, module_of
+from orchestrator.protocol.messages import CheckpointCopy
+from orchestrator.protocol.outline import Node
 
 _NAMES = {
     formats.KERAS_SHARDS: "Keras weights in shards",
@@ -55,10 +56,10 @@ class _Contents(Contents):
             return outlines.outline_keras(self.keras_model)
         if self.format == "SavedModel 2" and self.signatures:
             # Freezing inlines the functions in which it hides its nodes.
-            graph_safety.require_loadable(self.checkpoint, self.job)
+            safety.require_loadable(self.checkpoint, self.job)
             loaded = tf.saved_model.load(str(self.checkpoint.path))
             name = self.job.signature if self.job.signature in self.signatures else self.signatures[0]
-            return outlines.outline_graph(tensorflow_internals.frozen_graph(loaded.signatures[name]))
+            return outlines.outline_graph(internals.frozen_graph(loaded.signatures[name]))
         if self.graph and self.format != "SavedModel 2":
             return outlines.outline_graph(self.graph.graph)
         return outlines.outline_variables(self.variables)
@@ -78,8 +79,8 @@ def _keras_contents(checkpoint: CheckpointCopy, job: ModelJob, base: Path) -> _C
         contents.has_architecture, contents.has_loss = (stored.config is not None, bool(stored.compiled.get("loss")))
         if stored.config:
             try:
-                custom = keras_whole.custom_objects([import_module(module_of(name), base) for name in job.imports])
-                contents.keras_model = keras_whole.load_whole(stored, custom, trust=job.trust)
+                custom = whole_models.custom_objects([import_module(module_of(name), base) for name in job.imports])
+                contents.keras_model = whole_models.load_whole(stored, custom, trust=job.trust)
             except OrchestratorError as error:
                 contents.problem = str(error)
     return contents

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.inputs import ImageShape
-from orchestrator.backends.pipelines import without_the_wait
+from orchestrator.backends.shared.inputs import ImageShape
+from orchestrator.backends.shared.pipelines import without_the_wait
 from orchestrator.core.errors import JobError
 
 

@@ -10,24 +10,24 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
-from orchestrator.backends import formats
-from orchestrator.backends.differences import NO_AVERAGES, DoesNotFit
-from orchestrator.backends.eager import NO_ARCHITECTURE
 from orchestrator.backends.interface import Log, Sample
-from orchestrator.backends.keras import keras_whole, layers
-from orchestrator.backends.keras.keras_files import KerasFile, open_keras_file
+from orchestrator.backends.keras import layers, whole_models
+from orchestrator.backends.keras.files import KerasFile, open_keras_file
 from orchestrator.backends.model import Model
-from orchestrator.backends.tensorflow import graph_safety, protos, switches
-from orchestrator.backends.tensorflow.callable_model import CallableModel
-from orchestrator.backends.tensorflow.endpoints import signatures
-from orchestrator.backends.tensorflow.graph_model import GraphModel
-from orchestrator.backends.tensorflow.restoring import Restorer
-from orchestrator.backends.tensorflow.sessions import StoredGraph
+from orchestrator.backends.shared import formats
+from orchestrator.backends.shared.differences import NO_AVERAGES, DoesNotFit
+from orchestrator.backends.shared.eager import NO_ARCHITECTURE
+from orchestrator.backends.tensorflow.graphs import protos, safety, switches
+from orchestrator.backends.tensorflow.graphs.endpoints import signatures
+from orchestrator.backends.tensorflow.graphs.model import GraphModel
+from orchestrator.backends.tensorflow.graphs.sessions import StoredGraph
+from orchestrator.backends.tensorflow.objects.model import CallableModel
+from orchestrator.backends.tensorflow.objects.restoring import Restorer
 from orchestrator.config.jobs import ModelJob, PredictingJob
 from orchestrator.core.errors import EvaluationError, JobError
-from orchestrator.core.hyperparameters import with_hyperparameters
-from orchestrator.core.messages import CheckpointCopy
 from orchestrator.core.usercode import import_module, load_callable, located, module_of
+from orchestrator.protocol.hyperparameters import with_hyperparameters
+from orchestrator.protocol.messages import CheckpointCopy
 
 _WARM_ARCHITECTURES = 4
 
@@ -73,7 +73,7 @@ class GraphLoader:
 class Loader(GraphLoader):
     def __init__(self, job: PredictingJob, base: Path) -> None:
         super().__init__(job, base)
-        self._job, self._custom = job, keras_whole.custom_objects(self._modules)
+        self._job, self._custom = job, whole_models.custom_objects(self._modules)
         self._incomparable: set[str] = set()
 
     def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
@@ -121,7 +121,7 @@ class Loader(GraphLoader):
             if stored.config is None:
                 return
             built.stored_loss = stored.compiled.get("loss")
-            if (key := keras_whole.architecture_key(stored)) in self._incomparable:
+            if (key := whole_models.architecture_key(stored)) in self._incomparable:
                 return
             try:
                 theirs, x = self._from_keras_file(stored, sample, lambda *_, **__: None), sample(built)
@@ -143,7 +143,7 @@ class Loader(GraphLoader):
     def _from_keras_file(self, stored: KerasFile, sample: Sample, log: Log) -> CallableModel:
         if stored.config is None:
             raise EvaluationError(NO_ARCHITECTURE)
-        job, key = self._job, keras_whole.architecture_key(stored)
+        job, key = self._job, whole_models.architecture_key(stored)
         if key in self._warm:
             model, restorer = self._cached(key, tuple)
             # Keras 2 converts some old layouts as it loads them, which only a whole load repeats.
@@ -152,15 +152,17 @@ class Loader(GraphLoader):
                     model.recompile()
                 return model
             del self._warm[key]
-        loaded = keras_whole.load_whole(stored, self._custom, trust=job.trust)
+        loaded = whole_models.load_whole(stored, self._custom, trust=job.trust)
         if job.wants_loss:
-            keras_whole.compile_loss(loaded, stored, self._custom, trust=job.trust)
+            whole_models.compile_loss(loaded, stored, self._custom, trust=job.trust)
         elif "gradients" in job.summaries:
             with suppress(Exception):  # A diagnostic must not cost a score.
-                keras_whole.compile_loss(loaded, stored, self._custom, trust=job.trust)
+                whole_models.compile_loss(loaded, stored, self._custom, trust=job.trust)
         model = CallableModel(loaded, job, sample, log)
         model.stored_loss = stored.compiled.get("loss")
-        model.compile_as_stored = partial(keras_whole.compile_metrics, loaded, stored.compiled, self._custom, job.trust)
+        model.compile_as_stored = partial(
+            whole_models.compile_metrics, loaded, stored.compiled, self._custom, job.trust
+        )
         weights = len(loaded.weights)
         model.build(sample)
         restorer = Restorer(loaded, job, check_names=False)
@@ -176,13 +178,13 @@ class Loader(GraphLoader):
     def _from_graph(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
         job, is_saved_model = self._job, checkpoint.format == formats.SAVED_MODEL
         if is_saved_model and job.wants_loss and (checkpoint.path / "keras_metadata.pb").exists():
-            graph_safety.require_loadable(checkpoint, job)
+            safety.require_loadable(checkpoint, job)
             return self._whole(
-                keras_whole.load_keras_saved_model(checkpoint.path, self._custom, trust=job.trust), sample, log
+                whole_models.load_keras_saved_model(checkpoint.path, self._custom, trust=job.trust), sample, log
             )
         stored = self.graph(checkpoint, seed)
         if is_saved_model and stored.meta.HasField("object_graph_def") and not signatures(stored):
-            graph_safety.require_loadable(checkpoint, job)
+            safety.require_loadable(checkpoint, job)
             loaded = tf.saved_model.load(str(checkpoint.path))
             if not callable(loaded):
                 raise EvaluationError(

@@ -7,14 +7,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.keras import keras_internals, layers
+from orchestrator.backends.keras import internals, layers
 
 _STRIDE = 7919
 
 
 def generators_in(model: Any) -> list[Any]:
     every = layers.all_layers(model)
-    found = [generator for layer in every for generator in keras_internals.seed_generators(layer)]
+    found = [generator for layer in every for generator in internals.seed_generators(layer)]
     members = [member for holder in (*every, model) for member in getattr(holder, "__dict__", {}).values()]
     return found + [member for member in members if isinstance(member, tf.random.Generator)]
 
@@ -31,7 +31,7 @@ def reset_generators(generators: list[Any], seed: int) -> None:
 
 def reset_global_generators(seed: int) -> None:
     """All but the seed of TensorFlow's plain random ops, since setting that throws away compiled kernels."""
-    reset_generators([keras_internals.global_seed_generator(), tf.random.get_global_generator()], seed + _STRIDE // 2)
+    reset_generators([internals.global_seed_generator(), tf.random.get_global_generator()], seed + _STRIDE // 2)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 

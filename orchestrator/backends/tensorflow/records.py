@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.pipelines import without_the_wait
-from orchestrator.backends.tensorflow.sessions import first_cause
-from orchestrator.core.arrays import Ragged, Sparse
+from orchestrator.backends.shared.pipelines import without_the_wait
+from orchestrator.backends.tensorflow.graphs.sessions import first_cause
 from orchestrator.core.errors import JobError
+from orchestrator.runtime.arrays import Ragged, Sparse
 
 
 class Feature(NamedTuple):

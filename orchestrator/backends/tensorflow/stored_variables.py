@@ -10,9 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.backends.keras.suffixes import plain_prefix
-from orchestrator.backends.tensorflow import tensorflow_internals
+from orchestrator.backends.tensorflow import internals
 from orchestrator.core.errors import EvaluationError, describe
-from orchestrator.core.messages import CheckpointCopy
+from orchestrator.protocol.messages import CheckpointCopy
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _OPTIMISER = re.compile(
@@ -41,7 +41,7 @@ class StoredVariables:
 
     @cached_property
     def objects(self) -> Any:
-        return tensorflow_internals.TrackableObjectGraph.FromString(self.object_graph_bytes).nodes
+        return internals.TrackableObjectGraph.FromString(self.object_graph_bytes).nodes
 
     def keys_by_name(self) -> dict[str, str]:
         if not self.has_objects:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.keras import keras_internals
+from orchestrator.backends.keras import internals
 from orchestrator.backends.model import digest_of
-from orchestrator.backends.tensorflow import tensorflow_internals
-from orchestrator.core.arrays import Ragged, Sparse
+from orchestrator.backends.tensorflow import internals as tensorflow_internals
+from orchestrator.runtime.arrays import Ragged, Sparse
 
 
 def as_tensor(array: Any) -> Any:
@@ -43,7 +43,7 @@ def dense_with_mask(tensor: Any) -> tuple[Any, Any]:
     """An output, and which of its positions count, if not all do. NumPy would lose the mask that rides on it."""
     if isinstance(tensor, tf.RaggedTensor):
         return tensor.to_tensor(), tf.sequence_mask(tensor.row_lengths())
-    mask = keras_internals.mask_of(tensor)
+    mask = internals.mask_of(tensor)
     return tf.sparse.to_dense(tensor) if isinstance(tensor, tf.SparseTensor) else tensor, mask
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator.backends.eager import Builder
-from orchestrator.backends.inputs import Port
 from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, Sample
 from orchestrator.backends.model import Model
-from orchestrator.backends.probe import Probe
+from orchestrator.backends.shared.eager import Builder
+from orchestrator.backends.shared.inputs import Port
+from orchestrator.backends.shared.probe import Probe
 from orchestrator.backends.torch import lightning, restoring
 from orchestrator.backends.torch.files import load_saved
 from orchestrator.backends.torch.lightning.arguments import arguments_for, names_that_differ, stored_hyperparameters
@@ -24,12 +24,12 @@ from orchestrator.backends.torch.lightning.validation import Validation, checkpo
 from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.probe import ModuleProbe
 from orchestrator.backends.torch.setup import bound_threads, seed_library
+from orchestrator.checkpoints.parsers.pickles import has_stand_in
 from orchestrator.config.jobs import ModelJob, PredictingJob, RestoringJob
-from orchestrator.core.attempt import Attempt
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.hyperparameters import Hyperparameters, parameter_for_them
-from orchestrator.core.messages import CheckpointCopy
-from orchestrator.core.pickles import has_stand_in
+from orchestrator.protocol.hyperparameters import Hyperparameters, parameter_for_them
+from orchestrator.protocol.messages import CheckpointCopy
+from orchestrator.runtime.attempt import Attempt
 
 _WARM_ARCHITECTURES = 4
 

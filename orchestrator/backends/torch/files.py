@@ -9,12 +9,12 @@ from typing import IO, Any
 import safetensors.torch
 import torch
 
-from orchestrator.backends.torch import torch_internals
+from orchestrator.backends.torch import internals
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.formats import safetensors as stored_safetensors
 from orchestrator.checkpoints.formats.transformers import WEIGHTS
+from orchestrator.checkpoints.parsers.pickles import Inert, StandIns
 from orchestrator.core.errors import EvaluationError, describe
-from orchestrator.core.pickles import Inert, StandIns
 
 TRUST_ADVICE = "set trust = true if you trust whoever wrote it"
 
@@ -24,7 +24,7 @@ def _inert_pickle(stand_ins: StandIns) -> Any:
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            return torch_internals.for_tensors(module, name) or stand_ins.find_class(module, name)
+            return internals.for_tensors(module, name) or stand_ins.find_class(module, name)
 
     return SimpleNamespace(
         __name__="inert", Unpickler=Unpickler, load=lambda file, **options: Unpickler(file, **options).load()

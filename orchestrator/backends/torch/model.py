@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from orchestrator.backends.eager import EagerModel
-from orchestrator.backends.inputs import ImageShape
 from orchestrator.backends.interface import Log
 from orchestrator.backends.model import Ending, Prediction
-from orchestrator.backends.preparing import Preparer
-from orchestrator.backends.torch import restoring, torch_internals
+from orchestrator.backends.shared.eager import EagerModel
+from orchestrator.backends.shared.inputs import ImageShape
+from orchestrator.backends.shared.preparing import Preparer
+from orchestrator.backends.torch import internals, restoring
 from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.config.jobs import PredictingJob
-from orchestrator.core.arrays import leaves, mapped, sliced
 from orchestrator.core.errors import EvaluationError, OrchestratorError
 from orchestrator.core.usercode import located
+from orchestrator.runtime.arrays import leaves, mapped, sliced
 
 _TRIAL_ROWS = 4
 _ENDINGS: dict[str, Ending] = {"Softmax": "softmax", "LogSoftmax": "logarithm", "Sigmoid": "sigmoid"}
@@ -140,7 +140,7 @@ class TorchModel(EagerModel):
         self.keeps_state, draws = _state_of(self.module) != before, not torch.equal(generator, torch.get_rng_state())
         if draws:
             log("the model draws random numbers in eval mode; if that is F.dropout, give it training=self.training")
-        self._is_pure = not (self.keeps_state or draws or any(map(torch_internals.has_hooks, self.module.modules())))
+        self._is_pure = not (self.keeps_state or draws or any(map(internals.has_hooks, self.module.modules())))
         if self.job.wants_outputs:
             expected = self.prediction(returned)
             self._ranks = {key: each.ndim for key, each in expected.outputs.items()}

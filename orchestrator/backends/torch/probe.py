@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from orchestrator.backends.probe import Probe, Unsupported, is_broken
+from orchestrator.backends.shared.probe import Probe, Unsupported, is_broken
 from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.restoring import as_array
-from orchestrator.core.dumps import Recorded
+from orchestrator.runtime.dumps import Recorded
 
 # A language model's every layer would fill the memory.
 _MOST_ROWS = 32

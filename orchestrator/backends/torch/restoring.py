@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator.backends import named_weights
-from orchestrator.backends.differences import DoesNotFit
 from orchestrator.backends.model import digest_of
-from orchestrator.backends.named_weights import Stored, Wanted
-from orchestrator.backends.torch import torch_internals
+from orchestrator.backends.shared import named_weights
+from orchestrator.backends.shared.differences import DoesNotFit
+from orchestrator.backends.shared.named_weights import Stored, Wanted
+from orchestrator.backends.torch import internals
 from orchestrator.backends.torch.files import is_pickled_module, state_of_pickled
+from orchestrator.checkpoints.parsers.pickles import as_plain, has_stand_in
 from orchestrator.config.jobs import RestoringJob
 from orchestrator.core.errors import EvaluationError, describe
-from orchestrator.core.pickles import as_plain, has_stand_in
 
 # What `torch.compile` and activation checkpointing put into names, at any depth.
 _WRAPPER = re.compile(r"(^|(?<=\.))(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -25,7 +25,7 @@ _DEEPEST = 4
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    module = torch_internals.uncompiled(module)
+    module = internals.uncompiled(module)
     is_wrapper = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     return unwrapped(module.module) if is_wrapper else module
 
@@ -118,7 +118,7 @@ def restore(module: nn.Module, saved: Any, job: RestoringJob) -> None:
     if objects := [name for name, each in chosen.items() if has_stand_in(each)]:
         raise EvaluationError(f"{objects[0]} holds an object, which is not unpickled; store plain values in it")
     _require_same_meaning(chosen, state, wanted)
-    renamed = torch_internals.with_versions_of(OrderedDict((names[name], each) for name, each in chosen.items()), own)
+    renamed = internals.with_versions_of(OrderedDict((names[name], each) for name, each in chosen.items()), own)
     try:
         # The class's own method may be a lenient one.
         nn.Module.load_state_dict(module, renamed, strict=False, assign=is_empty)

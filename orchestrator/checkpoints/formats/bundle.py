@@ -5,8 +5,8 @@ import struct
 from collections import deque
 from typing import NamedTuple
 
-from orchestrator.checkpoints.formats import wire
 from orchestrator.checkpoints.formats.base import Incomplete, as_step
+from orchestrator.checkpoints.parsers import wire
 from orchestrator.checkpoints.sources.base import SourcePath
 from orchestrator.core import limits
 

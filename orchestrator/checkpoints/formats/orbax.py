@@ -4,9 +4,9 @@ import math
 import re
 
 from orchestrator.checkpoints.candidate import FOLDER, Candidate
-from orchestrator.checkpoints.formats import ocdbt
 from orchestrator.checkpoints.formats.base import TENSORFLOW, Format, Incomplete, Metadata, NotACheckpoint, as_step
 from orchestrator.checkpoints.formats.safetensors import read_json
+from orchestrator.checkpoints.parsers import ocdbt
 from orchestrator.checkpoints.sources.base import SourcePath
 
 TREE = "_METADATA"

@@ -3,10 +3,10 @@
 import re
 
 from orchestrator.checkpoints.candidate import FOLDER, Candidate
-from orchestrator.checkpoints.formats import wire
 from orchestrator.checkpoints.formats.base import TENSORFLOW, Format, Incomplete, Metadata
 from orchestrator.checkpoints.formats.bundle import Bundle
 from orchestrator.checkpoints.formats.saver import is_whole_text_graph
+from orchestrator.checkpoints.parsers import wire
 from orchestrator.checkpoints.sources.base import SourcePath
 
 GRAPH_FILES = ("saved_model.pb", "saved_model.pbtxt")

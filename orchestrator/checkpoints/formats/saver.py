@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from orchestrator.checkpoints.candidate import FILE, Candidate
-from orchestrator.checkpoints.formats import wire
 from orchestrator.checkpoints.formats.base import TENSORFLOW, Format, Incomplete, Metadata, NotACheckpoint, as_step
 from orchestrator.checkpoints.formats.bundle import Bundle
+from orchestrator.checkpoints.parsers import wire
 from orchestrator.checkpoints.sources.base import SourcePath
 
 if TYPE_CHECKING:

@@ -33,7 +33,9 @@ def statistics_names(name: str) -> list[str]:
 
 
 def _require_end(path: SourcePath) -> None:
-    from orchestrator.core.pickles import read_inert  # It needs NumPy, which the reading commands are spared.
+    from orchestrator.checkpoints.parsers.pickles import (
+        read_inert,  # It needs NumPy, which the reading commands are spared.
+    )
 
     try:
         with path.open() as file:

@@ -27,7 +27,9 @@ _ELEMENT_BYTES |= {"ComplexDouble": 16, "ComplexFloat": 8}
 
 
 def _read(*arguments: Any) -> Any:
-    from orchestrator.core.pickles import read_inert  # It needs NumPy, which the reading commands are spared.
+    from orchestrator.checkpoints.parsers.pickles import (
+        read_inert,  # It needs NumPy, which the reading commands are spared.
+    )
 
     return read_inert(*arguments)
 
@@ -89,7 +91,7 @@ def _may_hold_weights(saved: Any) -> bool:
 
 
 def _count(saved: dict[Any, Any], keys: tuple[str, ...]) -> int | None:
-    from orchestrator.core.pickles import as_numbers
+    from orchestrator.checkpoints.parsers.pickles import as_numbers
 
     values = (as_numbers(saved.get(key)) for key in keys)
     return next((as_step(value) for value in values if type(value) in (int, float)), None)

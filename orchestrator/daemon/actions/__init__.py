@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.daemon.planning import Track
+from orchestrator.daemon.scheduling.state import Track
 
 
 @dataclass(frozen=True)

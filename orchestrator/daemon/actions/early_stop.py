@@ -13,19 +13,20 @@ from orchestrator.analysis.history import History, Save
 from orchestrator.analysis.restarts import last_restart
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.goals import EarlyStop, Goal
-from orchestrator.core import state_files
-from orchestrator.core.drafts import write_atomically
+from orchestrator.core.files import state_files
+from orchestrator.core.files.drafts import write_atomically
 from orchestrator.core.formatting import counted, timestamp
 from orchestrator.core.paths import StateDir, shown
 from orchestrator.daemon.actions import Action, Scored
 from orchestrator.daemon.actions.hooks import HookCalls
-from orchestrator.daemon.journal import Journal
-from orchestrator.daemon.lines import Lines
-from orchestrator.daemon.planner import Planner
-from orchestrator.daemon.planning import Track
-from orchestrator.store import checkpoints, rankings
-from orchestrator.store.database import Database
-from orchestrator.store.rankings import StopRecord
+from orchestrator.daemon.scheduling.journal import Journal
+from orchestrator.daemon.scheduling.lineage import Lines
+from orchestrator.daemon.scheduling.planner import Planner
+from orchestrator.daemon.scheduling.state import Track
+from orchestrator.store.connection.writer import Database
+from orchestrator.store.write import best as rankings
+from orchestrator.store.write import checkpoints
+from orchestrator.store.write.best import StopRecord
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,11 @@ from orchestrator.core.formatting import duration, metric_label, without_address
 from orchestrator.core.processes import NO_ACCELERATORS, describe_exit, end_group
 from orchestrator.core.secrets import hide_in_text
 from orchestrator.daemon.actions import Action, Scored, webhooks
-from orchestrator.daemon.planner import Planner
-from orchestrator.daemon.planning import Track
-from orchestrator.store import evaluations, rankings
-from orchestrator.store.database import Database
+from orchestrator.daemon.scheduling.planner import Planner
+from orchestrator.daemon.scheduling.state import Track
+from orchestrator.store.connection.writer import Database
+from orchestrator.store.read import evaluations
+from orchestrator.store.write import best as rankings
 
 _WAITING_PER_LANE = 1000
 _OUTPUT_TAIL_BYTES = 300

@@ -14,7 +14,7 @@ import xxhash
 
 from orchestrator.config.schema import Mlflow
 from orchestrator.core.formatting import epoch_seconds, metric_label
-from orchestrator.store.tracking import Tracked
+from orchestrator.store.read.mlflow import Tracked
 
 # MLflow would report its use, and try again for minutes. A request that it repeats may also land twice.
 _SWITCHES = {

@@ -3,18 +3,19 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.checkpoints.space import Space
+from orchestrator.checkpoints.copies.space import Space
 from orchestrator.core.errors import describe, short_list
 from orchestrator.core.paths import StateDir
-from orchestrator.core.records import SliceScore, slicing_signature
 from orchestrator.daemon.actions import Action, Scored
-from orchestrator.daemon.planning import Track
-from orchestrator.store import evaluations, jobs, leaders, records
-from orchestrator.store.leaders import Ranking
-from orchestrator.store.reading import Reader, open_database
+from orchestrator.daemon.scheduling.state import Track
+from orchestrator.protocol.records import SliceScore, slicing_signature
+from orchestrator.reports.standings import standings_of
+from orchestrator.store.connection.reader import Reader, open_database
+from orchestrator.store.read import evaluations, example_records, jobs
+from orchestrator.store.read.leaderboard import Ranking
 
 _GATHER_SECONDS = 0.3
 # While results keep coming, it takes no more of a core than this.
@@ -44,14 +45,6 @@ class Remarked:
     note: str | None
 
 
-def ranked(db: Reader, job: str) -> tuple[Ranking | None, list[dict[str, Any]]]:
-    if (ranking := leaders.ranking_of(db, job)) is None or not leaders.has_examples(db, job, ranking):
-        return ranking, []
-    from orchestrator.reports.leaderboard import leaderboard  # NumPy, which other jobs do without.
-
-    return ranking, list(map(asdict, leaderboard(db, job, ranking)))
-
-
 def _slice_again(db: Reader, job: str, wanted: list[tuple[int, str]], signature: str) -> tuple[Sliced, set[str]]:
     """Also returns the columns that some record lacks. Such a record is looked at again once the next result is in."""
     from orchestrator.analysis.slices import slice_scores
@@ -60,7 +53,7 @@ def _slice_again(db: Reader, job: str, wanted: list[tuple[int, str]], signature:
     evidence, found, missing = Evidence(db, job), {}, set()
     for evaluation_id, dataset in wanted:
         record, examples = (
-            records.record_of(db, evaluation_id, dataset, with_answers=False),
+            example_records.record_of(db, evaluation_id, dataset, with_answers=False),
             evidence.examples(evaluation_id, dataset),
         )
         if record is None or examples is None:
@@ -105,13 +98,13 @@ class Statistics(Action):
 
     def _rank(self, job: str) -> None:
         with open_database(self._state) as db:
-            self._post(Ranked(job, *ranked(db, job)))
+            self._post(Ranked(job, *standings_of(db, job)))
 
     def _slice(self, job: str) -> None:
         with open_database(self._state) as db:
             summary = jobs.summary(db, job) or {}
             signature = slicing_signature(summary.get("slices", []), summary.get("group"))
-            wanted = records.sliced_otherwise(db, job, signature) if signature else []
+            wanted = example_records.sliced_otherwise(db, job, signature) if signature else []
         missing: set[str] = set()
         for start in range(0, len(wanted), _RECORDS_AT_ONCE):
             if self._is_hurried or self._space.spare <= 0:

@@ -18,18 +18,18 @@ from pathlib import Path
 import google_crc32c
 import xxhash
 
-from orchestrator.checkpoints.formats.wire import masked
-from orchestrator.checkpoints.space import NoRoom, Space
-from orchestrator.core import state_files
-from orchestrator.core.drafts import write_atomically
+from orchestrator.checkpoints.copies.space import NoRoom, Space
+from orchestrator.checkpoints.parsers.wire import masked
 from orchestrator.core.errors import describe
+from orchestrator.core.files import state_files
+from orchestrator.core.files.drafts import write_atomically
 from orchestrator.core.formatting import epoch_seconds
 from orchestrator.core.paths import StateDir, path_part
 from orchestrator.daemon.actions import Action, Scored
-from orchestrator.daemon.planning import Track
-from orchestrator.store import evaluations, jobs
-from orchestrator.store.evaluations import Evaluation, saved_images
-from orchestrator.store.reading import Reader, open_database
+from orchestrator.daemon.scheduling.state import Track
+from orchestrator.store.connection.reader import Reader, open_database
+from orchestrator.store.read import evaluations, jobs
+from orchestrator.store.read.evaluations import Evaluation, saved_images
 
 _GATHER_SECONDS = 1.0
 _MOST_IMAGES = 20
@@ -72,7 +72,7 @@ def _events(db: Reader, root: Path, step: int, row: Evaluation, with_metrics: bo
             if all(value.tag != "learning_rate" for value in event.summary.value):
                 event.summary.value.add(tag="learning_rate", simple_value=row.learning_rate)
         if rewards := evaluations.finite_rewards(db, row.id):
-            from orchestrator.core.histograms import fill_histogram
+            from orchestrator.protocol.histograms import fill_histogram
 
             fill_histogram(events["default"].summary.value.add(tag="rewards").histo, rewards)
     stamp = {"step": step, "wall_time": epoch_seconds(row.finished_at or "")}
@@ -84,7 +84,7 @@ def _events(db: Reader, root: Path, step: int, row: Evaluation, with_metrics: bo
             elif name.startswith("summaries/of/"):
                 events[name.removeprefix("summaries/of/")].summary.MergeFromString((root / path).read_bytes())
     for name, path in saved_images(db, row.id)[:_MOST_IMAGES]:
-        from orchestrator.core.pictures import small_png
+        from orchestrator.protocol.pictures import small_png
 
         if png := small_png(root / path, _IMAGE_SIDE):
             image = events[next(iter(events), "default")].summary.value.add(tag=f"artifacts/{name}").image

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends import seed_libraries
-from orchestrator.backends.preparing import Preparer
+from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.config.versions import expand
-from orchestrator.core.arrays import leaves, sliced
-from orchestrator.core.attempt import seed_everything
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError
 from orchestrator.core.usercode import is_reference, load_callable, located
-from orchestrator.evaluation.data import callables, columns, csv_files, image_folders, numpy_files, records, sampling
+from orchestrator.evaluation.data import columns, sampling
 from orchestrator.evaluation.data.batch import Batch, as_arrays, is_several_arrays
-from orchestrator.evaluation.data.opened_files import OpenedFiles
+from orchestrator.evaluation.data.files import csv_files, image_folders, numpy_files, tfrecord_files
+from orchestrator.evaluation.data.functions import callables
+from orchestrator.evaluation.data.functions.opened_files import OpenedFiles
 from orchestrator.evaluation.data.source import DOWNLOADED, DependsOnModel, Needs, Opener, Source
+from orchestrator.runtime.arrays import leaves, sliced
+from orchestrator.runtime.attempt import seed_everything
 
 # gzip, bzip2, xz and Zstandard.
 _COMPRESSION_MARKS = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
@@ -38,13 +40,13 @@ def _opener(text: str, job: DatasetJob, base: Path) -> Opener:
         head = file.read(12)
     if not head:
         raise JobError("it is empty")
-    if records.is_tfrecord(paths[0]):
-        return records.opener(paths, job)
+    if tfrecord_files.is_tfrecord(paths[0]):
+        return tfrecord_files.opener(paths, job)
     if head.startswith(_COMPRESSION_MARKS):
         raise JobError("it is compressed; unpack it, and name the unpacked file")
     if head.startswith(b"PAR1\x15"):
         # Arrow takes time and memory to load, which other jobs are spared.
-        from orchestrator.evaluation.data import parquet_files
+        from orchestrator.evaluation.data.files import parquet_files
 
         return parquet_files.opener(paths, job)
     if len(paths) > 1:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orchestrator.analysis import paired
-from orchestrator.backends.preparing import Preparer
-from orchestrator.core.arrays import Ragged, Sparse, dense, leaves, mapped, sliced, values_of
+from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.core.errors import JobError
 from orchestrator.evaluation.data.identity import example_digests
+from orchestrator.runtime.arrays import Ragged, Sparse, dense, leaves, mapped, sliced, values_of
 
 T = TypeVar("T")
 # What diagnostics look at.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from orchestrator.core.arrays import Sparse, dense, is_text, leaves
+from orchestrator.runtime.arrays import Sparse, dense, is_text, leaves
 
 
 def _contents(array: Any, *, is_input: bool) -> Iterator[bytes]:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from orchestrator.config.jobs import DatasetJob
-from orchestrator.core.arrays import joined, leaves, sliced
-from orchestrator.core.records import ROW
 from orchestrator.evaluation.data.batch import Batch
+from orchestrator.protocol.records import ROW
+from orchestrator.runtime.arrays import joined, leaves, sliced
 
 
 def chosen_rows(size: int, job: DatasetJob) -> np.ndarray:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.backends.inputs import Port
-from orchestrator.backends.preparing import Preparer
+from orchestrator.backends.shared.inputs import Port
+from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError
 

@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 
 from orchestrator.config.jobs import Job
-from orchestrator.core.attempt import Attempt
+from orchestrator.runtime.attempt import Attempt
 
 # Fills in `attempt.result`, or raises.
 Evaluator = Callable[[Attempt], None]

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.jobs import CommandJob
-from orchestrator.core.attempt import Attempt
 from orchestrator.core.errors import CrashError, EvaluationError, JobError, short_list
 from orchestrator.core.paths import absolute
 from orchestrator.core.processes import describe_exit
 from orchestrator.evaluation.kinds import Evaluator
 from orchestrator.evaluation.returned import add_scores
+from orchestrator.runtime.attempt import Attempt
 
 _STDOUT_TAIL_BYTES = 4_000_000
 _STDERR_TAIL_BYTES = 2_000

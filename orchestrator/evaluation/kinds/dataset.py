@@ -15,11 +15,7 @@ from orchestrator.backends import load_backend
 from orchestrator.backends.interface import Backend
 from orchestrator.backends.model import Model, Output, Prediction
 from orchestrator.config.jobs import DatasetJob
-from orchestrator.core.arrays import is_text, leaves
-from orchestrator.core.attempt import Attempt
-from orchestrator.core.description import Description, Settled
 from orchestrator.core.errors import JobError
-from orchestrator.core.labels import Labelling
 from orchestrator.evaluation import data_checks, guesses
 from orchestrator.evaluation.advice import likely_mistakes, may_be_unscaled
 from orchestrator.evaluation.data import Dataset, Datasets
@@ -35,6 +31,10 @@ from orchestrator.evaluation.scores import Scores, broken_rows
 from orchestrator.evaluation.second_opinion import own_evaluation, routes
 from orchestrator.evaluation.task import Reading, labelling_for, settle
 from orchestrator.evaluation.task.evidence import Evidence, Seen
+from orchestrator.protocol.task import Description, Settled
+from orchestrator.runtime.arrays import is_text, leaves
+from orchestrator.runtime.attempt import Attempt
+from orchestrator.runtime.labels import Labelling
 
 # So much is looked at before the task is settled, and the rest must bear it out.
 _EVIDENCE_BYTES = 64_000_000

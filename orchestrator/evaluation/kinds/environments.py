@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.jobs import EpisodesJob
-from orchestrator.core.arrays import leaves, mapped
 from orchestrator.core.errors import JobError
+from orchestrator.runtime.arrays import leaves, mapped
 
 OLD_INTERFACE = (
     "the environment follows the old `gym` interface; as in Gymnasium, `reset(seed=None, options=None)` must "

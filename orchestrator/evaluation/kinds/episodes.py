@@ -14,16 +14,16 @@ from orchestrator.backends.interface import Backend
 from orchestrator.backends.model import Model
 from orchestrator.config.jobs import EpisodesJob
 from orchestrator.core import limits
-from orchestrator.core.attempt import Attempt, seed_everything
-from orchestrator.core.description import Route, Settled
 from orchestrator.core.errors import EvaluationError, JobError, describe
-from orchestrator.core.messages import Episode
 from orchestrator.core.usercode import is_reference, load_callable
 from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
 from orchestrator.evaluation.kinds import Evaluator, environments
 from orchestrator.evaluation.kinds.policies import make_policy, stack_observations
 from orchestrator.evaluation.returned import summarise_episodes
 from orchestrator.evaluation.second_opinion import lockstep
+from orchestrator.protocol.messages import Episode
+from orchestrator.protocol.task import Route, Settled
+from orchestrator.runtime.attempt import Attempt, seed_everything
 
 _TRIAL_STEPS = 1000
 _FEWEST_STARTS = 8

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.backends.tensorflow.graph_job import graph_runner
+from orchestrator.backends.tensorflow.graphs.job import graph_runner
 from orchestrator.config.jobs import GraphJob
-from orchestrator.core.attempt import Attempt
 from orchestrator.evaluation.kinds import Evaluator
 from orchestrator.evaluation.returned import add_scores
+from orchestrator.runtime.attempt import Attempt
 
 
 def _record(attempt: Attempt, values: dict[str, Any]) -> None:

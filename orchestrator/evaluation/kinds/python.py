@@ -9,12 +9,12 @@ from typing import Any
 from orchestrator.backends import backend_for
 from orchestrator.backends.interface import Restorer
 from orchestrator.config.jobs import PythonJob
-from orchestrator.core.attempt import Attempt
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.core.usercode import import_module, load_callable, module_of
 from orchestrator.evaluation.context import Context
 from orchestrator.evaluation.kinds import Evaluator
 from orchestrator.evaluation.returned import add_scores, summarise_episodes
+from orchestrator.runtime.attempt import Attempt
 
 _REMEMBERED_MODELS = 4
 

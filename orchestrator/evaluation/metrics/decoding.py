@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.jobs import DatasetJob
-from orchestrator.core.arrays import is_text
 from orchestrator.core.errors import EvaluationError, JobError, did_you_mean
+from orchestrator.core.files.textfiles import ENCODING_ADVICE, read_lines, unicode_encoding
 from orchestrator.core.paths import absolute
-from orchestrator.core.textfiles import ENCODING_ADVICE, read_lines, unicode_encoding
 from orchestrator.evaluation.metrics.view import View
+from orchestrator.runtime.arrays import is_text
 
 _WORD_START = "▁"
 Tokens = list[int] | str

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.metric_names import MetricEntry
-from orchestrator.core.arrays import aligned, dense, joined, mapped
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.core.usercode import located
 from orchestrator.evaluation.data.batch import LABEL_PADDING
 from orchestrator.evaluation.metrics.base import Metric
 from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.returned import as_number, checked_scores
+from orchestrator.runtime.arrays import aligned, dense, joined, mapped
 
 Value = float | dict[str, float]
 

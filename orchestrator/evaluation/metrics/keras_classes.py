@@ -20,7 +20,7 @@ _ON_CLASSES = (*_ON_PROBABILITIES, "accuracy_metrics", "iou_metrics")
 
 def _classes() -> dict[str, type]:
     # Only now, so that the built-in metrics need no TensorFlow.
-    from orchestrator.backends.keras.keras_metrics import metric_classes
+    from orchestrator.backends.keras.metrics import metric_classes
 
     return metric_classes()
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, log_softmax, logit, softmax
 
-from orchestrator.core.arrays import aligned, is_text
-from orchestrator.core.description import DEFAULT_THRESHOLD, Label
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.evaluation.task import Reading
 from orchestrator.evaluation.task.evidence import Seen
 from orchestrator.evaluation.task.form import add_up_to_one, are_in_range
 from orchestrator.evaluation.task.kind import are_one_hot, lacks_axis, without_last_one
+from orchestrator.protocol.task import DEFAULT_THRESHOLD, Label
+from orchestrator.runtime.arrays import aligned, is_text
 
 
 def _product(parts: list[np.ndarray | None]) -> np.ndarray | None:

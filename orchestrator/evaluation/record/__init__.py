@@ -11,8 +11,6 @@ from orchestrator.analysis.examples import Examples, pack, pack_column
 from orchestrator.analysis.measures import Measure
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core import limits
-from orchestrator.core.attempt import Attempt
-from orchestrator.core.records import LABEL, POSITION, WEIGHT, About, Record, slicing_signature
 from orchestrator.evaluation.data import Dataset
 from orchestrator.evaluation.data.batch import Batch
 from orchestrator.evaluation.metrics import MetricSet
@@ -21,6 +19,8 @@ from orchestrator.evaluation.record.answers import Answers, answers_of
 from orchestrator.evaluation.record.sliced import SlicedMetrics
 from orchestrator.evaluation.record.tally import Tally
 from orchestrator.evaluation.record.worst import WorstPictures
+from orchestrator.protocol.records import LABEL, POSITION, WEIGHT, About, Record, slicing_signature
+from orchestrator.runtime.attempt import Attempt
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from orchestrator.core.errors import OrchestratorError
-from orchestrator.core.records import About
 from orchestrator.evaluation.metrics.ranking import ranking_scores
 from orchestrator.evaluation.metrics.view import View
+from orchestrator.protocol.records import About
 
 
 @dataclass(frozen=True)

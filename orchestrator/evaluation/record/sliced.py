@@ -11,14 +11,14 @@ from orchestrator.analysis.slices import rows_by_slice
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.config.metric_names import MetricEntry
 from orchestrator.core import limits
-from orchestrator.core.arrays import sliced
-from orchestrator.core.records import SliceScore
 from orchestrator.evaluation.data.batch import Batch
 from orchestrator.evaluation.metrics import MetricSet
 from orchestrator.evaluation.metrics.base import Mean, Metric
 from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.record.answers import Answers
 from orchestrator.evaluation.task.evidence import Seen
+from orchestrator.protocol.records import SliceScore
+from orchestrator.runtime.arrays import sliced
 
 
 def _follows_from_the_record(entry: MetricEntry, metric: Metric, answers: Answers, output: str) -> bool:

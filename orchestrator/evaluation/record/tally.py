@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from orchestrator.core import limits
-from orchestrator.core.description import Label
-from orchestrator.core.records import About, Record
 from orchestrator.evaluation.record.answers import Answers
+from orchestrator.protocol.records import About, Record
+from orchestrator.protocol.task import Label
 
 # Up to this many possible pairs, counting them in place is quicker than sorting.
 _DENSE_PAIRS = 100_000

@@ -3,9 +3,9 @@
 import numpy as np
 
 from orchestrator.core import limits
-from orchestrator.core.arrays import leaves
-from orchestrator.core.pictures import as_images, small_png
 from orchestrator.evaluation.data.batch import Batch
+from orchestrator.protocol.pictures import as_images, small_png
+from orchestrator.runtime.arrays import leaves
 
 _SIDE = 96
 _REMEMBERED = 1000

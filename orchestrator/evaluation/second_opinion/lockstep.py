@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.core.arrays import leaves
+from orchestrator.runtime.arrays import leaves
 
 STEPS_TO_COMPARE = 1000
 _VALUES_OF_A_STEP = 256

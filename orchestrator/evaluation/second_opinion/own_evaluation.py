@@ -9,15 +9,15 @@ import numpy as np
 from orchestrator.backends.model import Model, OwnFigure, Prediction
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.config.metric_names import MetricEntry
-from orchestrator.core.attempt import Attempt
-from orchestrator.core.description import DEFAULT_THRESHOLD
 from orchestrator.core.errors import JobError, OrchestratorError, describe
 from orchestrator.core.formatting import number
-from orchestrator.core.messages import SecondOpinion
 from orchestrator.evaluation.data import Dataset
 from orchestrator.evaluation.metrics import MetricSet
 from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.second_opinion.routes import are_same, rounding_of, start_afresh
+from orchestrator.protocol.messages import SecondOpinion
+from orchestrator.protocol.task import DEFAULT_THRESHOLD
+from orchestrator.runtime.attempt import Attempt
 
 _AT_A_THRESHOLD = ("accuracy", "precision", "recall", "f1", "BinaryAccuracy", "Precision", "Recall", "BinaryIoU")
 _BY_CLASS = ("precision", "recall", "f1", "auc")

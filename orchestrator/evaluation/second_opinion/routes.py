@@ -8,13 +8,13 @@ import numpy as np
 
 from orchestrator.backends.model import Model, Prediction
 from orchestrator.config.jobs import DatasetJob
-from orchestrator.core.arrays import Ragged, agree, aligned, leaves, sliced
-from orchestrator.core.attempt import Attempt, seed_everything
-from orchestrator.core.description import Route
 from orchestrator.core.errors import JobError
 from orchestrator.evaluation.data import Dataset, Datasets
 from orchestrator.evaluation.data.batch import Batch
 from orchestrator.evaluation.running import Runner
+from orchestrator.protocol.task import Route
+from orchestrator.runtime.arrays import Ragged, agree, aligned, leaves, sliced
+from orchestrator.runtime.attempt import Attempt, seed_everything
 
 # Fewer batches are tried where they are large.
 _ENOUGH_BYTES = 8_000_000

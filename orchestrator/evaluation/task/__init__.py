@@ -6,12 +6,12 @@ probabilities, so a job that asks for nothing else is never held over that.
 
 from dataclasses import dataclass, field, replace
 
-from orchestrator.core.description import DEFAULT_THRESHOLD, Description, Label, Settled
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError
-from orchestrator.core.labels import PADDING_LABEL, Labelling
 from orchestrator.evaluation.task.evidence import Evidence
 from orchestrator.evaluation.task.form import find_form
 from orchestrator.evaluation.task.kind import find_class_axis, find_kind, is_by_position, unclear_axis
+from orchestrator.protocol.task import DEFAULT_THRESHOLD, Description, Label, Settled
+from orchestrator.runtime.labels import PADDING_LABEL, Labelling
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import numpy as np
 from orchestrator.backends.model import Ending, LossHint, Padding
 from orchestrator.config import metric_names
 from orchestrator.config.jobs import DatasetJob
-from orchestrator.core.arrays import Ragged, aligned, dense, is_text
-from orchestrator.core.labels import Labelling
 from orchestrator.evaluation.data.batch import LABEL_PADDING
+from orchestrator.runtime.arrays import Ragged, aligned, dense, is_text
+from orchestrator.runtime.labels import Labelling
 
 # More than this, and they are not the labels of a binary or multi-label task, which is all that they are listed for.
 _MOST_DISTINCT_LABELS = 1000

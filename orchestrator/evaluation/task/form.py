@@ -5,9 +5,9 @@ from typing import get_args
 import numpy as np
 from scipy.special import expit
 
-from orchestrator.core.description import Form, Settled
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError
 from orchestrator.evaluation.task.evidence import Evidence
+from orchestrator.protocol.task import Form, Settled
 
 _SLACK = 1e-6
 _STANDARD_ERRORS = 3

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from orchestrator.core.arrays import is_text
-from orchestrator.core.description import Kind
 from orchestrator.core.errors import JobError, OrchestratorError
 from orchestrator.evaluation.task.evidence import Evidence
 from orchestrator.evaluation.task.form import add_up_to_one
+from orchestrator.protocol.task import Kind
+from orchestrator.runtime.arrays import is_text
 
 
 def without_last_one(shape: tuple[int, ...]) -> tuple[int, ...]:

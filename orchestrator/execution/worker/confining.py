@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from orchestrator.core.messages import Request
-from orchestrator.core.own_files import LIST
+from orchestrator.core.files.own_files import LIST
+from orchestrator.protocol.messages import Request
 
 _FICLONE = 0x40049409
 

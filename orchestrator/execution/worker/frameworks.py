@@ -8,12 +8,13 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, ClassVar
 
-from orchestrator.backends import KERAS_ON, formats, runs_on_torch
+from orchestrator.backends import KERAS_ON, runs_on_torch
+from orchestrator.backends.shared import formats
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.core.errors import JobError
-from orchestrator.core.messages import Request
 from orchestrator.core.usercode import import_module, module_of
 from orchestrator.execution.backends import backend_of
+from orchestrator.protocol.messages import Request
 
 KERAS_ADVICE = '; if its layers need PyTorch or JAX, set keras_backend = "torch" or "jax"'
 _OTHER_FRAMEWORK = re.compile(r"torch|jax|flax", re.IGNORECASE)

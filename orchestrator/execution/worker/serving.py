@@ -15,19 +15,17 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 
-from orchestrator.backends import backend_for, load_backend, onednn, runs_on_torch
-from orchestrator.backends.activations import require_named_activations
-from orchestrator.backends.differences import DoesNotFit
+from orchestrator.backends import backend_for, load_backend, runs_on_torch
 from orchestrator.backends.model import Model
-from orchestrator.backends.probe import Probe
+from orchestrator.backends.shared import onednn
+from orchestrator.backends.shared.activations import require_named_activations
+from orchestrator.backends.shared.differences import DoesNotFit
+from orchestrator.backends.shared.probe import Probe
 from orchestrator.checkpoints import bucket_data
+from orchestrator.checkpoints.copies.space import room_for_one_copy
 from orchestrator.checkpoints.run_settings import restore_secrets
-from orchestrator.checkpoints.space import room_for_one_copy
-from orchestrator.core.attempt import Attempt, seed_everything
 from orchestrator.core.errors import EXCLUDE_ADVICE, EvaluationError, JobError, OrchestratorError, describe
 from orchestrator.core.formatting import printable, size
-from orchestrator.core.hyperparameters import Hyperparameters, parameter_for_them, require_same_choices
-from orchestrator.core.messages import Answer, Failure, Fault, Ready, Request, Result
 from orchestrator.core.paths import absolute
 from orchestrator.core.processes import end_group, hide_accelerators, temporary_folder
 from orchestrator.core.secrets import hide_in_text
@@ -37,6 +35,9 @@ from orchestrator.evaluation.kinds import Evaluator, create_evaluator
 from orchestrator.execution.backends import backend_of
 from orchestrator.execution.worker import frameworks
 from orchestrator.execution.worker.confining import files_up_to, with_private_copy
+from orchestrator.protocol.hyperparameters import Hyperparameters, parameter_for_them, require_same_choices
+from orchestrator.protocol.messages import Answer, Failure, Fault, Ready, Request, Result
+from orchestrator.runtime.attempt import Attempt, seed_everything
 
 # How much a framework logs changes no score, and the job's own key says what Keras runs on.
 _FRAMEWORK_SETTING = re.compile(r"(TF|KERAS|XLA|JAX)_(?!CPP_|BACKEND$)")

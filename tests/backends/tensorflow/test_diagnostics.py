@@ -7,7 +7,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 
 import orchestrator
 from orchestrator.backends.tensorflow.diagnostics import keras_probe
-from orchestrator.core import dumps, limits
+from orchestrator.core import limits
+from orchestrator.runtime import dumps
 from tests.support.inprocess import Scorer
 from tests.support.models import X, Y, classifier, save_graph, v1
 

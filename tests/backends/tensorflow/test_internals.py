@@ -11,8 +11,8 @@ import sacrebleu
 import tensorflow as tf
 import tf_keras
 
-from orchestrator.backends.keras import keras_internals as of_keras
-from orchestrator.backends.tensorflow import tensorflow_internals as of_tensorflow
+from orchestrator.backends.keras import internals as of_keras
+from orchestrator.backends.tensorflow import internals as of_tensorflow
 from tests.support.models import X, Y, classifier, v1
 from tests.support.project import ROOT
 

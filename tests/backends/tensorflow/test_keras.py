@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from orchestrator.backends.keras import keras_whole
+from orchestrator.backends.keras import whole_models
 from orchestrator.core.errors import EvaluationError
 from tests.support.inprocess import Scorer
 from tests.support.models import BUILDER, X, Y, classifier, save_in_shards, save_with_orbax
@@ -266,7 +266,7 @@ def test_keras_2_weights_restore_into_a_keras_2_model(tmp_path, name):
 
 
 def test_without_the_extra_keras_3_reads_only_what_it_reads_rightly(tmp_path, monkeypatch):
-    monkeypatch.setattr(keras_whole, "find_spec", lambda _: None)
+    monkeypatch.setattr(whole_models, "find_spec", lambda _: None)
     plain, changed = (
         tf_keras.Sequential([tf_keras.Input((4,)), tf_keras.layers.Dense(2, a)]) for a in ("tanh", "hard_sigmoid")
     )

@@ -13,7 +13,7 @@ import tensorflow as tf
 import tf_keras
 from tf_keras.src.saving.legacy.hdf5_format import preprocess_weights_for_loading
 
-from orchestrator.checkpoints.copying import snapshot
+from orchestrator.checkpoints.copies.copying import snapshot
 from orchestrator.core.errors import EvaluationError
 from tests.backends.tensorflow.old_keras import write
 from tests.support.inprocess import Scorer

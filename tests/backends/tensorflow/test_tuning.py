@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from orchestrator.backends import onednn
+from orchestrator.backends.shared import onednn
 from orchestrator.backends.tensorflow.tuning import Tuned, splitting
 from tests.support.inprocess import Scorer
 

@@ -11,16 +11,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.differences import TRAINING_STATE
-from orchestrator.backends.probe import Probe, Unsupported, is_broken
-from orchestrator.backends.tensorflow import tensorflow_internals
+from orchestrator.backends.shared.differences import TRAINING_STATE
+from orchestrator.backends.shared.probe import Probe, Unsupported, is_broken
+from orchestrator.backends.tensorflow import internals
 from orchestrator.backends.tensorflow.diagnostics.values import as_array, stand_in_loss
-from orchestrator.backends.tensorflow.graph_loop import GraphLoop
-from orchestrator.backends.tensorflow.graph_model import GraphModel
-from orchestrator.backends.tensorflow.sessions import upstream
+from orchestrator.backends.tensorflow.graphs.loop import GraphLoop
+from orchestrator.backends.tensorflow.graphs.model import GraphModel
+from orchestrator.backends.tensorflow.graphs.sessions import upstream
 from orchestrator.backends.tensorflow.stored_variables import open_variables
-from orchestrator.core.attempt import Attempt
-from orchestrator.core.dumps import IDENTITY, NAN_COUNT, Recorded
+from orchestrator.runtime.attempt import Attempt
+from orchestrator.runtime.dumps import IDENTITY, NAN_COUNT, Recorded
 
 v1 = tf.compat.v1
 _ACTIVATIONS = (
@@ -45,7 +45,7 @@ class _SessionProbe(Probe):
     def __init__(self, attempt: Attempt) -> None:
         self._attempt, self._model = attempt, attempt.model
         self._graph, self._checkpoint = self._model.stored.graph, attempt.request.checkpoint
-        self._path = tensorflow_internals.in_order_of_creation(self._model.path)
+        self._path = internals.in_order_of_creation(self._model.path)
 
     @abstractmethod
     def _fresh(self, batch: Any, *, optimise: bool = True) -> AbstractContextManager[tuple[Any, dict[Any, Any]]]:
@@ -103,7 +103,7 @@ class _SessionProbe(Probe):
 
     def activations(self, batch: Any) -> dict[str, np.ndarray]:
         self._require_inner_nodes()
-        ops = [op for op in self._path if op.type in _ACTIVATIONS and not tensorflow_internals.is_in_branch_or_loop(op)]
+        ops = [op for op in self._path if op.type in _ACTIVATIONS and not internals.is_in_branch_or_loop(op)]
         tensors = {op.name: op.outputs[0] for op in ops} | {t.op.name: t for t in self._outputs}
         with self._fresh(batch) as (session, feeds):
             return session.run(tensors, feeds)
@@ -127,12 +127,12 @@ class _SessionProbe(Probe):
             options = v1.RunOptions()
             for tensor in tensors:
                 ops = [IDENTITY, *([NAN_COUNT] if tensor.dtype in (tf.float32, tf.float64) else [])]
-                tensorflow_internals.debugging("debug_utils").add_debug_tensor_watch(
+                internals.debugging("debug_utils").add_debug_tensor_watch(
                     options, tensor.op.name, tensor.value_index, ops, [f"file://{folder}"], True
                 )
             session.run(self._targets, feeds, options=options)
             data = (
-                tensorflow_internals.debugging("debug_data").DebugDumpDir(folder, validate=False).dumped_tensor_data
+                internals.debugging("debug_data").DebugDumpDir(folder, validate=False).dumped_tensor_data
                 if tensors
                 else []
             )
@@ -154,7 +154,7 @@ class _SessionProbe(Probe):
         chain = self._ends(broken)
         while earlier := {tensor.op for op in chain for tensor in op.inputs if tensor.op in broken} - chain:
             chain |= earlier
-        first = next(iter(tensorflow_internals.in_order_of_creation(chain)), None)
+        first = next(iter(internals.in_order_of_creation(chain)), None)
         return None if first is None else (f"{first.name} ({first.type})", broken[first])
 
     def _ends(self, broken: dict[Any, np.ndarray]) -> set[Any]:

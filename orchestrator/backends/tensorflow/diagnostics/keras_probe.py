@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.keras import keras_internals, layers
-from orchestrator.backends.probe import Probe, Unsupported, is_broken, unique
-from orchestrator.backends.tensorflow import keras_loss
-from orchestrator.backends.tensorflow.callable_model import CallableModel
+from orchestrator.backends.keras import internals, layers
+from orchestrator.backends.shared.probe import Probe, Unsupported, is_broken, unique
 from orchestrator.backends.tensorflow.diagnostics.values import as_array, stand_in_loss
+from orchestrator.backends.tensorflow.objects import keras_loss
+from orchestrator.backends.tensorflow.objects.model import CallableModel
 from orchestrator.backends.tensorflow.tensors import spec_like
-from orchestrator.core.attempt import Attempt
-from orchestrator.core.dumps import NAN_COUNT, Recorded
+from orchestrator.runtime.attempt import Attempt
+from orchestrator.runtime.dumps import NAN_COUNT, Recorded
 
 
 def _operations(model: Any) -> list[Any]:
     """Layers, and bare ops such as `keras.ops.log` between them."""
-    found = [op for layer in layers.all_layers(model) for op in (layer, *keras_internals.operations_within(layer))]
+    found = [op for layer in layers.all_layers(model) for op in (layer, *internals.operations_within(layer))]
     is_inner = (
-        op is not model and op is not keras_internals.inner_functional(model) and type(op).__name__ != "InputLayer"
+        op is not model and op is not internals.inner_functional(model) and type(op).__name__ != "InputLayer"
         for op in found
     )
     return list({id(op): op for op, keep in zip(found, is_inner, strict=True) if keep}.values())

@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from orchestrator.backends.differences import TRAINING_STATE
-from orchestrator.backends.inputs import Port
-from orchestrator.backends.keras import keras_internals
-from orchestrator.backends.tensorflow.endpoints import TRAINING_SCOPE
-from orchestrator.backends.tensorflow.sessions import VARIABLE_OPS, upstream
-from orchestrator.core.outline import Node
+from orchestrator.backends.keras import internals
+from orchestrator.backends.shared.differences import TRAINING_STATE
+from orchestrator.backends.shared.inputs import Port
+from orchestrator.backends.tensorflow.graphs.endpoints import TRAINING_SCOPE
+from orchestrator.backends.tensorflow.graphs.sessions import VARIABLE_OPS, upstream
+from orchestrator.protocol.outline import Node
 
 _UPKEEP = re.compile(r"Assign|Apply|Save|Restore|Summary$|^NoOp$|Initialize|ShardedFilename")
 
@@ -59,13 +59,13 @@ def _is_read(op: Any) -> bool:
 
 
 def _source(tensor: Any) -> Any:
-    return keras_internals.producer_of(tensor)
+    return internals.producer_of(tensor)
 
 
 def outline_keras(model: Any, scope: str = "", fed_by: list[tuple[str, str]] | None = None) -> list[Node]:
     """A nested model becomes a scope, whose first nodes take over its inputs."""
-    functional = keras_internals.inner_functional(model) or model
-    steps = keras_internals.nodes_in_order(functional)
+    functional = internals.inner_functional(model) or model
+    steps = internals.nodes_in_order(functional)
     nodes: dict[str, Node] = {}
     exits: dict[int, str] = {}
     for step in steps:
@@ -88,7 +88,7 @@ def outline_keras(model: Any, scope: str = "", fed_by: list[tuple[str, str]] | N
 
 
 def is_functional(model: Any) -> bool:
-    return bool(getattr(keras_internals.inner_functional(model) or model, "_nodes_by_depth", None))
+    return bool(getattr(internals.inner_functional(model) or model, "_nodes_by_depth", None))
 
 
 def outline_variables(variables: list[Port]) -> list[Node]:

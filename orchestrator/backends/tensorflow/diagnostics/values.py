@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.probe import Unsupported
-from orchestrator.core.attempt import Attempt
+from orchestrator.backends.shared.probe import Unsupported
+from orchestrator.runtime.attempt import Attempt
 
 
 def as_array(value: Any) -> np.ndarray:

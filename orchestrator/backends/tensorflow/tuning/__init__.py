@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends import onednn
-from orchestrator.backends.tensorflow import protos
+from orchestrator.backends.shared import onednn
+from orchestrator.backends.tensorflow.graphs import protos
 from orchestrator.backends.tensorflow.tuning import attention, copying, layout, precision
 from orchestrator.backends.tensorflow.tuning.folding import Folding
 from orchestrator.backends.tensorflow.tuning.splitting import Split, piece_size
 from orchestrator.backends.tensorflow.tuning.unwrapping import Unwrapping
-from orchestrator.core.arrays import agree
 from orchestrator.core.errors import describe
+from orchestrator.runtime.arrays import agree
 
 # Two pieces of two, which shows whether examples affect each other.
 _TRIED_EXAMPLES = 4

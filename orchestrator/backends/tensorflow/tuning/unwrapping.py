@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from orchestrator.backends.tensorflow import protos
+from orchestrator.backends.tensorflow.graphs import protos
 from orchestrator.backends.tensorflow.tuning.copying import copy_with
 
 # Each has one output, or none.

@@ -5,9 +5,9 @@ from importlib import import_module
 from typing import Any
 
 from orchestrator.backends.torch.lightning import is_module_class
+from orchestrator.checkpoints.parsers.pickles import as_plain, has_stand_in, is_of_omegaconf
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.hyperparameters import may_change_the_model
-from orchestrator.core.pickles import as_plain, has_stand_in, is_of_omegaconf
+from orchestrator.protocol.hyperparameters import may_change_the_model
 
 
 def stored_hyperparameters(saved: Any) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from orchestrator.backends.torch.lightning.validation import USE_THE_NETWORK, Va
 from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.setup import seed_library
 from orchestrator.config.jobs import PredictingJob
-from orchestrator.core.arrays import agree, leaves, mapped, sliced
 from orchestrator.core.errors import EvaluationError, short_list
+from orchestrator.runtime.arrays import agree, leaves, mapped, sliced
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 _ACCURACY = re.compile(r"((val|valid|validation)[_/ .-])?(acc|accuracy)([_/](val|valid|validation))?")

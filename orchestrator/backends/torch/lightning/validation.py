@@ -18,11 +18,11 @@ from orchestrator.backends.torch import restoring
 from orchestrator.backends.torch.files import TRUST_ADVICE
 from orchestrator.backends.torch.lightning import overrides, package_of
 from orchestrator.backends.torch.lightning.trainers import make_trainer
+from orchestrator.checkpoints.parsers.pickles import as_plain, has_stand_in
 from orchestrator.config.jobs import RestoringJob
-from orchestrator.core.arrays import leaves
 from orchestrator.core.errors import EvaluationError, OrchestratorError, short_list
-from orchestrator.core.pickles import as_plain, has_stand_in
 from orchestrator.core.usercode import located
+from orchestrator.runtime.arrays import leaves
 
 USE_THE_NETWORK = "do the same in `data` or `transform`, and have `model` return the network inside it"
 _LOSS = re.compile(r"((val|valid|validation)[_/ .-])?loss([_/](val|valid|validation))?")

@@ -9,19 +9,19 @@ import torch._dynamo  # noqa: F401  Each policy makes an optimiser, which would 
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from orchestrator.backends.eager import Builder
 from orchestrator.backends.interface import Contents, Log, ModelLoader, Sample
 from orchestrator.backends.model import Model, Output, Prediction
+from orchestrator.backends.shared.eager import Builder
 from orchestrator.backends.torch import backend, restoring
 from orchestrator.backends.torch.files import load_saved
 from orchestrator.backends.torch.sb3.stored import Agent, Statistics
 from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.checkpoints.formats.sb3 import NO_STATISTICS, statistics_names
 from orchestrator.config.jobs import ModelJob, PredictingJob
-from orchestrator.core.arrays import leaves
 from orchestrator.core.errors import EvaluationError, JobError
-from orchestrator.core.messages import CheckpointCopy
 from orchestrator.core.paths import absolute
+from orchestrator.protocol.messages import CheckpointCopy
+from orchestrator.runtime.arrays import leaves
 
 # In standard deviations. VecNormalize clips what it gives at as many.
 _FAR = _CLIPPED_AT = 10

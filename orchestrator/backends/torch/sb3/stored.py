@@ -14,8 +14,8 @@ import numpy as np
 from gymnasium import spaces
 
 from orchestrator.backends.torch.files import TRUST_ADVICE
+from orchestrator.checkpoints.parsers.pickles import Inert, as_dtype, as_numbers, read_inert
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.pickles import Inert, as_dtype, as_numbers, read_inert
 from orchestrator.core.usercode import located
 
 _LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "torch.nn.modules.")

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from orchestrator.backends.differences import Differences
+from orchestrator.backends.shared.differences import Differences
 from orchestrator.backends.torch.files import TRUST_ADVICE, load_saved
 from orchestrator.backends.torch.transformers.loading import load_pretrained, read_config
 from orchestrator.checkpoints.formats.transformers import ADAPTER_CONFIG

@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
-from orchestrator.backends.differences import NO_AVERAGES
 from orchestrator.backends.interface import Contents, Log, ModelLoader, Sample
 from orchestrator.backends.model import Model
+from orchestrator.backends.shared.differences import NO_AVERAGES
 from orchestrator.backends.torch import backend
 from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.setup import bound_threads, seed_library
@@ -19,7 +19,7 @@ from orchestrator.backends.torch.transformers.training import read_training
 from orchestrator.checkpoints.formats.transformers import ADAPTER_CONFIG, CONFIG
 from orchestrator.config.jobs import ModelJob, PredictingJob
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.messages import CheckpointCopy
+from orchestrator.protocol.messages import CheckpointCopy
 
 # We say ourselves what does not fit.
 transformers.logging.set_verbosity_error()

@@ -10,9 +10,9 @@ import numpy as np
 import transformers
 from PIL import Image, ImageOps
 
-from orchestrator.backends.preparing import Piece, Preparer
-from orchestrator.core.arrays import is_text
+from orchestrator.backends.shared.preparing import Piece, Preparer
 from orchestrator.core.errors import EvaluationError, JobError, short_list
+from orchestrator.runtime.arrays import is_text
 
 SETTINGS = "preprocessor_config.json"
 _USUAL_COLUMNS = ("pixel_values", "image", "img", "path", "file", "file_name", "filename")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from orchestrator.backends.differences import Differences
+from orchestrator.backends.shared.differences import Differences
 from orchestrator.backends.torch.files import TRUST_ADVICE
 from orchestrator.checkpoints.formats.transformers import CONFIG
 from orchestrator.core.errors import EvaluationError, describe

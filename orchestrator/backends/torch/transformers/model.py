@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.backends.interface import Log
 from orchestrator.backends.model import Ending, LossHint, Output, Prediction
-from orchestrator.backends.preparing import Preparer
+from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.transformers.images import ImagePreparer
 from orchestrator.backends.torch.transformers.text import (
@@ -23,9 +23,9 @@ from orchestrator.backends.torch.transformers.text import (
 )
 from orchestrator.backends.torch.transformers.training import Training
 from orchestrator.config.jobs import PredictingJob
-from orchestrator.core.arrays import dense
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.labels import PADDING_LABEL
+from orchestrator.runtime.arrays import dense
+from orchestrator.runtime.labels import PADDING_LABEL
 
 _BATCH_SIZE = 32
 _LABEL_NAMES = ("label", "labels", "ner_tags", "tags")

@@ -11,10 +11,10 @@ import tokenizers
 import transformers
 import xxhash
 
-from orchestrator.backends.preparing import Piece, Preparer
-from orchestrator.core.arrays import Ragged, dense, is_text, sliced
+from orchestrator.backends.shared.preparing import Piece, Preparer
 from orchestrator.core.errors import EvaluationError, JobError, describe, short_list
-from orchestrator.core.labels import PADDING_LABEL, as_word
+from orchestrator.runtime.arrays import Ragged, dense, is_text, sliced
+from orchestrator.runtime.labels import PADDING_LABEL, as_word
 
 Task = Literal["sequence", "token", "causal"]
 TOKENISED = ("input_ids", "attention_mask", "token_type_ids")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.core.pickles import read_inert
+from orchestrator.checkpoints.parsers.pickles import read_inert
 
 # The Trainer reckons this many operations for each token and each weight.
 _OPERATIONS = 6

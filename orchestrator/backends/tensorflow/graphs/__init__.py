@@ -1,0 +1,1 @@
+"""Models that are stored graphs, and run in a session: Saver checkpoints and SavedModels."""

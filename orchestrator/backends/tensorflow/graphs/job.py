@@ -1,0 +1,54 @@
+"""TensorFlow 1's evaluation loop: restore, start the input, run `eval_ops`, then read `final_ops`."""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from orchestrator.backends.shared import formats
+from orchestrator.backends.tensorflow.graphs.loop import GraphLoop
+from orchestrator.backends.tensorflow.graphs.sessions import first_cause
+from orchestrator.backends.tensorflow.loader import GraphLoader
+from orchestrator.config.jobs import GraphJob
+from orchestrator.core.errors import EvaluationError
+from orchestrator.runtime.attempt import Attempt
+
+
+def graph_runner(job: GraphJob, base: Path) -> Callable[[Attempt], dict[str, Any]]:
+    """Its function returns the values of `final_ops`."""
+    loader = GraphLoader(job, base)
+
+    def evaluate(attempt: Attempt) -> dict[str, Any]:
+        request = attempt.request
+        if request.checkpoint.format in formats.KERAS_FILES:
+            raise EvaluationError(
+                'kind "graph" restores TensorFlow\'s own checkpoints; use kind "dataset" for Keras files'
+            )
+        with attempt.phase("restore"):
+            stored = loader.graph(request.checkpoint, request.seed)
+            loop = stored.model = stored.model or GraphLoop(stored, job)
+            try:
+                session, coordinator = attempt.resources.enter_context(loop.started(request.checkpoint))
+            except tf.errors.OpError as error:
+                raise EvaluationError(f"the graph could not be started: {first_cause(error)}") from error
+        steps, total = 0, 1 if request.trial else job.num_evals
+        try:
+            try:
+                for steps in itertools.islice(itertools.count(1), total if loop.eval_ops else 0):
+                    session.run(loop.eval_ops, loop.constants)
+                    attempt.progress(steps, total)
+            except tf.errors.OutOfRangeError:
+                # A reader that failed closes its queue too, which must not pass for the input's end.
+                coordinator.raise_requested_exception()
+                if steps == 1:
+                    raise EvaluationError("the input ended before its first batch") from None
+                attempt.log(f"the input ended after {steps - 1} batches", "warning" if total else "info")
+            values = session.run(loop.final_ops, loop.constants)
+        except tf.errors.OpError as error:
+            raise EvaluationError(f"the graph failed: {first_cause(error)}") from error
+        loop.session, attempt.model = session, loop
+        return values
+
+    return evaluate

@@ -1,0 +1,1 @@
+"""Copies checkpoints, within the room that the disk can spare."""

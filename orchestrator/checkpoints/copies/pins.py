@@ -1,0 +1,406 @@
+"""Copies of checkpoints that wait for their evaluations, within a budget.
+
+Each pin is a folder with the files and a record of what they are. It appears by one rename, so a
+crash leaves either a whole pin, which the next daemon adopts, or a draft, which it deletes.
+
+A pin has named holders, and goes when the last lets go. A holder may come before the pin, which may be
+made only just before its turn. Any thread may pin, but only the daemon's own holds and lets go.
+"""
+
+import re
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator.checkpoints.candidate import Candidate
+from orchestrator.checkpoints.copies.copying import (
+    digest_of_copy,
+    digest_of_versions,
+    has_files_of,
+    make_copy,
+    names_in_copy,
+    read_through,
+    until_stopped,
+)
+from orchestrator.checkpoints.copies.space import NoRoom, Space
+from orchestrator.checkpoints.formats.base import Metadata
+from orchestrator.checkpoints.saved import SavedCheckpoint
+from orchestrator.core.files import drafts, own_files, state_files
+from orchestrator.core.paths import StateDir
+
+_DEFAULT_SHARE_OF_DISK = 0.2
+_KEY = re.compile(r"[0-9a-f]{32}")
+
+
+class Use(Enum):
+    ARRIVAL = auto()  # It has been copied, and the daemon has yet to hear of it.
+    QUEUED = auto()
+    RUNNING = auto()
+    REPEAT = auto()  # It is the newest of a job that repeats.
+    KEEP = auto()  # It is to become a kept copy.
+    UNDO = auto()  # An edit took it out of a queue, and may yet be undone.
+    REBUILD = auto()  # The queues are being read anew.
+    UNPUBLISHED = auto()  # What became of it is known only to this machine so far.
+
+
+_IDLE = (Use.QUEUED, Use.UNDO, Use.REPEAT)
+
+
+class Holder(NamedTuple):
+    use: Use
+    # The evaluation or the track.
+    id: int = 0
+    # Of one that is queued.
+    job: str = ""
+
+
+ARRIVAL = Holder(Use.ARRIVAL)
+
+
+@dataclass(eq=False)
+class _Pin:
+    checkpoint: SavedCheckpoint
+    # A finished run's files stay where they are, so its pin may give way to a live run's.
+    evictable: bool
+    verified: bool = True
+    forced: bool = False
+
+
+class Pins:
+    def __init__(
+        self, state: StateDir, budget: int | None, space: Space, stopping: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._state, self._root, self.space, self._stopping = state, state.pins, space, stopping
+        self._lock = threading.Lock()
+        self._pins: dict[str, _Pin] = {}
+        self._holders: dict[str, Counter[Holder]] = defaultdict(Counter)
+        self._used = self._copying = 0
+        # Whether a queued checkpoint's turn is near. The planner knows.
+        self.is_due_soon: Callable[[str], bool] = lambda _: True
+        # The jobs that are neither held nor paused: all of them, or those that watch a run.
+        self.able_jobs: Callable[[str | None], set[str]] = lambda _: set()
+        # If set, it is given the last letting go of each pin, to do when the database is safe.
+        self.put_off: Callable[[Callable[[], None]], None] | None = None
+        self._root.mkdir(parents=True, exist_ok=True)
+        self._adopt_survivors()
+        self._default_budget = int((space.free + self._used) * _DEFAULT_SHARE_OF_DISK)
+        self.budget = budget
+
+    def _adopt_survivors(self) -> None:
+        drafts.discard_all(self._root)
+        for folder in (each for each in self._root.iterdir() if _KEY.fullmatch(each.name)):
+            if (checkpoint := _read_record(folder)) is None:
+                remove_pin(folder)
+                continue
+            with suppress(OSError):
+                # `move_pins` may have been killed between the record and the name.
+                if folder.name != checkpoint.key:
+                    folder.rename(self._root / checkpoint.key)
+                _list_files(self._root / checkpoint.key, checkpoint)
+                self._pins[checkpoint.key] = _Pin(checkpoint, evictable=False, verified=False)
+                self._holders[checkpoint.key][ARRIVAL] += 1
+                self._used += checkpoint.candidate.size
+                continue
+            remove_pin(folder)
+
+    def pinned(self) -> list[SavedCheckpoint]:
+        """Oldest first. At the start these are what the last daemon left, each held as an arrival."""
+        with self._lock:
+            return sorted(
+                (pin.checkpoint for pin in self._pins.values()), key=lambda checkpoint: checkpoint.candidate.changed
+            )
+
+    def files(self, key: str) -> Path:
+        return self._root / key / "files"
+
+    def mark_whole(self, key: str) -> None:
+        """For one that had to settle, so that a daemon with another database knows that it did."""
+        with suppress(OSError):
+            (self._root / key / "whole").touch()
+
+    def is_marked_whole(self, key: str) -> bool:
+        return (self._root / key / "whole").exists()
+
+    def has(self, key: str) -> bool:
+        return key in self._pins
+
+    def is_ready(self, key: str) -> bool:
+        pin = self._pins.get(key)
+        return pin is not None and pin.verified
+
+    def take(self, key: str) -> bool:
+        """Whether the pin is still ready, and its files are still there. From then on no other run pushes it out."""
+        with self._lock:
+            if pin := self._pins.get(key):
+                pin.evictable = False
+                if not has_files_of(self.files(key), pin.checkpoint.candidate):
+                    self._remove(key)
+            return self.is_ready(key)
+
+    def hold(self, key: str, holder: Holder) -> None:
+        with self._lock:
+            self._holders[key][holder] += 1
+
+    def let_go(self, key: str, holder: Holder) -> None:
+        # Even the arrival counts, since its row may be in no snapshot.
+        if self.put_off and holder.use not in (Use.UNPUBLISHED, Use.REBUILD) and self.has(key):
+            self.hold(key, unpublished := Holder(Use.UNPUBLISHED))
+            self.put_off(lambda: self.let_go(key, unpublished))
+        with self._lock:
+            holders = self._holders[key]
+            holders[holder] -= 1
+            if holders[holder] <= 0:
+                del holders[holder]
+            if not holders:
+                del self._holders[key]
+            if key in self._pins and (not holders or self._is_in_the_way(key)):
+                self._remove(key)
+
+    def _is_in_the_way(self, key: str) -> bool:
+        """A copy made past the budget does not stay for a job that is far behind. That one copies it again."""
+        is_over_budget = self._pins[key].forced and self._used > self._limit
+        is_only_queued = is_over_budget and all(holder.use is Use.QUEUED for holder in self._holders[key])
+        return is_only_queued and not self.is_due_soon(key)
+
+    @contextmanager
+    def all_held(self) -> Iterator[None]:
+        """Nothing goes meanwhile, and afterwards whatever has no holder does."""
+        keys = [checkpoint.key for checkpoint in self.pinned()]
+        for key in keys:
+            self.hold(key, Holder(Use.REBUILD))
+        yield
+        for key in keys:
+            self.let_go(key, Holder(Use.REBUILD))
+
+    def _remove(self, key: str) -> None:
+        self._used -= self._pins.pop(key).checkpoint.candidate.size
+        remove_pin(self._root / key)
+
+    @property
+    def _limit(self) -> int:
+        return self._default_budget if self.budget is None else self.budget
+
+    def _waiting(self, idle: tuple[Use, ...] = _IDLE) -> list[_Pin]:
+        """Those that nothing is using now, the oldest first. It needs the lock."""
+        return [pin for key, pin in self._pins.items() if all(each.use in idle for each in self._holders.get(key, ()))]
+
+    def _behind(self, run: str) -> list[_Pin]:
+        """The pins that only jobs wait for which are further behind than one of this run's. It needs the lock."""
+        able, backlogs, waiters = self.able_jobs(None), Counter[str](), {}
+        for key, pin in self._pins.items():
+            waiters[key] = {holder.job for holder in self._holders.get(key, ()) if holder.use is Use.QUEUED} & able
+            backlogs.update(dict.fromkeys(waiters[key], pin.checkpoint.candidate.size))
+        least = min((backlogs[job] for job in self.able_jobs(run)), default=None)
+        return [
+            pin
+            for pin in (self._waiting() if least is not None else ())
+            if all(backlogs[job] > (least or 0) for job in waiters[pin.checkpoint.key])
+        ]
+
+    def _evict(self, pin: _Pin) -> None:
+        with self._lock:
+            holders = self._holders.get(pin.checkpoint.key, ())
+            is_in_use = any(holder.use in (Use.RUNNING, Use.KEEP) for holder in holders)
+            if self._pins.get(pin.checkpoint.key) is pin and not is_in_use:
+                self._remove(pin.checkpoint.key)
+
+    def give_back(self, is_enough: Callable[[], bool], uses: tuple[Use, ...] = (*_IDLE, Use.UNPUBLISHED)) -> None:
+        """Deletes waiting pins whose originals are still there, those of finished runs first, and the newest first."""
+        with self._lock:
+            waiting = sorted(self._waiting(uses), key=lambda pin: pin.evictable)[::-1]
+        for pin in waiting:
+            if is_enough():
+                return
+            if pin.checkpoint.is_unchanged:
+                self._evict(pin)
+
+    def make_way(self, count: int, job: str, key: str) -> None:
+        """For an evaluation of that pin, and only if it makes enough room. Other jobs keep their live runs' pins."""
+        others = self.able_jobs(None) - {job}
+        with self._lock:
+            waiting = [pin for pin in self._waiting() if pin.checkpoint.key != key]
+            holders = {pin: {each.job for each in self._holders.get(pin.checkpoint.key, ())} for pin in waiting}
+        spare = [pin for pin in waiting if pin.evictable or not holders[pin] & others]
+        chosen, freed = [], 0
+        for pin in reversed(spare) if sum(pin.checkpoint.candidate.size for pin in spare) >= count else ():
+            if freed < count and pin.checkpoint.is_unchanged:
+                chosen.append(pin)
+                freed += pin.checkpoint.candidate.size
+        for pin in chosen if freed >= count else ():
+            self._evict(pin)
+
+    def _lacking(self, needed: int, *, forced: bool) -> tuple[int, int]:
+        """The bytes that are lacking on the disk, and in the budget."""
+        on_disk = needed + self._copying + (0 if forced else self.space.working_room) - self.space.spare
+        return on_disk, 0 if forced else self._used + self._copying + needed - self._limit
+
+    def _make_room(self, run: str, needed: int, *, forced: bool) -> None:
+        """Watched files are never touched under the lock, where a file server that hangs would stop the daemon."""
+        with self._lock:
+            finished = [pin for pin in reversed(self._pins.values()) if pin.evictable]
+            waiting, behind = self._waiting()[::-1] if forced else [], self._behind(run)
+        for pin in dict.fromkeys([*finished, *behind, *waiting]):
+            if max(self._lacking(needed, forced=forced)) <= 0:
+                return
+            if pin.checkpoint.is_unchanged:
+                self._evict(pin)
+            pin.evictable = False
+        # Last go the only copies in the backlog of a held or slower job, and only where that makes room.
+        behind = [pin for pin in behind if self.has(pin.checkpoint.key)]
+        while 0 < max(self._lacking(needed, forced=forced)) <= sum(pin.checkpoint.candidate.size for pin in behind):
+            self._evict(behind.pop(0))
+
+    def _reserve(self, run: str, needed: int, *, live: bool, forced: bool) -> None:
+        self._root.mkdir(exist_ok=True)
+        if live and (forced or needed <= self._limit) and max(self._lacking(needed, forced=forced)) > 0:
+            self._make_room(run, needed, forced=forced)
+        with self._lock:
+            on_disk, in_budget = self._lacking(needed, forced=forced)
+            if max(on_disk, in_budget) > 0:
+                raise NoRoom(self.space.shortage(needed) if on_disk > 0 else "pin_budget is used up")
+            self._copying += needed
+
+    def _downloaded(self, run: str, candidate: Candidate) -> dict[str, Path]:
+        """Those of its files that a pin has already, as when another has come late."""
+        with self._lock:
+            pins = list(self._pins.values()) if candidate.is_in_bucket else []
+        earlier = (pin.checkpoint for pin in pins if (pin.checkpoint.run, pin.checkpoint.name) == (run, candidate.name))
+        return {
+            file.name: self.files(each.key) / file.name
+            for each in earlier
+            for file in each.candidate.files
+            if file in candidate.files
+        }
+
+    def pin(
+        self, run: str, directory: Path, candidate: Candidate, metadata: Metadata, *, live: bool, forced: bool = False
+    ) -> SavedCheckpoint:
+        """Copies, verifies, and holds it as an arrival. Raises Changed, Incomplete, or OSError for lack of room."""
+        self._reserve(run, candidate.size, live=live, forced=forced)
+        draft = drafts.draft_in(self._root)
+        try:
+            held = self._downloaded(run, candidate)
+            digest = make_copy(until_stopped(directory, self._stopping), candidate, metadata, draft / "files", held)
+            metadata.format.verify(until_stopped(draft / "files", self._stopping), candidate)
+            checkpoint = SavedCheckpoint(run, directory, candidate, metadata, digest)
+            (draft / "found.json").write_text(checkpoint.to_json())
+            own_files.record(draft / "files")
+            self._install(draft, _Pin(checkpoint, evictable=not live and not forced, forced=forced))
+            return checkpoint
+        finally:
+            with self._lock:
+                self._copying -= candidate.size
+            drafts.discard(draft)
+
+    def digest(self, directory: Path, candidate: Candidate, metadata: Metadata) -> str:
+        """For one that is not copied now."""
+        if candidate.is_in_bucket:
+            return digest_of_versions(candidate, metadata)
+        return read_through(until_stopped(directory, self._stopping), candidate, None)
+
+    def has_same_files(self, checkpoint: SavedCheckpoint) -> bool:
+        """Of one in a bucket, which may have been uploaded again."""
+        if (pin := self._pins.get(checkpoint.key)) is None:
+            return False
+        held = [(file.name, file.token) for file in pin.checkpoint.candidate.files]
+        return held == [(file.name, file.token) for file in checkpoint.candidate.files]
+
+    def pin_own_copy(self, checkpoint: SavedCheckpoint, folder: Path) -> bool:
+        """From a kept copy, by links that take no time or space. If it returns true, it holds the pin as an arrival."""
+        if self.has(checkpoint.key):
+            self.hold(checkpoint.key, ARRIVAL)
+            return True
+        draft = drafts.draft_in(self._root)
+        try:
+            own_files.link(folder, draft / "files", names_in_copy(checkpoint.candidate))
+            (draft / "found.json").write_text(checkpoint.to_json())
+            self._install(draft, _Pin(checkpoint, evictable=False))
+        except OSError:
+            return False
+        finally:
+            drafts.discard(draft)
+        return True
+
+    def _install(self, draft: Path, pin: _Pin) -> None:
+        key = pin.checkpoint.key
+        with self._lock:
+            if (folder := self._root / key).exists():
+                # File by file, since a worker may be reading the earlier copy. A `.meta` may be new.
+                own_files.move(draft / "files", folder / "files", partial(state_files.put_aside, self._state))
+                (draft / "found.json").replace(folder / "found.json")
+            else:
+                draft.rename(folder)
+            if earlier := self._pins.get(key):
+                self._used -= earlier.checkpoint.candidate.size
+                pin.evictable, pin.forced = earlier.evictable, earlier.forced
+            self._pins[key] = pin
+            self._holders[key][ARRIVAL] += 1
+            self._used += pin.checkpoint.candidate.size
+
+    def verify_survivor(self, key: str) -> bool:
+        """Pins are not synced to disk, so one that outlived its daemon may have outlived a power cut too."""
+        if (pin := self._pins.get(key)) is None:
+            return False
+        copy = until_stopped(self.files(key), self._stopping)
+        pin.verified = digest_of_copy(copy, pin.checkpoint.candidate) == pin.checkpoint.digest
+        if not pin.verified:
+            with self._lock:
+                if key in self._pins:
+                    self._remove(key)
+        return pin.verified
+
+
+def _read_record(pin: Path) -> SavedCheckpoint | None:
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return SavedCheckpoint.from_json((pin / "found.json").read_text())
+    return None
+
+
+def pins_in(root: Path) -> Iterator[tuple[Path, SavedCheckpoint]]:
+    """Yields each pin's folder, with what it is a copy of."""
+    for record in list(root.glob("*/found.json")):
+        if _KEY.fullmatch(record.parent.name) and (checkpoint := _read_record(record.parent)):
+            yield record.parent, checkpoint
+
+
+def _list_files(pin: Path, checkpoint: SavedCheckpoint) -> None:
+    """A pin of formats 0001 to 0004 has no list of our files, but its record names them."""
+    if not own_files.read_list(pin / "files"):
+        own_files.record(pin / "files", names_in_copy(checkpoint.candidate))
+
+
+def copy_pin(pin: Path, checkpoint: SavedCheckpoint, target: Path) -> None:
+    _list_files(pin, checkpoint)
+    own_files.link(pin / "files", target / "files")
+    (target / "found.json").write_text(checkpoint.to_json())
+    if (pin / "whole").exists():
+        (target / "whole").touch()
+
+
+def remove_pin(pin: Path) -> None:
+    """The record goes first, so that what a crash leaves is no pin."""
+    with suppress(OSError):
+        for name in ("found.json", "whole"):
+            (pin / name).unlink(missing_ok=True)
+        own_files.remove(pin / "files")
+        pin.rmdir()
+
+
+def move_pins(root: Path, moved: dict[str, tuple[str, Path]]) -> None:
+    """Before any `Pins` has them. `moved` gives each run's new name and directory, by its old name."""
+    for pin, checkpoint in pins_in(root):
+        with suppress(OSError, KeyError):
+            name, directory = moved[checkpoint.run]
+            checkpoint = replace(checkpoint, run=name, directory=directory)
+            drafts.write_atomically(pin / "found.json", checkpoint.to_json().encode())
+            pin.rename(root / checkpoint.key)
+
+
+def pins_with_originals(root: Path) -> list[Path]:
+    return [pin for pin, checkpoint in pins_in(root) if checkpoint.is_unchanged]

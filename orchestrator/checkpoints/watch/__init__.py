@@ -1,0 +1,1 @@
+"""Finds the checkpoints in a run, and decides when each is complete."""

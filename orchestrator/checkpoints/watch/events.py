@@ -1,0 +1,85 @@
+"""What a scan of a run tells the daemon."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from orchestrator.checkpoints import formats
+from orchestrator.checkpoints.candidate import FILE, Candidate
+from orchestrator.checkpoints.saved import SavedCheckpoint
+from orchestrator.protocol.hyperparameters import Hyperparameters
+
+
+@dataclass(frozen=True)
+class Listed:
+    """Comes first in a scan. The names are those whose last known files are no longer there."""
+
+    run: str
+    changed: list[str]
+    vanished: list[str]
+
+
+@dataclass(frozen=True)
+class Described:
+    """A run's file of hyperparameters is new, or has changed."""
+
+    run: str
+    # The job's `hyperparameters`, which is empty for the default files.
+    key: str
+    # Without its secrets.
+    found: Hyperparameters
+    modified: float
+
+
+@dataclass(frozen=True)
+class Arrived:
+    checkpoint: SavedCheckpoint
+    # When the scan that found it began, on the monotonic clock. One scan's arrivals share it.
+    seen_at: float
+    pinned: bool = True
+    # It was there when the daemon, or its job, started, so the first tick covers it.
+    at_start: bool = False
+
+
+@dataclass(frozen=True)
+class Missed:
+    """A checkpoint that cannot be evaluated: it is damaged, or it was gone too soon."""
+
+    run: str
+    candidate: Candidate
+    stored_step: int | None
+    reason: str
+    damaged: bool
+    seen_at: float
+
+    @property
+    def is_foreign(self) -> bool:
+        """A lone file that is named like none of ours concerns only the jobs that include it."""
+        is_lone = self.candidate.grouping == FILE and len(self.candidate.files) == 1
+        return (
+            is_lone and bool(PurePosixPath(self.candidate.name).suffix) and not formats.named_like(self.candidate.name)
+        )
+
+
+@dataclass(frozen=True)
+class Scanned:
+    """Comes last in a scan."""
+
+    run: str
+    waiting_for: str | None
+    notes: tuple[str, ...] = ()
+    # Something is incomplete or settling, so a later scan has more to say.
+    undecided: bool = False
+    # Some of one scan's arrivals are out and some still settling, so its newest is not known yet.
+    is_split: bool = False
+    settling: bool = False
+    is_unreadable: bool = False
+
+
+@dataclass(frozen=True)
+class Abandoned:
+    """A copy of a half-way state, which is no checkpoint."""
+
+    key: str
+
+
+Event = Listed | Described | Arrived | Missed | Scanned | Abandoned

@@ -1,0 +1,146 @@
+"""`plot`, `compare` and `report`."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from orchestrator.cli.options import CONFIG, AsJson, ConfigFile, DatasetName, Evaluation, JobName, StateOverride, Top
+from orchestrator.cli.output import print_json, print_rows, print_table, say
+from orchestrator.config.document import locate_state
+from orchestrator.core.errors import OrchestratorError, UsageError
+from orchestrator.core.files.outputs import write_output
+from orchestrator.core.formatting import counted, interval, number, printable
+from orchestrator.store.connection.reader import open_database
+from orchestrator.store.read import evaluations
+
+if TYPE_CHECKING:
+    from orchestrator.reports.compare import Comparison
+
+
+def _plot_in_terminal(metric: str, series: dict[str, list[tuple[float, float]]]) -> None:
+    from rich.console import Console
+    from rich.text import Text
+
+    from orchestrator.reports.terminal_charts import COLOURS, line_chart, symbol
+
+    console = Console()
+    colour = console.is_terminal and not console.no_color
+    console.print(Text(printable(f"{metric} by step"), "bold"))
+    chart = line_chart(
+        tuple(map(tuple, series.values())), console.width, min(max(console.height - 6, 12), 30), colour=colour
+    )
+    console.print(Text.from_ansi(chart.rstrip("\n")), no_wrap=True)
+    for index, (label, points) in enumerate(series.items()):
+        broken = sum(not math.isfinite(value) for _, value in points)
+        facts = f"  last {number(points[-1][1])}" + (f", {broken} not finite and not drawn" if broken else "")
+        console.print(
+            Text.assemble(
+                (symbol(index, colour=colour) * 2, COLOURS[index % len(COLOURS)]), " ", printable(label), (facts, "dim")
+            )
+        )
+
+
+def plot(
+    metric: Annotated[str, typer.Argument(metavar="METRIC")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="A .png or .svg file, instead of the terminal."),
+    ] = None,
+    job: JobName = None,
+    run: Annotated[str | None, typer.Option(metavar="GLOB", help="Only these runs.")] = None,
+    dataset: Annotated[str | None, typer.Option(metavar="NAME", help="Only this named set.")] = None,
+    config: ConfigFile = CONFIG,
+    state_dir: StateOverride = None,
+) -> None:
+    """Draw a metric by step, across runs."""
+    from orchestrator.reports.series import labels, read_curves
+
+    if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"cannot tell the format of {output}; end its name in .png, .svg or .pdf")
+    with open_database(locate_state(config, state_dir)) as db:
+        curves = read_curves(db, metric, job=job, run=run, dataset=dataset)
+    series = dict(zip(labels(curves), (curve.points for curve in curves), strict=True))
+    if output is None:
+        _plot_in_terminal(metric, series)
+        return
+    from orchestrator.reports.figures import curves_figure
+
+    kind = output.suffix.lower()[1:]
+    write_output(output, curves_figure(metric, series, kind), kind)
+    say(f"wrote {output}")
+
+
+def _print_comparisons(found: list["Comparison"]) -> None:
+    table = []
+    for each in found:
+        bounds = each.interval and interval(each.interval.low, each.interval.high)
+        method = each.interval and f"{each.interval.method}, {each.interval.count} pairs"
+        table.append([each.metric, each.a, each.b, each.a - each.b, bounds, each.verdict, method])
+    print_table(["metric", "A", "B", "A - B", "95% interval", "verdict", "method"], table)
+
+
+def _print_changes(changes: dict[str, Any], top: int) -> None:
+    print(f"\nAgainst B, A has fixed {counted(changes['fixed'], 'example')} and broken {changes['broken']}.")
+    print_rows("By class", [row for row in changes["classes"] if row["fixed"] or row["broken"]][:top])
+    print_rows("By slice", changes["slices"][:top])
+    print_rows("Broken", changes["broken_examples"])
+    print_rows("Fixed", changes["fixed_examples"])
+
+
+def compare(
+    a: Evaluation,
+    b: Evaluation,
+    job: JobName = None,
+    examples: Annotated[bool, typer.Option("--examples", help="Also what A has fixed and broken.")] = False,
+    max_drop: Annotated[
+        float | None, typer.Option(metavar="X", help="Exit with 0 only if A is shown to be at most X worse than B.")
+    ] = None,
+    dataset: DatasetName = None,
+    top: Top = None,
+    as_json: AsJson = False,
+    config: ConfigFile = CONFIG,
+    state_dir: StateOverride = None,
+) -> None:
+    """Tell whether two evaluations really differ."""
+    from orchestrator.reports import compare as comparing
+    from orchestrator.reports.errors import changes_between, choose_dataset
+
+    top = top or (1000 if as_json else 20)
+    with open_database(locate_state(config, state_dir)) as db:
+        first, second = (evaluations.find(db, text, job) for text in (a, b))
+        found = comparing.compare(db, first, second, with_gate=max_drop is not None)
+        changes = changes_between(db, first, second, choose_dataset(db, first, dataset), top) if examples else None
+        gate = None if max_drop is None else comparing.gate(db, first.job, found, max_drop)
+    if first.version != second.version:
+        say("warning: these are of different jobs or job versions, so their scores may not be comparable")
+    if as_json:
+        more = ({"examples": changes} if changes else {}) | ({"gate": asdict(gate)} if gate else {})
+        print_json({"a": first.summary(), "b": second.summary(), "metrics": list(map(asdict, found)), **more})
+    else:
+        print(printable(f"A: {first.title}"), printable(f"B: {second.title}"), "", sep="\n")
+        _print_comparisons(found)
+        if changes:
+            _print_changes(changes, top)
+    if gate and not gate.passed:
+        raise OrchestratorError(str(gate))
+    if gate:
+        say(str(gate))
+
+
+def report(
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="By default report.html in the state directory."),
+    ] = None,
+    config: ConfigFile = CONFIG,
+    state_dir: StateOverride = None,
+) -> None:
+    """Write one self-contained HTML file."""
+    from orchestrator.reports.page import write_report
+
+    state = locate_state(config, state_dir)
+    write_report(state, path := output or state.root / "report.html")
+    print(path)

@@ -1,0 +1,1 @@
+"""Writes, replaces and deletes files without harming any that are not ours."""

@@ -1,0 +1,1 @@
+"""Starts evaluations, stores what they give, and keeps the best checkpoints within the disk's budget."""

@@ -1,0 +1,160 @@
+"""Starts evaluations, and takes their reports."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.checkpoints.copies.fetching import Fetched
+from orchestrator.checkpoints.copies.pins import ARRIVAL, Pins
+from orchestrator.checkpoints.saved import copy_in
+from orchestrator.core.files import drafts
+from orchestrator.core.formatting import timestamp
+from orchestrator.core.paths import StateDir
+from orchestrator.daemon.results.best import BestCopies
+from orchestrator.daemon.results.commit import Committer
+from orchestrator.daemon.results.disk_budget import Disk
+from orchestrator.daemon.scheduling.planner import Fetch, Planner, Start
+from orchestrator.daemon.scheduling.queues import Fetcher
+from orchestrator.daemon.scheduling.state import Pending
+from orchestrator.protocol.messages import Failure, Fault, Report, Request, Result
+from orchestrator.protocol.task import Settled
+from orchestrator.store.connection.writer import Database
+from orchestrator.store.tables import Cause
+from orchestrator.store.write import hyperparameters, results
+
+
+def _private_copy_beside(draft: Path) -> Path:
+    return draft.with_suffix(".checkpoint")
+
+
+@dataclass(kw_only=True)
+class Dispatcher:
+    db: Database
+    state: StateDir
+    base: Path
+    planner: Planner
+    pins: Pins
+    disk: Disk
+    committer: Committer
+    best: BestCopies
+    fetch: Fetcher
+    submit: Callable[[Request], None]
+    capacity: Callable[[], int]
+    clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        self._drafts: dict[int, Path] = {}
+
+    def fill(self) -> None:
+        self._mark_running(self._start_what_fits())
+
+    def _start_what_fits(self) -> list[tuple[Pending, str]]:
+        started = []
+        while step := self.planner.next_step(self.clock(), self.capacity(), self.pins.is_ready):
+            if isinstance(step, Start):
+                started_at = timestamp()
+                if self.pins.take(step.pending.key) and self._start(step.pending):
+                    started.append((step.pending, started_at))
+            elif isinstance(step, Fetch):
+                self.planner.stage(step.pending)
+                self.fetch(step.pending.checkpoint, True)
+            else:
+                self.committer.close_queued(step.pendings, "skipped", step.reason, Cause.POLICY)
+        return started
+
+    def _start(self, pending: Pending) -> bool:
+        track, checkpoint = self.planner.track_of(pending), pending.checkpoint
+        job = self.planner.job_of(track)
+        # Each attempt has a folder of its own, since a lost worker may still be writing to the last.
+        draft = drafts.draft_in(self.state.scratch)
+        if no_room := self.disk.reserve(pending, draft):
+            self.planner.wait_for_room(track.job, no_room, self.clock())
+            return False
+        self.planner.start(pending)
+        self._drafts[pending.id] = draft
+        # One that is tried again on request gets the newest, since those may be the fix.
+        written_at = None if pending.requested and not pending.completes else checkpoint.candidate.modified
+        settings = (
+            hyperparameters.of_run(self.db, track.run, job.config.hyperparameters, written_at)
+            if job.config.builder
+            else None
+        )
+        self.submit(
+            Request(
+                evaluation_id=pending.id,
+                job_name=track.job,
+                job=job.config,
+                version=job.version,
+                base=self.base,
+                run=track.run,
+                checkpoint=copy_in(self.pins.files(pending.key), checkpoint.candidate, checkpoint.metadata, settings),
+                step=pending.step,
+                seed=job.config.seed + pending.repeat * job.config.seeds_per_evaluation,
+                artifacts=draft,
+                scratch=self.state.scratch,
+                # What an earlier release took the outputs to mean is among what is checked.
+                earlier=Settled(columns=job.settled.columns) if pending.is_recheck else job.settled,
+                # A repeat has another seed, and ranks nothing.
+                examples={} if pending.repeat else job.examples,
+                private_copy=None if job.config.loads_models else _private_copy_beside(draft),
+                largest_file=self.disk.largest_file(pending),
+                room_for_data=self.disk.room_for_data(pending),
+            )
+        )
+        return True
+
+    def _mark_running(self, started: list[tuple[Pending, str]]) -> None:
+        def mark() -> None:
+            for pending, started_at in started:
+                results.mark_running(self.db, pending.id, started_at, again=pending.attempts > 1)
+
+        if started:
+            self.db.transaction(mark)
+
+    def fetched(self, event: Fetched) -> None:
+        if event.forced:
+            key, no_room = event.checkpoint.key, event.no_room
+            is_for_a_score = any(pending.key == key for pending in self.planner.queued()) if no_room else False
+            if is_for_a_score and self.disk.give_back_firsts(event.checkpoint.candidate.size):
+                no_room = None
+            waiting = self.planner.fetch_ended(key, no_room, self.clock())
+            if event.damaged:
+                self.committer.close_queued(waiting, "failed", f"it is damaged: {event.damaged}", None)
+            elif event.gone:
+                self.committer.close_queued(waiting, "skipped", event.gone, Cause.GONE)
+            self.best.copy_is_ready(event.checkpoint)
+        if event.new_pin:
+            self.pins.let_go(event.new_pin, ARRIVAL)
+
+    def report(self, report: Report, *, start_next: bool = True) -> None:
+        pending = self.planner.running.get(report.evaluation_id)
+        if pending is None:
+            return
+        if report.outcome is None:
+            if report.phase not in ("start", "data"):
+                self.disk.has_loaded(pending)
+            if not pending.abandoned:
+                results.add_news(self.db, report)
+            return
+        finished_at, draft = timestamp(), self._drafts.pop(pending.id)
+        drafts.discard(_private_copy_beside(draft))
+        outcome = self._checked(pending, None if pending.abandoned else report.outcome, draft)
+        if report.was_pushed_out:
+            self.planner.give_long_turn(pending)
+        self.planner.finish(pending, outcome if isinstance(outcome, Result) else None, report.seconds * report.warm)
+        drafts.discard(draft)
+        if isinstance(outcome, Result):
+            # The next evaluation runs while this one is committed.
+            started = self._start_what_fits() if start_next else []
+            self.committer.commit(pending, report, outcome, finished_at)
+            self._mark_running(started)
+        elif outcome:
+            self.committer.fail(pending, report, outcome)
+        self.planner.let_go(pending)
+
+    def _checked(self, pending: Pending, outcome: Result | Failure | None, draft: Path) -> Result | Failure | None:
+        if self.disk.ran_out(pending, outcome):
+            return Failure(Fault.INTERRUPTED, "the disk had no room for what it writes")
+        if isinstance(outcome, Failure) and not self.pins.take(pending.key):
+            return Failure(Fault.INTERRUPTED, "someone deleted our copy of it")
+        return outcome and self.committer.checked(pending, outcome, draft)

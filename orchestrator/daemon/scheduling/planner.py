@@ -1,0 +1,423 @@
+"""What to evaluate next. It has no clock, files or database of its own, so it is tested without them."""
+
+import math
+from bisect import insort
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Protocol
+
+from orchestrator.checkpoints.copies.pins import Holder, Use
+from orchestrator.checkpoints.runs import Runs
+from orchestrator.checkpoints.saved import SavedCheckpoint
+from orchestrator.config.jobs import Job
+from orchestrator.config.versions import Version
+from orchestrator.daemon.scheduling.retries import Fate, Verdict
+from orchestrator.daemon.scheduling.state import JobState, Pending, Track
+from orchestrator.protocol.messages import Failure, Fault, Result
+from orchestrator.protocol.task import Settled
+from orchestrator.store.read.jobs import JobRecord
+
+# Quick jobs take strict turns; one that is slower than this gets its share in time, not in turns.
+_LEAST_CHARGE_SECONDS = 0.25
+# With more jobs than can stay loaded, short turns would load one at every evaluation.
+_LONG_TURN_EVALUATIONS = 20
+_LONG_TURN_SECONDS = 300.0
+# How long an evaluation stands aside, for want of room or to let another be tried.
+_ASIDE_SECONDS = 2.0
+
+
+class Holds(Protocol):
+    """What the planner needs of the pins."""
+
+    is_due_soon: Callable[[str], bool]
+    able_jobs: Callable[[str | None], set[str]]
+
+    def hold(self, key: str, holder: Holder) -> None: ...
+
+    def let_go(self, key: str, holder: Holder) -> None: ...
+
+
+@dataclass(frozen=True)
+class Start:
+    pending: Pending
+
+
+@dataclass(frozen=True)
+class Fetch:
+    pending: Pending
+
+
+@dataclass(frozen=True)
+class Skip:
+    pendings: list[Pending]
+    reason: str
+
+
+class Planner:
+    """Its attributes are for reading. Its methods are the only way to change them, or the records in them."""
+
+    def __init__(self, pins: Holds, *, retry_held_jobs: bool = True) -> None:
+        self.jobs: dict[str, JobState] = {}
+        self.runs: Runs = {}
+        self.tracks: dict[int, Track] = {}
+        self.running: dict[int, Pending] = {}
+        # Runs whose scan has more to bring, so their newest checkpoint is not known yet.
+        self.arriving: set[str] = set()
+        # The evaluations that have failed since this daemon started.
+        self.failures: set[int] = set()
+        self._pins, self._retry_held_jobs = pins, retry_held_jobs
+        pins.is_due_soon, pins.able_jobs = self._is_due_soon, self._able_jobs
+        self._staged: set[Pending] = set()
+        # While the queues are rebuilt, what was in them, so that it keeps its history.
+        self._earlier: dict[int, Pending] = {}
+        self._turn = 0
+        self._service_now = 0.0
+
+    def job_of(self, track: Track) -> JobState:
+        return self.jobs[track.job]
+
+    def track_of(self, pending: Pending) -> Track:
+        return self.tracks[pending.track_id]
+
+    def queued(self, job: str | None = None) -> list[Pending]:
+        return [p for track in self.tracks.values() if job in (None, track.job) for p in track.queue]
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running) or any(track.queue for track in self.tracks.values())
+
+    # Jobs and runs.
+
+    def configure(self, configs: Mapping[str, Job], versions: Mapping[str, Version]) -> None:
+        """An edit gives a job a fresh start. The queues must be rebuilt next."""
+        earlier, self.jobs = self.jobs, {}
+        for name, config in configs.items():
+            job = self.jobs[name] = earlier.get(name) or JobState(config, versions[name])
+            if (job.config, job.version.id) != (config, versions[name].id):
+                job.held, job.held_until, job.holds = None, -math.inf, 0
+                for pending in self.queued(name):
+                    pending.crashes, pending.not_before = 0, -math.inf
+            job.config, job.version = config, versions[name]
+
+    def note_edit(self, name: str, now: float) -> None:
+        self.jobs[name].edited_at = now
+
+    def load_job(self, name: str, record: JobRecord) -> None:
+        job = self.jobs[name]
+        job.paused = record.paused
+        job.settled, job.inherited, job.examples = record.settled, record.inherited, record.examples
+        job.wrote, job.no_room_until = record.wrote, -math.inf
+
+    def set_being_rechecked(self, name: str, is_so: bool) -> None:
+        self.jobs[name].is_being_rechecked = is_so
+
+    def note_written(self, name: str, count: int) -> None:
+        self.jobs[name].wrote = count
+
+    def wait_for_room(self, name: str, why: str, now: float) -> None:
+        self.jobs[name].lacks_room, self.jobs[name].no_room_until = why, now + _ASIDE_SECONDS
+
+    def release(self, name: str, until: float) -> None:
+        """A tick: the checkpoints that were seen up to then may run."""
+        self.jobs[name].released_until = until
+
+    def try_now(self, name: str) -> None:
+        self.jobs[name].held_until = -math.inf
+
+    def set_runs(self, runs: Runs) -> None:
+        self.runs = runs
+        self.arriving &= runs.keys()
+
+    def scan_began(self, run: str) -> None:
+        self.arriving.add(run)
+
+    def scan_ended(self, run: str) -> None:
+        self.arriving.discard(run)
+
+    # Tracks and their queues.
+
+    @contextmanager
+    def rebuilding(self, *, keep_enrolment: bool) -> Iterator[set[int]]:
+        """Empties the tracks for the caller to add again, and yields the ids of what was queued."""
+        tracks, self._earlier = self.tracks, {pending.id: pending for pending in self.queued()}
+        self.stop_repeating()
+        self.tracks = {}
+        for job in self.jobs.values():
+            job.tracks = {}
+        yield set(self._earlier)
+        for pending in self._earlier.values():
+            self._pins.let_go(pending.key, Holder(Use.QUEUED, pending.id, tracks[pending.track_id].job))
+        self._earlier = {}
+        for track in self.tracks.values():
+            if old := tracks.get(track.id):
+                track.served, track.enrolled = old.served, old.enrolled and keep_enrolment
+
+    def add_track(self, track: Track, newest_done: Pending | None = None) -> None:
+        self.tracks[track.id] = self.job_of(track).tracks[track.run] = track
+        if newest_done:
+            track.done_step, track.done_order = newest_done.step, newest_done.order
+            self._repeat_from(track, newest_done.key)
+
+    def enrol(self, track: Track) -> None:
+        """It now has a row for each checkpoint of its run."""
+        track.enrolled = True
+
+    def enqueue(self, pending: Pending) -> None:
+        if known := self._earlier.get(pending.id):
+            known.step, known.order, known.requested = pending.step, pending.order, pending.requested
+            pending = known
+        insort(self.track_of(pending).queue, pending, key=lambda queued: queued.order)
+        self._pins.hold(pending.key, Holder(Use.QUEUED, pending.id, self.track_of(pending).job))
+
+    def remove(self, pending: Pending) -> None:
+        self.track_of(pending).queue.remove(pending)
+        self._staged.discard(pending)
+        self._pins.let_go(pending.key, Holder(Use.QUEUED, pending.id, self.track_of(pending).job))
+
+    def seen_again(self, checkpoint: SavedCheckpoint, tracks: list[Track]) -> None:
+        """Its files were touched, so a copy must be made from these."""
+        key = checkpoint.key
+        for pending in (pending for track in tracks for pending in track.queue if pending.key == key):
+            pending.checkpoint = checkpoint
+
+    def note_failures(self, evaluation_ids: Iterable[int]) -> None:
+        self.failures.update(evaluation_ids)
+
+    # Repeats.
+
+    def _repeat_from(self, track: Track, key: str | None) -> None:
+        earlier, holder = track.repeat_key, Holder(Use.REPEAT, track.id)
+        track.repeat_key = key if key and self.job_of(track).config.repeat else None
+        if track.repeat_key:
+            self._pins.hold(track.repeat_key, holder)
+        if earlier:
+            self._pins.let_go(earlier, holder)
+
+    def stop_repeating(self) -> None:
+        for track in self.tracks.values():
+            self._repeat_from(track, None)
+
+    def tracks_to_repeat(self, name: str) -> list[Track]:
+        job = self.jobs[name]
+        tracks = job.tracks.values() if job.config.repeat and not job.paused and not job.held else ()
+        return [t for t in tracks if t.enrolled and not t.queue and not self.running_in(t) and not self.is_finished(t)]
+
+    def has_bounded_repeats_to_come(self, is_pinned: Callable[[str], bool]) -> bool:
+        bounded = (track for track in self._active_tracks() if self.job_of(track).config.max_evaluations)
+        return any(
+            t.repeat_key and is_pinned(t.repeat_key) and not t.failed_last and not self.is_finished(t) for t in bounded
+        )
+
+    # From the queue to a worker, and back.
+
+    def _active_tracks(self) -> Iterator[Track]:
+        return (t for job in self.jobs.values() if not job.paused and not job.held for t in job.tracks.values())
+
+    def _able_jobs(self, run: str | None) -> set[str]:
+        """Other threads call this."""
+        able = {name for name, job in list(self.jobs.items()) if not job.paused and not job.held}
+        watched = self.runs.get(run) if run else None
+        return able.intersection(watched.jobs) if watched else able
+
+    def _is_due_soon(self, key: str) -> bool:
+        """Whether a checkpoint is next for a job that can run."""
+        is_next = any(track.queue and track.queue[0].key == key for track in self._active_tracks())
+        return is_next or any(pending.key == key for pending in self._staged)
+
+    def stage(self, pending: Pending) -> None:
+        """Its checkpoint is being copied for its turn."""
+        pending.fetching = True
+        self._staged.add(pending)
+
+    def fetch_ended(self, key: str, no_room: str | None, now: float) -> list[Pending]:
+        """Returns the evaluations that wait for that checkpoint."""
+        waiting = [pending for pending in self.queued() if pending.key == key]
+        for pending in waiting:
+            pending.fetching, pending.lacks_room = False, no_room
+            if no_room:
+                pending.not_before = now + _ASIDE_SECONDS
+        return waiting
+
+    def start(self, pending: Pending) -> None:
+        self._pins.hold(pending.key, Holder(Use.RUNNING, pending.id))
+        self.remove(pending)
+        self.running[pending.id] = pending
+        pending.attempts += 1
+        track = self.track_of(pending)
+        job = self.job_of(track)
+        job.lacks_room = None
+        self._turn += 1
+        track.served = self._turn
+        # A job that was idle has saved up nothing.
+        self._service_now = max(self._service_now, job.service)
+        job.service = self._service_now + _LEAST_CHARGE_SECONDS
+
+    def give_long_turn(self, pending: Pending) -> None:
+        """Its job had to be loaded again for it, and now goes on for as long as makes that worth while."""
+        if track := self.tracks.get(pending.track_id):
+            job = self.job_of(track)
+            job.turn_evaluations, job.turn_seconds = _LONG_TURN_EVALUATIONS, _LONG_TURN_SECONDS
+
+    def abandon(self, pending: Pending) -> None:
+        pending.abandoned = True
+
+    def finish(self, pending: Pending, result: Result | None, seconds: float) -> None:
+        """Its pin is held until `let_go`, since a copy of it may yet be kept."""
+        del self.running[pending.id]
+        # Its end may make room for others.
+        for each in self.jobs.values():
+            each.lacks_room, each.no_room_until = None, -math.inf
+        if pending.abandoned:
+            return
+        track = self.track_of(pending)
+        job = self.job_of(track)
+        job.service += max(0.0, seconds - _LEAST_CHARGE_SECONDS)
+        job.turn_seconds -= seconds
+        goes_on = result is not None and job.turn_seconds > 0 and any(each.queue for each in job.tracks.values())
+        job.turn_evaluations = max(0, job.turn_evaluations - 1) if goes_on else 0
+        track.failed_last = result is None
+        if result is None:
+            return
+        job.held, job.holds, job.successes = None, 0, job.successes + 1
+        if pending.is_recheck:
+            return
+        job.settled = result.settled or job.settled
+        job.inherited = Settled() if result.settled else job.inherited
+        job.examples = job.examples if pending.repeat else result.examples
+        if pending.completes:
+            return
+        track.done += 1
+        self._repeat_from(track, pending.key)
+        if pending.order > track.done_order:
+            track.done_step, track.done_order = pending.step, pending.order
+
+    def let_go(self, pending: Pending) -> None:
+        self._pins.let_go(pending.key, Holder(Use.RUNNING, pending.id))
+
+    def apply_verdict(self, pending: Pending, failure: Failure, verdict: Verdict, now: float) -> None:
+        """For an evaluation that has finished without a result."""
+        job = self.job_of(self.track_of(pending))
+        pending.attempts -= not verdict.was_tried
+        pending.stale_tries += failure.fault is Fault.STALE
+        pending.crashes += verdict.fate is Fate.RETRY
+        if failure.fault is Fault.JOB and not failure.in_setup:
+            pending.blamed_job_at = job.successes
+            job.holds += verdict.fate is Fate.REQUEUE
+        if verdict.fate is Fate.FAIL:
+            job.held = None
+            return
+        pending.not_before = now + verdict.delay
+        if verdict.fate is Fate.HOLD:
+            job.held, job.holds = failure.reason, job.holds + 1
+            job.held_until = pending.not_before if self._retry_held_jobs else math.inf
+            # If this checkpoint may be to blame, the next trial goes to another.
+            pending.not_before = -math.inf if failure.in_setup else pending.not_before + _ASIDE_SECONDS
+        self.enqueue(pending)
+
+    # What to do next.
+
+    def running_in(self, track: Track) -> list[Pending]:
+        return [p for p in self.running.values() if p.track_id == track.id and not p.abandoned]
+
+    def is_finished(self, track: Track) -> bool:
+        return track.done >= (self.jobs[track.job].config.max_evaluations or math.inf)
+
+    def next_step(self, now: float, capacity: int, is_pinned: Callable[[str], bool]) -> Start | Fetch | Skip | None:
+        if len(self.running) >= capacity:
+            return None
+        # Copies made past the budget are bounded by what the workers can take next.
+        self._staged = {p for p in self._staged if self._is_next_in_line(p, now)}
+        for job in sorted(self.jobs.values(), key=lambda job: (not self._has_long_turn(job), job.service)):
+            if not self._may_run(job, now):
+                continue
+            for track in sorted((t for t in job.tracks.values() if t.queue), key=lambda track: track.served):
+                step = self._next_in(job, track, now)
+                if not isinstance(step, Pending):
+                    if step:
+                        return step
+                elif step.fetching:
+                    continue
+                elif is_pinned(step.key):
+                    return Start(step)
+                elif sum(p.is_in_bucket == step.is_in_bucket for p in self._staged - {step}) < capacity:
+                    return Fetch(step)
+        return None
+
+    def _is_running(self, job: JobState) -> bool:
+        return any(self.running_in(track) for track in job.tracks.values())
+
+    def _has_long_turn(self, job: JobState) -> bool:
+        """Only for the worker that has it loaded."""
+        return job.turn_evaluations > 0 and not self._is_running(job)
+
+    def _is_next_in_line(self, pending: Pending, now: float) -> bool:
+        track = self.tracks.get(pending.track_id)
+        if track is None or pending not in track.queue or not self._may_run(self.jobs[track.job], now):
+            return False
+        return pending.fetching or self._next_in(self.jobs[track.job], track, now) is pending
+
+    def _may_run(self, job: JobState, now: float) -> bool:
+        # A held job gets one trial at a time.
+        on_trial = job.held and self._is_running(job)
+        return not job.paused and now >= max(job.held_until, job.no_room_until) and not on_trial
+
+    def _is_released(self, job: JobState, pending: Pending) -> bool:
+        if job.is_being_rechecked:
+            return pending.is_recheck
+        return not job.config.interval or pending.seen_at <= job.released_until
+
+    def _next_in(self, job: JobState, track: Track, now: float) -> Pending | Skip | None:
+        config, running = job.config, self.running_in(track)
+        ready = (
+            p for p in track.queue if self._is_released(job, p) and p.not_before <= now and p.id not in self.running
+        )
+        pending = next(ready, None)
+        if pending is None or pending.requested:
+            return pending
+        if self.is_finished(track):
+            reason = f"the job had finished (max_evaluations = {config.max_evaluations})"
+            return Skip([p for p in track.queue if not p.requested], reason)
+        if track.done + len(running) >= (config.max_evaluations or math.inf):
+            return None
+        # Downloads may take longer than the trainer's pauses, and then no newest would ever be scored.
+        if config.select == "latest" and not (pending.is_in_bucket and pending in self._staged):
+            if track.run in self.arriving:
+                return None
+            *older, newest = (p for p in track.queue if self._is_released(job, p) and not p.requested)
+            if older:
+                return Skip(older, f'select = "latest" took {newest.checkpoint.name}')
+        if config.every and pending.step is not None and not pending.repeat:
+            steps = [step for step in (track.done_step, *(p.step for p in running)) if step is not None]
+            if near := [step for step in steps if abs(pending.step - step) < config.every]:
+                # One that still runs may fail, and then this one is wanted.
+                is_certain = near[0] == track.done_step
+                return Skip([pending], f"every = {config.every}: too near step {near[0]}") if is_certain else None
+        return pending
+
+    def worth_a_download(self, pendings: list[Pending]) -> list[Pending]:
+        """Before their turn. Those on a disk always are, and those in a bucket unless they are likely to be skipped."""
+        tracks = {pending.track_id for pending in pendings if pending.is_in_bucket}
+        likely = {each.id for track_id in tracks for each in self._likely_to_run(self.tracks[track_id])}
+        return [pending for pending in pendings if not pending.is_in_bucket or pending.id in likely]
+
+    def _likely_to_run(self, track: Track) -> list[Pending]:
+        config, likely, last = self.job_of(track).config, [], track.done_step
+        for pending in () if config.select == "latest" else (*self.running_in(track), *track.queue):
+            if pending.step is None or last is None or abs(pending.step - last) >= (config.every or 0):
+                likely.append(pending)
+                last = last if pending.step is None else pending.step
+        return likely[: config.max_evaluations and max(0, config.max_evaluations - track.done)]
+
+    def has_work(self) -> bool:
+        """Whether anything runs, or would in time without someone's help. Endless repeats do not count."""
+
+        def counts(pending: Pending) -> bool:
+            track = self.tracks.get(pending.track_id)
+            if track and self.job_of(track).is_being_rechecked:
+                return pending.is_recheck
+            return not pending.repeat or (track is not None and bool(self.job_of(track).config.max_evaluations))
+
+        tracks = (track for track in self._active_tracks() if not self.job_of(track).lacks_room)
+        waiting = (pending for track in tracks for pending in track.queue if not pending.lacks_room)
+        return any(map(counts, self.running.values())) or any(map(counts, waiting))

@@ -1,0 +1,120 @@
+"""Adds rows to the queue, and keeps the planner true to them."""
+
+import math
+from collections.abc import Callable, Iterable
+
+from orchestrator.checkpoints.copies.pins import Pins
+from orchestrator.checkpoints.listing import wants
+from orchestrator.checkpoints.saved import SavedCheckpoint
+from orchestrator.checkpoints.steps import resolve_step
+from orchestrator.daemon.scheduling.planner import Planner
+from orchestrator.daemon.scheduling.state import Pending, Track
+from orchestrator.store.connection.writer import Database
+from orchestrator.store.read import jobs
+from orchestrator.store.read.jobs import TrackRecord
+from orchestrator.store.tables import Cause
+from orchestrator.store.write import checkpoints, queue, registration
+from orchestrator.store.write.checkpoints import CheckpointRecord
+from orchestrator.store.write.queue import Entry
+
+# Asks for a pin in the background; `True` lets it pass the budget. The answer is a `Fetched`.
+Fetcher = Callable[[SavedCheckpoint, bool], None]
+
+
+def _pending(entry: Entry, seen_at: float = -math.inf) -> Pending:
+    return Pending(
+        id=entry.id,
+        track_id=entry.track_id,
+        key=entry.checkpoint.key,
+        checkpoint=entry.checkpoint,
+        order=entry.order,
+        step=entry.step.number,
+        repeat=entry.repeat,
+        attempts=entry.attempts,
+        seen_at=seen_at,
+        requested=entry.is_requested,
+        completes=entry.completes,
+        is_recheck=entry.is_recheck,
+    )
+
+
+class Queues:
+    def __init__(
+        self, *, db: Database, planner: Planner, pins: Pins, fetch: Fetcher, cancel: Callable[[int], None]
+    ) -> None:
+        self._db, self._planner, self._pins, self._fetch, self._cancel = db, planner, pins, fetch, cancel
+
+    def reload(self, *, enrol: Callable[[SavedCheckpoint], None] | None = None) -> None:
+        """Rebuilds the queues from the rows. With `enrol`, jobs look at the pins now, and at their runs next."""
+        db, planner = self._db, self._planner
+        with self._pins.all_held():
+            with planner.rebuilding(keep_enrolment=enrol is None) as was_queued:
+                for name in planner.jobs:
+                    planner.load_job(name, jobs.job_record(db, name))
+                    for track in jobs.current_tracks(db, job=name):
+                        self._load_track(track)
+                        for entry in queue.queued(db, track.id):
+                            planner.enqueue(_pending(entry))
+            for pending in list(planner.running.values()):
+                if queue.state_of(db, pending.id) != "running":
+                    planner.abandon(pending)
+                    self._cancel(pending.id)
+            if enrol:
+                for checkpoint in self._pins.pinned():
+                    enrol(checkpoint)
+        self.pin_in_background([pending for pending in planner.queued() if pending.id not in was_queued])
+
+    def _load_track(self, record: TrackRecord) -> None:
+        newest = queue.newest_done(self._db, record.id)
+        self._planner.add_track(
+            Track(record.id, record.job, record.run, record.done), _pending(newest) if newest else None
+        )
+
+    def pin_in_background(self, pendings: list[Pending]) -> None:
+        pendings = self._planner.worth_a_download(pendings)
+        for checkpoint in {p.key: p.checkpoint for p in pendings if not self._pins.has(p.key)}.values():
+            self._fetch(checkpoint, False)
+
+    def tracks_of(self, run: str) -> list[Track]:
+        """A run whose directory has gone still belongs to the jobs that have rows for it."""
+        names = self._planner.runs[run].jobs if run in self._planner.runs else jobs.jobs_of_run(self._db, run)
+        return [self._track(name, run) for name in names if name in self._planner.jobs]
+
+    def _track(self, name: str, run: str) -> Track:
+        job = self._planner.jobs[name]
+        if run not in job.tracks:
+            track_id = registration.ensure_track(self._db, name, job.version.id, run)
+            self._load_track(jobs.current_tracks(self._db, track_id=track_id)[0])
+        return job.tracks[run]
+
+    def admit(
+        self, track: Track, record: CheckpointRecord, checkpoint: SavedCheckpoint, *, has_changed: bool = False
+    ) -> int | None:
+        """Returns the id of the row that this queued, if any. It changes only rows, as a transaction needs."""
+        job = self._planner.job_of(track).config
+        if not wants(job, checkpoint.name, is_foreign=checkpoint.metadata.is_foreign):
+            return None
+        step = resolve_step(job.step, checkpoint.name, checkpoint.metadata.stored_step)
+        if (known := queue.standing(self._db, track.id, record.id)) is None:
+            return queue.add(self._db, track.id, record, step)
+        if known.state == "done":
+            return queue.add_completion(self._db, track.id, record, step) if known.is_partial else None
+        if known.cause in (Cause.GONE, Cause.SUPERSEDED) or (has_changed and known.state == "failed"):
+            queue.reopen(self._db, [known.id])
+            return known.id
+        return None
+
+    def enqueue(self, ids: Iterable[int | None], seen_at: float = -math.inf) -> list[Pending]:
+        pendings = [_pending(queue.entry(self._db, queued), seen_at) for queued in ids if queued]
+        for pending in pendings:
+            self._planner.enqueue(pending)
+        return pendings
+
+    def tick(self, name: str, now: float) -> None:
+        self._planner.release(name, now)
+        for track in self._planner.tracks_to_repeat(name):
+            if (newest := queue.newest_done(self._db, track.id)) is None:
+                continue
+            record = checkpoints.of_evaluation(self._db, newest.id)
+            if record.is_present or self._pins.has(newest.checkpoint.key):
+                self.enqueue([queue.add_repeat(self._db, track.id, record, newest.step)])

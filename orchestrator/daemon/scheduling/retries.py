@@ -1,0 +1,54 @@
+"""What becomes of an evaluation that gave no result."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from orchestrator.daemon.scheduling.state import JobState, Pending
+from orchestrator.protocol.messages import Failure, Fault
+
+_LONGEST_BACKOFF_SECONDS = 60.0
+_PAUSE_SECONDS = 0.5
+# An edit is picked up within two pauses, so this many mean a file that never stands still.
+_MOST_STALE_TRIES = 8
+
+
+class Fate(Enum):
+    FAIL = auto()
+    RETRY = auto()
+    HOLD = auto()
+    # Back into the queue, without counting as an attempt.
+    REQUEUE = auto()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    fate: Fate
+    delay: float = 0.0
+
+    @property
+    def was_tried(self) -> bool:
+        return self.fate in (Fate.FAIL, Fate.RETRY)
+
+
+def _backoff(tries: int) -> float:
+    return min(2.0 ** min(tries, 10), _LONGEST_BACKOFF_SECONDS)
+
+
+def judge(failure: Failure, pending: Pending, job: JobState) -> Verdict:
+    hold, requeue = Verdict(Fate.HOLD, _backoff(job.holds + 1)), Verdict(Fate.REQUEUE, _PAUSE_SECONDS)
+    match failure.fault:
+        case Fault.INTERRUPTED:
+            return requeue
+        case Fault.STALE:
+            return hold if pending.stale_tries + 1 >= _MOST_STALE_TRIES else requeue
+        case Fault.CRASH if pending.crashes < job.config.retries:
+            return Verdict(Fate.RETRY, _backoff(pending.crashes))
+        case Fault.CRASH | Fault.JOB if failure.in_setup:
+            return hold
+        case Fault.JOB:
+            # It looks like the job's fault. It is the checkpoint's if others have been scored since it last did.
+            if pending.blamed_job_at is not None and pending.blamed_job_at < job.successes:
+                return Verdict(Fate.FAIL)
+            has_others = any(track.queue for track in job.tracks.values())
+            return requeue if has_others and not job.holds else hold
+    return Verdict(Fate.FAIL)

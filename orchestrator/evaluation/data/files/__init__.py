@@ -1,0 +1,1 @@
+"""Data that lies in files: arrays, tables, TFRecords and folders of images."""

@@ -1,0 +1,141 @@
+"""CSV files as tables."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.config.jobs import DatasetJob
+from orchestrator.config.metric_names import TEXT
+from orchestrator.core.errors import JobError
+from orchestrator.core.files.textfiles import ENCODING_ADVICE, unicode_encoding
+from orchestrator.core.usercode import is_reference
+from orchestrator.evaluation.data.columns import from_cells
+from orchestrator.evaluation.data.files.csv_layout import (
+    Layout,
+    Numbers,
+    Row,
+    find_layout,
+    is_gap,
+    is_numeric,
+    read_rows,
+)
+from orchestrator.evaluation.data.files.tables import Column, Table, table_source
+from orchestrator.evaluation.data.source import DependsOnModel, Opener
+from orchestrator.runtime.arrays import leaves
+
+
+def _is_row_number(layout: Layout) -> bool:
+    """The unnamed first column that pandas and R write."""
+    is_unnamed = layout.header is not None and layout.header[0] in ("", "Unnamed: 0")
+    return is_unnamed and all(cells[0].isdecimal() for _, cells in layout.sample)
+
+
+def _known_name(job: DatasetJob) -> str | None:
+    labels = [name for label in leaves(job.label) for name in (label if isinstance(label, list) else [label])]
+    names = (*labels, job.weight, *(job.features or ()))
+    return next((name for name in names if isinstance(name, str) and not name.isdecimal()), None)
+
+
+class CsvTable(Table):
+    def __init__(self, path: Path, job: DatasetJob) -> None:
+        self._path, self._layout, self._job = path, find_layout(path, job.encoding, _known_name(job)), job
+        self._is_guessed = not (job.encoding or unicode_encoding(path))
+        # The name of a class only has to match, and fails by itself if it is misread.
+        self._scores_labels_as_text = any(e.name in TEXT or is_reference(e.name) for e in job.metric_entries)
+        self.names, self.width = self._layout.header, self._layout.width
+        self.index_columns = {0} if _is_row_number(self._layout) else set()
+        # By the columns of numbers that were looked at: how they are written, and how many rows there are.
+        self._surveys: dict[frozenset[int], tuple[Numbers, int]] = {}
+
+    def is_text(self, index: int) -> bool:
+        """One odd cell among numbers is a mistake to report, not a column of text."""
+        cells = [cells[index] for _, cells in self._layout.sample if len(cells) > index and not is_gap(cells[index])]
+        words = {cell for cell in cells if not is_numeric(cell)}
+        classes = self._job.classes if isinstance(self._job.classes, list) else []
+        return sum(cell in words for cell in cells) > len(cells) / 2 or not words.isdisjoint(classes)
+
+    def _rows(self) -> Iterator[Row]:
+        layout = self._layout
+        try:
+            for line, cells in read_rows(
+                self._path, self._job.encoding, layout.delimiter, keep_spaces=not layout.is_padded
+            ):
+                if line < layout.first_line:
+                    continue
+                if len(cells) < layout.width or any(cell.strip() for cell in cells[layout.width :]):
+                    is_split = len(cells) > layout.width and layout.delimiter == ","
+                    hint = "; if its commas are decimal marks, separate the columns with semicolons" * is_split
+                    raise JobError(
+                        f"line {line} has {len(cells)} cells, but the table has {layout.width} columns{hint}"
+                    )
+                yield line, cells
+        except UnicodeError:
+            raise _not_text() from None
+
+    def _survey(self, columns: frozenset[Column]) -> tuple[Numbers, int]:
+        numeric = frozenset(column.index for column in columns if not column.is_text)
+        if numeric not in self._surveys:
+            numbers, count, in_order = Numbers(), 0, sorted(numeric)
+            for line, cells in self._rows():
+                count += 1
+                for index in in_order:
+                    numbers.see(line, cells[index].strip())
+            numbers.decide()
+            self._surveys[numeric] = numbers, count
+        return self._surveys[numeric]
+
+    def count_rows(self, columns: frozenset[Column]) -> int:
+        return self._survey(columns)[1]
+
+    def _value(self, line: int, cell: str, column: Column, numbers: Numbers) -> Any:
+        is_spelling_scored = column.is_text and (column.may_have_gaps or self._scores_labels_as_text)
+        if self._is_guessed and is_spelling_scored and not cell.isascii():
+            raise DependsOnModel(f"it is not Unicode, and line {line} has letters beyond ASCII; {ENCODING_ADVICE}")
+        if column.is_text and column.may_have_gaps:
+            return cell
+        cell = cell.strip()
+        if not cell or (not column.is_text and is_gap(cell)):
+            gap = f"line {line}: {self.title(column.index)} has {repr(cell) if cell else 'no value'}"
+            if not column.may_have_gaps:
+                raise JobError(f"{gap}; correct or remove the row")
+            self.first_gap = self.first_gap or gap
+            return np.nan
+        if column.is_text:
+            return cell
+        try:
+            return int(cell) if column.is_integer and cell.isdecimal() and len(cell) < 19 else numbers.read(cell)
+        except ValueError:
+            raise (DependsOnModel if column.may_have_gaps else JobError)(
+                f"line {line}: {self.title(column.index)} has {cell!r:.40}, which is not a number; "
+                "correct or remove the row"
+            ) from None
+
+    def read(self, columns: frozenset[Column], rows: int) -> Iterator[dict[Column, Any]]:
+        numbers, remaining = self._survey(columns)[0], self._rows()
+        while chunk := list(islice(remaining, rows)):
+            yield {
+                column: np.array(
+                    [self._value(line, cells[column.index], column, numbers) for line, cells in chunk],
+                    object if column.is_text else None,
+                )
+                for column in sorted(columns, key=lambda column: column.index)
+            }
+
+    def read_as_they_are(self, indices: list[int]) -> list[np.ndarray]:
+        rows = [[cells[index].strip() for index in indices] for _, cells in self._rows()]
+        return [from_cells([row[place] for row in rows]) for place in range(len(indices))]
+
+
+def _not_text() -> JobError:
+    return JobError(f"it is not text in one encoding; {ENCODING_ADVICE}")
+
+
+def opener(path: Path, job: DatasetJob) -> Opener:
+    try:
+        return partial(table_source, CsvTable(path, job), job)
+    except UnicodeError:
+        raise _not_text() from None

@@ -1,0 +1,249 @@
+"""Tables, with one example in each row: which columns go to which of the model's inputs, and which are labels."""
+
+import math
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from orchestrator.backends.shared.inputs import Port
+from orchestrator.config.jobs import DatasetJob
+from orchestrator.core.errors import JobError, did_you_mean, short_list
+from orchestrator.evaluation.data.columns import room_for_spare_columns
+from orchestrator.evaluation.data.source import DependsOnModel, Needs, Parts, Source, batch_size, output_names
+from orchestrator.runtime.arrays import leaves, mapped
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.lstrip("#").strip().casefold())
+
+
+@dataclass(frozen=True)
+class Column:
+    index: int
+    is_text: bool
+    # A gap is NaN in a column of numbers, and empty in one of text.
+    may_have_gaps: bool = False
+    is_integer: bool = False
+
+
+class Table(ABC):
+    names: list[str] | None
+    width: int
+    # The row numbers or the index that pandas and R write.
+    index_columns: set[int]
+    # Where the first gap that has been read is.
+    first_gap: str | None = None
+
+    @abstractmethod
+    def is_text(self, index: int) -> bool: ...
+
+    def holds_lists(self, index: int) -> bool:
+        return False
+
+    @abstractmethod
+    def count_rows(self, columns: frozenset[Column]) -> int:
+        """Also checks what it can of these columns."""
+
+    @abstractmethod
+    def read(self, columns: frozenset[Column], rows: int) -> Iterator[dict[Column, Any]]: ...
+
+    @abstractmethod
+    def read_as_they_are(self, indices: list[int]) -> list[np.ndarray]:
+        """Whole columns, which no gap or odd cell can fail."""
+
+    def title(self, index: int) -> str:
+        return f"column {self.names[index]!r}" if self.names else f"column {index}"
+
+    def find(self, name: str) -> int | None:
+        names = self.names or []
+        matches = [i for i, own in enumerate(names) if own == name]
+        matches = matches or [i for i, own in enumerate(names) if plain_name(own) == plain_name(name)]
+        if len(matches) > 1:
+            raise JobError(f"its header has {name!r} twice; rename one")
+        return matches[0] if matches else None
+
+    def require(self, wanted: int | str, key: str) -> int:
+        if isinstance(wanted, str) and (found := self.find(wanted)) is not None:
+            return found
+        if isinstance(wanted, str) and not wanted.isdecimal():
+            names = self.names or []
+            have = f"its columns are {short_list(names, 12)}" if names else "it has no header; give a 0-based index"
+            raise JobError(f"`{key}` names the column {wanted!r}, but {have}{did_you_mean(wanted, names)}")
+        if not -self.width <= int(wanted) < self.width:
+            raise JobError(f"`{key}` is column {wanted}, but the columns are 0 to {self.width - 1}")
+        return int(wanted) % self.width
+
+
+@dataclass(frozen=True)
+class _Stack:
+    """Columns that lie side by side in one array."""
+
+    columns: tuple[Column, ...]
+
+
+def _columns_in(structure: Any) -> list[Column]:
+    return [column for leaf in leaves(structure) for column in (leaf.columns if isinstance(leaf, _Stack) else [leaf])]
+
+
+def _labels(table: Table, job: DatasetJob, needs: Needs) -> Any:
+    def column(index: int) -> Column:
+        return Column(index, table.is_text(index))
+
+    def named(label: Any) -> Column | _Stack:
+        if isinstance(label, list):
+            return _Stack(tuple(column(table.require(each, "label")) for each in label))
+        return column(table.require(label, "label"))
+
+    if job.label is not None:
+        return mapped(named, job.label)
+    inputs = {plain_name(str(name)) for name in (*(job.features or ()), *(port.name for port in needs.inputs))}
+    found = {name: table.find(name) for name in output_names(job, needs) if plain_name(name) not in inputs}
+    if by_output := {name: column(index) for name, index in found.items() if index is not None}:
+        return by_output
+    index = table.find("y") if job.metrics_needing_labels and "y" not in inputs else None
+    return None if index is None else column(index)
+
+
+class _Inputs:
+    def __init__(self, table: Table, job: DatasetJob, needs: Needs, taken: set[int]) -> None:
+        self._table, self._job, self._needs = table, job, needs
+        self._ports = {port.name.removesuffix(":0"): port for port in needs.inputs}
+        listed = [table.require(name, "features") for name in job.features or ()]
+        self._offered = listed or self._without_descriptions(
+            [i for i in range(table.width) if i not in taken | table.index_columns]
+        )
+
+    def _without_descriptions(self, offered: list[int]) -> list[int]:
+        """Leaves out what cannot be an input. A slice of numbers may well be one, and then only `features` tells."""
+        table, job = self._table, self._job
+        named = {name: index for name in job.example_columns if (index := table.find(name)) is not None}
+        described = {index for name, index in named.items() if name in (job.id, job.group) or table.is_text(index)}
+        described -= set(map(table.find, self._ports))
+        return [index for index in offered if index not in described]
+
+    def _column(self, index: int, port: Port | None) -> Column:
+        is_text = port.dtype == "string" if port and port.shape is not None else self._table.is_text(index)
+        return Column(index, is_text, may_have_gaps=True, is_integer=port is not None and "int" in port.dtype)
+
+    def _takes_one_column(self, port: Port, index: int) -> bool:
+        if self._table.holds_lists(index) or len(self._ports) > 1:
+            return True
+        return port.shape is not None and None not in port.shape[1:] and math.prod(filter(None, port.shape[1:])) == 1
+
+    def _stack(self, indices: list[int], port: Port | None) -> Column | _Stack:
+        table = self._table
+        if not indices:
+            raise JobError("it has no column besides the label")
+        if len(indices) == 1 and table.holds_lists(indices[0]):
+            return self._column(indices[0], port)
+        takes_text = port.dtype == "string" if port and port.shape is not None else len(indices) == 1
+        if not takes_text and (texts := [index for index in indices if table.is_text(index)]):
+            advice = "remove it from `features`" if self._job.features else "list the model's columns in `features`"
+            if port is None or port.shape is None:
+                advice += " (or in `inputs`, if the model takes them as a dict)"
+            raise DependsOnModel(
+                f"{table.title(texts[0])} holds text, which cannot go into an input of numbers; {advice}, "
+                "or encode it as the trainer did, in a function that `data` names"
+            )
+        return _Stack(tuple(self._column(index, port) for index in indices))
+
+    def _as_configured(self) -> dict[str, Column] | None:
+        job, table = self._job, self._table
+        if isinstance(job.inputs, dict) and job.inputs and ("x" not in job.inputs or len(job.inputs) > 1):
+            ports = {key: self._ports.get(name.removesuffix(":0")) for key, name in job.inputs.items()}
+            return {key: self._column(table.require(key, "inputs"), port) for key, port in ports.items()}
+        if isinstance(job.inputs, list) and len(job.inputs) > 1 and None not in map(table.find, job.inputs):
+            return {name: self._column(table.require(name, "inputs"), self._ports.get(name)) for name in job.inputs}
+        return None
+
+    def _for_preparer(self) -> dict[str, Column] | None:
+        table, preparer = self._table, self._needs.preparer
+        offered = {table.names[index] if table.names else str(index): index for index in self._offered}
+        texts = [name for name, index in offered.items() if table.is_text(index)]
+        others = [name for name in offered if name not in texts]
+        names = preparer.columns(texts, others, are_listed=bool(self._job.features)) if preparer else None
+        return {name: self._column(offered[name], None) for name in names} if names else None
+
+    def choose(self) -> Any:
+        if configured := self._as_configured() or self._for_preparer():
+            return configured
+        found = {name: self._table.find(name) for name in self._ports}
+        named: dict[str, Any] = {
+            name: self._column(index, self._ports[name])
+            for name, index in found.items()
+            if index is not None and index in self._offered and self._takes_one_column(self._ports[name], index)
+        }
+        ports = [port for name, port in self._ports.items() if name not in named]
+        others = [index for index in self._offered if index not in {column.index for column in named.values()}]
+        if named and not ports:
+            return named
+        if len(self._ports) <= 1:
+            return self._stack(others, next(iter(ports), None))
+        if len(ports) == 1 and others and (self._job.features or _width(ports[0]) == len(others) > 1):
+            return named | {ports[0].name: self._stack(others, ports[0])}
+        if self._job.features and not named and len(ports) == len(others):
+            return tuple(map(self._column, others, ports))
+        raise JobError(
+            f"the model's inputs are {short_list(self._ports, 12)}, and the table offers no column for "
+            f"{short_list(port.name for port in ports)}; set `inputs` to a table from each column to its input"
+        )
+
+
+def _width(port: Port) -> int | None:
+    return port.shape[1] if port.shape and len(port.shape) > 1 else None
+
+
+def table_source(table: Table, job: DatasetJob, needs: Needs) -> Source:
+    y = _labels(table, job, needs)
+    weights = None if job.weight is None else Column(table.require(job.weight, "weight"), False)
+    x = _Inputs(table, job, needs, {column.index for column in _columns_in((y, weights))}).choose()
+    columns = frozenset(_columns_in((x, y, weights)))
+    size, step = table.count_rows(columns), batch_size(job, len(_columns_in(x)), needs.batch_size)
+
+    def read() -> Iterator[Parts]:
+        for arrays in table.read(columns, step):
+
+            def filled(leaf: Any, arrays: dict[Column, Any] = arrays) -> Any:
+                return (
+                    np.stack([arrays[each] for each in leaf.columns], 1) if isinstance(leaf, _Stack) else arrays[leaf]
+                )
+
+            yield mapped(filled, (x, y, weights))
+
+    def read_columns() -> dict[str, np.ndarray]:
+        named = {name: index for name in job.example_columns if (index := table.find(name)) is not None}
+        inputs = {column.index for column in _columns_in(x)}
+        others = sorted(
+            (i for i in range(len(table.names or ())) if not table.holds_lists(i)), key=lambda i: i in inputs
+        )
+        wanted = {(table.names or [])[index]: index for index in others[: room_for_spare_columns(size)]} | named
+        return dict(zip(wanted, table.read_as_they_are(list(wanted.values())), strict=True)) if wanted else {}
+
+    stacked = [column.index for leaf in leaves(x) if isinstance(leaf, _Stack) for column in leaf.columns]
+    in_order = [table.names[index] for index in stacked] if table.names else []
+    used = f" ({short_list(in_order, 12)})" if in_order else ""
+    advice = "correct `features`" if job.features else "list the model's columns in `features`"
+    return Source(
+        read,
+        size,
+        repr((x, y)),
+        columns=in_order,
+        read_columns=read_columns,
+        label_advice=f"set `label` to its column, one of: {short_list(table.names or range(table.width), 12)}",
+        first_gap=lambda: table.first_gap,
+        shape_advice=f"the input is made of {len(stacked)} columns{used}, so {advice}" if stacked else None,
+    )
+
+
+def require_same_order(columns: list[str], earlier: list[str], whose: str) -> None:
+    """A renamed column keeps its meaning; one that has moved does not."""
+    places = {plain_name(name): place for place, name in enumerate(earlier)}
+    if any(places.get(plain_name(name), place) != place for place, name in enumerate(columns)):
+        raise JobError(
+            f"its columns are {short_list(columns, 12)}, but {whose} {short_list(earlier, 12)}, and the model's "
+            "input does not name them; set `features` to the columns in the trainer's order"
+        )

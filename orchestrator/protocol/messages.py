@@ -1,0 +1,228 @@
+"""What the daemon and a worker say to each other. Only built-in types travel inside these."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.protocol.hyperparameters import Hyperparameters
+from orchestrator.protocol.records import Record
+from orchestrator.protocol.task import Settled
+
+if TYPE_CHECKING:
+    from orchestrator.config.jobs import Job
+    from orchestrator.config.versions import Version
+
+_ROW_BYTES = 100
+
+
+@dataclass(frozen=True)
+class CheckpointCopy:
+    """A copy that libraries may open: a file, a folder or a prefix."""
+
+    path: Path
+    format: str
+    # The module of the back end that reads it, if any does.
+    backend: str | None
+    # Its run's, for a `model` function that takes them.
+    hyperparameters: Hyperparameters | None = None
+    # When its original was last written, in seconds since the epoch.
+    saved_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    evaluation_id: int
+    job_name: str
+    job: "Job"
+    version: "Version"
+    base: Path
+    run: str
+    checkpoint: CheckpointCopy
+    step: int | None
+    seed: int
+    artifacts: Path
+    scratch: Path
+    earlier: Settled = field(default_factory=Settled)
+    # By set: which examples the job's scores so far are of.
+    examples: dict[str, str] = field(default_factory=dict)
+    # Where to copy the checkpoint for a job whose own code gets its path, and may write to it.
+    private_copy: Path | None = None
+    # On a disk that is nearly full, the size that no file may pass.
+    largest_file: int | None = None
+    # The room that is set apart for data from a bucket, which a new worker downloads. None where no daemon counts.
+    room_for_data: int | None = None
+    # The data is not the job's own, and may lack the columns that describe its examples.
+    has_other_data: bool = False
+    # One batch or one episode only, with warnings about likely mistakes.
+    trial: bool = False
+    # A trial of a job that has no checkpoint yet.
+    setup_only: bool = False
+    # Its model has turned out to be slow with oneDNN.
+    plain_kernels: bool = False
+
+
+@dataclass(frozen=True)
+class Episode:
+    reward: float
+    length: int | None
+    seed: int | None = None
+    seconds: float | None = None
+    terminated: bool | None = None
+    truncated: bool | None = None
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One metric's value for each example, packed by `analysis.paired`."""
+
+    # Equal for two evaluations only when they saw the same examples in the same order.
+    examples: str
+    count: int
+    values: bytes
+    weights: bytes | None = None
+
+
+@dataclass(frozen=True)
+class VariableStats:
+    name: str
+    norm: float
+    gradient_norm: float | None
+    non_finite: int
+
+
+@dataclass(frozen=True)
+class SecondOpinion:
+    """The framework's own figure for a metric, on the same examples."""
+
+    dataset: str
+    metric: str
+    ours: float
+    # What gave `value`, such as "Keras's evaluate".
+    judge: str
+    value: float
+    # Why ours differs, or None where they agree.
+    explanation: str | None
+
+
+@dataclass
+class Result:
+    """Scores and outcomes are keyed by dataset and metric; artifacts by name, relative to their folder."""
+
+    scores: dict[tuple[str, str], float] = field(default_factory=dict)
+    outcomes: dict[tuple[str, str], Outcomes] = field(default_factory=dict)
+    records: dict[str, Record] = field(default_factory=dict)
+    episodes: list[Episode] = field(default_factory=list)
+    artifacts: dict[str, str] = field(default_factory=dict)
+    variables: list[VariableStats] = field(default_factory=list)
+    settled: Settled | None = None
+    # Equal for the same weights in any format, where the back end can tell.
+    weights: str | None = None
+    # By set that a function gave: equal for the same examples in any order.
+    examples: dict[str, str] = field(default_factory=dict)
+    second_opinions: list[SecondOpinion] = field(default_factory=list)
+
+    @property
+    def stored_bytes(self) -> int:
+        """Roughly what its rows take."""
+        packed = sum(len(each.values) + len(each.weights or b"") for each in self.outcomes.values())
+        packed += sum(len(each.answers or b"") for each in self.records.values())
+        return packed + _ROW_BYTES * (len(self.scores) + len(self.episodes) + len(self.variables))
+
+
+class Fault(StrEnum):
+    CHECKPOINT = "checkpoint"  # trying again would not help
+    CRASH = "crash"  # tried again, up to `retries` times
+    JOB = "job"  # the job is held
+    STALE = "stale"  # the job's files changed under it, so a new version is on its way
+    INTERRUPTED = "interrupted"  # nothing was wrong with it: it goes back into the queue
+
+
+@dataclass(frozen=True)
+class Failure:
+    fault: Fault
+    reason: str
+    # Before the job was loaded, so no checkpoint can be to blame.
+    in_setup: bool = False
+    # The job's code sets variables that a framework reads on import, and this worker had imported it already.
+    must_import_first: bool = False
+    # It must be run again in a worker without oneDNN.
+    needs_plain_kernels: bool = False
+    # What the data gave, where that is not what the job's scores so far are of.
+    other_examples: dict[str, str] | None = None
+
+    @property
+    def needs_another_worker(self) -> bool:
+        return self.must_import_first or self.needs_plain_kernels
+
+
+@dataclass
+class Usage:
+    """Each phase maps to its seconds and its peak memory in MB."""
+
+    phases: dict[str, tuple[float, float]] = field(default_factory=dict)
+    cpu_seconds: float = 0.0
+    rss_mb: float = 0.0
+
+
+@dataclass(frozen=True)
+class LogLine:
+    at: str
+    level: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Sample:
+    at: str
+    phase: str
+    rss_mb: float
+    cpu_percent: float
+
+
+@dataclass(frozen=True)
+class Ready:
+    """From a worker: the factory has run, so `timeout` starts to count."""
+
+    # In a trial, whether the job's `model` function does.
+    takes_hyperparameters: bool | None = None
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: float
+    total: float | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """From a worker. One that is not final secures the scores before diagnostics run."""
+
+    outcome: Result | Failure
+    usage: Usage
+    final: bool = True
+
+
+@dataclass
+class Report:
+    """From an executor: news of a running evaluation, and at last its outcome."""
+
+    evaluation_id: int
+    host: str
+    phase: str = "start"
+    progress: Progress | None = None
+    logs: list[LogLine] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    outcome: Result | Failure | None = None
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0.0
+    peak_rss_mb: float | None = None
+    warm: bool = False
+    # Its job had to be loaded again, since its last worker had made room for another's.
+    was_pushed_out: bool = False
+    takes_hyperparameters: bool | None = None

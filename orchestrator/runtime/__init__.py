@@ -1,0 +1,1 @@
+"""What back ends and evaluations share inside a worker."""

@@ -1,0 +1,57 @@
+"""Gives a run the new name of its folder. No daemon may be at work meanwhile."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from orchestrator.checkpoints.copies.pins import move_pins
+from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.files import own_files
+from orchestrator.core.files.state_files import link_best
+from orchestrator.core.paths import StateDir, absolute, run_name
+from orchestrator.statedir.reconcile import add_missing_lists
+from orchestrator.statedir.relocate import move_files
+from orchestrator.store.connection.reader import Reader
+from orchestrator.store.connection.writer import Database
+from orchestrator.store.read import jobs
+from orchestrator.store.write import identity, merge_runs, registration
+
+
+def _base(db: Reader, state: StateDir) -> Path:
+    return Path(identity.read(db).base or state.root.parent)
+
+
+def checked_names(db: Reader, state: StateDir, old: str, new: str) -> tuple[str, str]:
+    base = _base(db, state)
+    old, new = jobs.require_run(db, old), run_name(absolute(new, base), base)
+    if old == new:
+        raise OrchestratorError(f"the run is called {new} already")
+    if absolute(old, base).is_dir() and any(absolute(old, base).iterdir()) and not absolute(new, base).exists():
+        raise OrchestratorError(f"{old} is still there, and would count as a new run; first rename the folder to {new}")
+    if not jobs.could_be_one_run(db, old, new):
+        raise OrchestratorError(
+            f"{new} shares no checkpoint with {old}; to replace that run, first run `orchestrator forget {new}`"
+        )
+    return old, new
+
+
+def rename(db: Database, state: StateDir, old: str, new: str) -> str:
+    """The daemon may have met the folder under its new name already. What it scored twice there goes."""
+    old, new = checked_names(db, state, old, new)
+    directory, names = absolute(new, _base(db, state)), jobs.job_names(db, with_removed=True)
+    add_missing_lists(db, state)
+    move_pins(state.pins, {old: (new, directory)})
+    move_files(state, old, new, names)
+
+    def record() -> list[int]:
+        doubles = merge_runs.merge_into(db, old, new)
+        registration.move_run(db, old, new, directory)
+        return doubles
+
+    for evaluation_id in db.transaction(record, durable=True):
+        for folder in (state.kept, state.artifacts):
+            own_files.remove(folder / str(evaluation_id))
+    for job in names:
+        if first := jobs.first_kept(db, job, new):
+            with suppress(OSError):  # The daemon tries again, and says what is wrong.
+                link_best(state, new, job, first)
+    return f"renamed {old} to {new}"

@@ -1,0 +1,86 @@
+"""With the state directory on a shared disk, the live database is local, and whole copies are published there.
+
+SQLite's write-ahead log needs memory that all its users share, which machines do not.
+"""
+
+import os
+import shutil
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from orchestrator.core.errors import OrchestratorError
+from orchestrator.core.files import drafts
+from orchestrator.core.paths import StateDir
+from orchestrator.store.connection.database_file import beside
+
+
+def _remove(path: Path) -> None:
+    for each in (path, *beside(path), Path(f"{path}-journal")):
+        each.unlink(missing_ok=True)
+
+
+def publish(state: StateDir, is_ours: Callable[[], bool]) -> int:
+    """Returns how many changes the snapshot has. Raises OSError or sqlite3.Error, and then the last one stands."""
+    assert state.snapshot is not None
+    copy, draft = state.database.with_name("snapshot.db"), drafts.draft_in(state.root)
+    try:
+        _remove(copy)
+        with (
+            closing(sqlite3.connect(f"{state.database.as_uri()}?mode=ro", uri=True)) as live,
+            closing(sqlite3.connect(copy)) as target,
+        ):
+            target.execute("PRAGMA synchronous = OFF")
+            live.backup(target)
+            target.execute("PRAGMA journal_mode = DELETE")
+            (changes,) = target.execute("SELECT coalesce(max(changes), 0) FROM _home").fetchone()
+        with copy.open("rb") as source, draft.open("wb") as file:
+            shutil.copyfileobj(source, file, 1 << 20)
+            file.flush()
+            os.fsync(file.fileno())
+        if not is_ours():
+            raise OSError(None, "another daemon has taken the state directory over")
+        # A reader on another machine loses a file that no name leads to any more.
+        with suppress(OSError):
+            (previous := state.previous_snapshot).unlink(missing_ok=True)
+            previous.hardlink_to(state.snapshot)
+        for log in beside(state.snapshot):
+            log.unlink(missing_ok=True)
+        draft.replace(state.snapshot)
+        return changes
+    finally:
+        _remove(copy)
+        draft.unlink(missing_ok=True)
+
+
+def try_to_publish(state: StateDir, is_ours: Callable[[], bool]) -> int:
+    try:
+        return publish(state, is_ours)
+    except (OSError, sqlite3.Error) as error:
+        raise OrchestratorError(f"cannot write {state.snapshot}: {getattr(error, 'strerror', None) or error}") from None
+
+
+@contextmanager
+def checked_out(state: StateDir) -> Iterator[None]:
+    """Under the lock. What an earlier daemon left on this machine is never used, since another may have run since."""
+    if state.snapshot is None:
+        yield
+        return
+    try:
+        _remove(state.database)
+        drafts.discard_all(state.root)
+        # A project that was moved here from a local disk may have a log.
+        for ending in ("", "-wal"):
+            with suppress(FileNotFoundError):
+                shutil.copyfile(f"{state.snapshot}{ending}", f"{state.database}{ending}")
+    except OSError as error:
+        raise OrchestratorError(
+            f"cannot copy {state.snapshot} to {state.database.parent}: {error.strerror}; "
+            "set TMPDIR to a local disk with room"
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            _remove(state.database)

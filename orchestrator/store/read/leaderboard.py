@@ -1,0 +1,121 @@
+"""Reads each run's best checkpoint, and the scores that it was picked from."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from orchestrator.config.metric_names import natural_mode
+from orchestrator.core.errors import OrchestratorError, short_list
+from orchestrator.store.connection.reader import Reader
+from orchestrator.store.fragments import CURRENT_VERSION
+from orchestrator.store.read.jobs import job_names
+
+
+class Ranking(NamedTuple):
+    """What a job's runs are ranked by."""
+
+    dataset: str
+    metric: str
+    mode: str
+
+    def merit(self, value: float) -> float:
+        return value if self.mode == "max" else -value
+
+
+class Leader(NamedTuple):
+    evaluation_id: int
+    run: str
+    step: int | None
+    checkpoint: str
+    value: float
+
+
+class Rival(NamedTuple):
+    evaluation_id: int
+    run: str
+    value: float
+
+
+def ranking_of(db: Reader, job: str) -> Ranking | None:
+    """`best`, or else the job's first metric if that has a known direction."""
+    if stored := json.loads(db.value("SELECT ranking FROM _jobs WHERE name = ?", job) or "null"):
+        return Ranking(stored["dataset"], stored["metric"], stored["mode"])
+    # Only a result tells what a job's own code records.
+    query = f"""SELECT dataset, metric FROM _scores WHERE evaluation_id = (
+        SELECT e.id FROM _tracks t {CURRENT_VERSION} JOIN _evaluations e ON e.track_id = t.id AND e.state = 'done'
+        WHERE t.job = ? LIMIT 1) ORDER BY rowid LIMIT 1"""
+    return by_first_metric(map(tuple, db.rows(query, job)))
+
+
+def by_first_metric(names: Iterable[tuple[str, str]]) -> Ranking | None:
+    """`names` has the set and the metric of each score of one result."""
+    dataset, metric = next(iter(names), ("", ""))
+    mode = natural_mode(metric)
+    return Ranking(dataset, metric, mode) if mode else None
+
+
+def require_ranking(db: Reader, job: str) -> Ranking:
+    if ranking := ranking_of(db, job):
+        return ranking
+    raise OrchestratorError(
+        f"the job {job!r} has no score yet, or it is not known which way its first metric is better; "
+        'add best = { metric = "…", mode = "max" } to it, and run `orchestrator start --once`'
+    )
+
+
+def ranked_jobs(db: Reader, job: str | None) -> list[str]:
+    """That job, or all that can be ranked. Raises OrchestratorError if there is none."""
+    names = job_names(db)
+    if job is not None and job not in names:
+        raise OrchestratorError(f"there is no job {job!r}; the jobs are {short_list(names, 20)}")
+    wanted = [job] if job else names
+    if not (found := [name for name in wanted if ranking_of(db, name)]):
+        require_ranking(db, wanted[0] if wanted else "")
+    return found
+
+
+def _leaders(db: Reader, column: str, value: object, ranking: Ranking) -> Iterator[Leader]:
+    """Of the tracks that have that value in that column."""
+    ranked = "s.ranked_in = t.id AND s.dataset = ?2 AND s.metric = ?3"
+    extreme = "max" if ranking.mode == "max" else "min"
+    top = f"SELECT {extreme}(value) FROM _scores s WHERE {ranked} AND value > -9e999 AND value < 9e999"
+    query = f"""SELECT e.id, r.name, e.step, c.name, x.value FROM _tracks t {CURRENT_VERSION}
+        CROSS JOIN _scores x ON x.rowid = (
+            SELECT s.rowid FROM _scores s JOIN _evaluations e ON e.id = s.evaluation_id
+            JOIN _checkpoints c ON c.id = e.checkpoint_id WHERE {ranked} AND s.value = ({top})
+            ORDER BY coalesce(e.same_as, e.id), e.step IS NULL, c.name NOT GLOB '*[0-9]*', e.id LIMIT 1
+        ) CROSS JOIN _evaluations e ON e.id = x.evaluation_id
+        JOIN _runs r ON r.id = t.run_id JOIN _checkpoints c ON c.id = e.checkpoint_id WHERE t.{column} = ?1"""
+    return map(Leader._make, db.rows(query, value, ranking.dataset, ranking.metric))
+
+
+def leader_of(db: Reader, track_id: int, ranking: Ranking) -> Leader | None:
+    return next(_leaders(db, "id", track_id, ranking), None)
+
+
+def leaders(db: Reader, job: str, ranking: Ranking) -> list[Leader]:
+    """The best first, in the order of the view `leaderboard`."""
+    found = _leaders(db, "job", job, ranking)
+    return sorted(found, key=lambda each: (-ranking.merit(each.value), each.evaluation_id))
+
+
+def rivals(db: Reader, job: str, ranking: Ranking) -> list[Rival]:
+    """Every finite score of distinct weights, the best first."""
+    query = f"""SELECT e.id, r.name, s.value FROM _tracks t {CURRENT_VERSION} JOIN _runs r ON r.id = t.run_id
+        CROSS JOIN _scores s ON s.ranked_in = t.id CROSS JOIN _evaluations e ON e.id = s.evaluation_id
+        WHERE t.job = ? AND s.dataset = ? AND s.metric = ? AND abs(s.value) < 9e999 AND e.same_as IS NULL
+        ORDER BY s.value {"DESC" if ranking.mode == "max" else ""}, e.id"""
+    return list(map(Rival._make, db.rows(query, job, ranking.dataset, ranking.metric)))
+
+
+def has_examples(db: Reader, job: str, ranking: Ranking) -> bool:
+    """Whether any run's best has something stored of each example."""
+    query = "SELECT 1 FROM _outcomes WHERE evaluation_id = ?1 UNION ALL SELECT 1 FROM _records WHERE evaluation_id = ?1"
+    return any(db.value(query, each.evaluation_id) for each in leaders(db, job, ranking))
+
+
+def tests_of(db: Reader, job: str, identity: str) -> dict[int, dict[str, Any]]:
+    """By evaluation: the scores that `export --test` stored for that data."""
+    query = """SELECT e.id, x.scores FROM _tests x JOIN _evaluations e ON e.id = x.evaluation_id
+        JOIN _tracks t ON t.id = e.track_id WHERE t.job = ? AND x.identity = ?"""
+    return {id_: json.loads(text) for id_, text in db.rows(query, job, identity)}

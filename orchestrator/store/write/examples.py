@@ -1,0 +1,90 @@
+"""Writes records of examples, slices, the leaderboard's statistics and test results."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from orchestrator.core import limits
+from orchestrator.core.formatting import storable, timestamp
+from orchestrator.protocol.records import POSITION, Record, SliceScore
+from orchestrator.store.connection.writer import Database, atomic
+from orchestrator.store.read.leaderboard import Ranking
+
+
+@atomic
+def add_record(db: Database, evaluation_id: int, version: str, dataset: str, record: Record) -> None:
+    values = {"evaluation": evaluation_id, "version": version, "dataset": dataset, "set": record.example_set}
+    values |= {"about": json.dumps(asdict(record.about)), "classes": json.dumps(record.classes)}
+    record_id = db.insert(
+        """INSERT INTO _records VALUES (NULL, :evaluation, :dataset, :version, :dataset, :set, '', :about, :classes,
+        :confusion)""",
+        values | {"confusion": json.dumps(record.confusion)},
+    )
+    if record.answers:
+        db.change("INSERT INTO _answers VALUES (:id, :packed)", {"id": record_id, "packed": record.answers})
+    for name, packed in record.columns.items():
+        # An example keeps the position that it had when it was first seen.
+        db.change(
+            """INSERT INTO _example_columns VALUES (:set, :name, :packed) ON CONFLICT (example_set, name)
+            DO UPDATE SET packed = :packed WHERE name != :position AND packed != :packed""",
+            {"set": record.example_set, "name": storable(name), "packed": packed, "position": POSITION},
+        )
+    for place, png in record.pictures.items():
+        values = {"set": record.example_set, "place": place, "png": png}
+        db.change("INSERT OR IGNORE INTO _pictures VALUES (:set, :place, :png)", values)
+    if record.sliced_by:
+        set_slices(db, record_id, record.slices, record.sliced_by)
+
+
+@atomic
+def set_slices(db: Database, record_id: int, scores: Iterable[SliceScore], signature: str) -> None:
+    """Others that it has stay: only a worker could work them out again."""
+    if db.value("SELECT 1 FROM _records WHERE id = ?", record_id):
+        db.change("UPDATE _records SET sliced_by = :by WHERE id = :id", {"id": record_id, "by": signature})
+        for score in scores:
+            db.change(
+                "INSERT OR REPLACE INTO _slices VALUES (:id, :column, :slice, :metric, :value, :examples, :low, :high)",
+                {"id": record_id, **score._asdict()},
+            )
+
+
+@atomic
+def set_standings(db: Database, job: str, ranking: Ranking | None, rows: Iterable[dict[str, Any]]) -> None:
+    if ranking:
+        values = {"job": job, "ranking": json.dumps(ranking._asdict())}
+        db.change("UPDATE _jobs SET ranking = :ranking WHERE name = :job AND ranking IS NULL", values)
+    db.change("DELETE FROM _standings WHERE job = :job", {"job": job})
+    for row in rows:
+        change = """INSERT INTO _standings SELECT id, :job, :low, :high, :tied, :optimism
+            FROM _evaluations WHERE id = :evaluation_id"""
+        db.change(change, row)
+
+
+def add_test(db: Database, evaluation_id: int, identity: str, data: str, scores: dict[str, Any]) -> None:
+    values = {"id": evaluation_id, "identity": identity, "data": storable(data), "scores": json.dumps(scores)}
+    change = "INSERT OR REPLACE INTO _tests SELECT id, :identity, :data, :scores, :at FROM _evaluations WHERE id = :id"
+    db.transaction(lambda: db.change(change, values | {"at": timestamp()}), durable=True)
+
+
+def drop_oldest_answers(db: Database, most: int = limits.RECORD_BYTES) -> None:
+    """Down to the bound on their size. Those of kept checkpoints and of each run's best stay."""
+    if db.value("PRAGMA page_count") * db.value("PRAGMA page_size") <= most:
+        return
+    db.change(
+        """DELETE FROM _answers WHERE record_id IN (
+            SELECT record_id FROM (
+                SELECT record_id, sum(length(packed)) OVER (ORDER BY record_id DESC) AS newer FROM _answers
+            ) JOIN _records x ON x.id = record_id WHERE newer > :most AND x.evaluation_id NOT IN (
+                SELECT evaluation_id FROM _kept UNION SELECT evaluation_id FROM _standings
+            )
+        )""",
+        {"most": most},
+    )
+
+
+@atomic
+def drop_unused_example_sets(db: Database) -> None:
+    for table in ("_example_columns", "_pictures"):
+        used = "SELECT example_set FROM _records WHERE example_set IS NOT NULL"
+        db.change(f"DELETE FROM {table} WHERE example_set NOT IN ({used})", {})

@@ -1,0 +1,38 @@
+"""Each run's hyperparameters. A run that is started again may have others, so every state of its file is kept."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.protocol.hyperparameters import Hyperparameters
+from orchestrator.store.connection.reader import Reader
+
+if TYPE_CHECKING:
+    from orchestrator.store.connection.writer import Database
+
+_OF_RUN = "FROM _hyperparameters h JOIN _runs r ON r.id = h.run_id WHERE r.name = ? AND h.file = ?"
+# A trainer may write its first checkpoint a moment before its settings.
+_LEEWAY_SECONDS = 0.05
+
+
+def of_run(db: Reader, run: str, file: str | None, at: float | None = None) -> Hyperparameters | None:
+    """As they were at that time, or else the first that came; without a time, the newest. `file` is the job's key."""
+    was_there = f"since <= coalesce(? + {_LEEWAY_SECONDS}, since)"
+    query = f"SELECT document {_OF_RUN} ORDER BY iif({was_there}, h.id, -h.id) DESC LIMIT 1"
+    text = db.value(query, run, file or "", at)
+    return Hyperparameters.from_json(text) if text else None
+
+
+def shown_by_run(db: Reader, file: str | None) -> dict[str, dict[str, Any]]:
+    query = "SELECT r.name, shown FROM _hyperparameters h JOIN _runs r ON r.id = h.run_id WHERE file = ? ORDER BY h.id"
+    return {run: json.loads(text) for run, text in db.pairs(query, file or "").items()}
+
+
+def record(db: "Database", run_id: int, file: str, found: Hyperparameters, modified: float) -> None:
+    values = {
+        "run": run_id,
+        "file": file,
+        "since": modified,
+        "document": found.to_json(),
+        "shown": json.dumps(found.shown()),
+    }
+    db.change("INSERT INTO _hyperparameters VALUES (NULL, :run, :file, :since, :document, :shown)", values)

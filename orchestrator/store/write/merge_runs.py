@@ -1,0 +1,39 @@
+"""Joins a run with what the daemon has recorded of its folder under a new name."""
+
+from orchestrator.store.connection.writer import Database, atomic
+from orchestrator.store.tables import STATES
+
+_RUN = "(SELECT id FROM _runs WHERE name = :{})"
+_OLD, _NEW = _RUN.format("old"), _RUN.format("new")
+_TWINS = f"""SELECT n.id FROM _checkpoints n JOIN _checkpoints o ON o.name = n.name AND o.digest = n.digest
+    WHERE n.run_id = {_NEW} AND o.run_id = {_OLD}"""
+
+
+@atomic
+def merge_into(db: Database, old: str, new: str) -> list[int]:
+    """Afterwards only `old` is left. Returns the evaluations that were doubles, and are gone."""
+    names = {"old": old, "new": new}
+    doubles = [id_ for (id_,) in db.change(f"SELECT id FROM _evaluations WHERE checkpoint_id IN ({_TWINS})", names)]
+    db.change(f"DELETE FROM _evaluations WHERE checkpoint_id IN ({_TWINS})", names)
+    db.change(f"DELETE FROM _checkpoints WHERE id IN ({_TWINS})", names)
+    db.change(
+        f"""INSERT OR IGNORE INTO _tracks (job, version, run_id)
+        SELECT job, version, {_OLD} FROM _tracks WHERE run_id = {_NEW}""",
+        names,
+    )
+    pairs = f"""SELECT n.id, o.id FROM _tracks n JOIN _tracks o USING (job, version)
+        WHERE n.run_id = {_NEW} AND o.run_id = {_OLD}"""
+    counts = ", ".join(
+        f"{state} = (SELECT count(*) FROM _evaluations WHERE track_id = :to AND state = '{state}')" for state in STATES
+    )
+    for source, target in db.change(pairs, names):
+        for change in (
+            "UPDATE _evaluations SET track_id = :to, same_as = NULL WHERE track_id = :from",
+            "UPDATE _scores SET ranked_in = :to WHERE ranked_in = :from",
+            "UPDATE _kept SET track_id = :to WHERE track_id = :from",
+            f"UPDATE _tracks SET {counts} WHERE id = :to",
+        ):
+            db.change(change, {"from": source, "to": target})
+    db.change(f"UPDATE _checkpoints SET run_id = {_OLD} WHERE run_id = {_NEW}", names)
+    db.change("DELETE FROM _runs WHERE name = :new", names)
+    return doubles

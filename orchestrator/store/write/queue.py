@@ -1,0 +1,191 @@
+"""Adds evaluations, and moves them between their states."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, delete, insert, select, update
+
+from orchestrator.checkpoints.saved import SavedCheckpoint
+from orchestrator.checkpoints.steps import Step
+from orchestrator.core.formatting import storable, timestamp
+from orchestrator.store.connection.writer import Database, atomic
+from orchestrator.store.fragments import COMPLETION, EVALUATIONS, NEWEST_FIRST, RECHECK
+from orchestrator.store.tables import Cause, evaluations, jobs, tracks
+from orchestrator.store.write.checkpoints import CheckpointRecord, of_evaluation
+
+_COMPLETES = """iif(e.repeat < 0,
+    (SELECT id FROM _evaluations WHERE checkpoint_id = c.id AND track_id = t.id AND repeat = 0), NULL)"""
+_ADD = insert(evaluations)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An evaluation with what it takes to run it."""
+
+    id: int
+    track_id: int
+    checkpoint: SavedCheckpoint
+    # Sorts from the oldest to the newest.
+    order: tuple[int, int, float, int]
+    step: Step
+    repeat: int
+    attempts: int
+    is_requested: bool
+    # The evaluation that is to get this one's scores, or to be compared with them.
+    completes: int | None
+    is_recheck: bool
+
+
+class Standing(NamedTuple):
+    id: int
+    state: str
+    cause: str | None
+    is_partial: bool
+
+
+def _entries(db: Database, clauses: str, *parameters: object) -> list[Entry]:
+    return [
+        Entry(
+            id=row["id"],
+            track_id=row["track_id"],
+            checkpoint=SavedCheckpoint.from_json(row["found"]),
+            order=(row["scan"], -1 if row["step"] is None else row["step"], row["modified"], row["id"]),
+            step=Step(row["step"], row["step_source"]),
+            repeat=max(row["repeat"], 0),
+            attempts=row["attempts"],
+            is_requested=row["cause"] == Cause.REQUESTED or row["repeat"] < 0,
+            completes=row["completes"],
+            is_recheck=row["repeat"] == RECHECK,
+        )
+        for row in db.rows(f"SELECT e.*, c.found, {_COMPLETES} AS completes FROM {EVALUATIONS} {clauses}", *parameters)
+    ]
+
+
+def entry(db: Database, evaluation_id: int) -> Entry:
+    return _entries(db, "WHERE e.id = ?", evaluation_id)[0]
+
+
+def queued(db: Database, track_id: int) -> list[Entry]:
+    return _entries(db, "WHERE e.track_id = ? AND e.state = 'queued'", track_id)
+
+
+def newest_done(db: Database, track_id: int) -> Entry | None:
+    clauses = f"WHERE e.track_id = ? AND e.state = 'done' ORDER BY {NEWEST_FIRST} LIMIT 1"
+    return next(iter(_entries(db, clauses, track_id)), None)
+
+
+def standing(db: Database, track_id: int, checkpoint_id: int, repeat: int = 0) -> Standing | None:
+    query = (
+        "SELECT id, state, cause, is_partial FROM _evaluations WHERE checkpoint_id = ? AND track_id = ? AND repeat = ?"
+    )
+    return next(map(Standing._make, db.rows(query, checkpoint_id, track_id, repeat)), None)
+
+
+def state_of(db: Database, evaluation_id: int) -> str | None:
+    return db.value("SELECT state FROM _evaluations WHERE id = ?", evaluation_id)
+
+
+def last_id(db: Database) -> int:
+    """The highest that has ever been given."""
+    return db.value("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = '_evaluations'")
+
+
+@atomic
+def add(db: Database, track_id: int, checkpoint: CheckpointRecord, step: Step, *, repeat: int = 0) -> int:
+    """The unique index refuses a second row for the same question."""
+    values = {"state": "queued", "track_id": track_id, "checkpoint_id": checkpoint.id, "repeat": repeat}
+    order = {"scan": checkpoint.scan, "modified": checkpoint.modified, "step": step.number, "step_source": step.source}
+    if repeat:
+        query = "SELECT position FROM _evaluations WHERE checkpoint_id = ? AND track_id = ? AND repeat = 0"
+        values["position"] = db.value(query, checkpoint.id, track_id)
+    return db.execute(_ADD, values | order).lastrowid
+
+
+@atomic
+def add_repeat(db: Database, track_id: int, checkpoint: CheckpointRecord, step: Step) -> int:
+    query = "SELECT max(repeat) + 1 FROM _evaluations WHERE checkpoint_id = ? AND track_id = ?"
+    return add(db, track_id, checkpoint, step, repeat=db.value(query, checkpoint.id, track_id))
+
+
+@atomic
+def add_completion(db: Database, track_id: int, checkpoint: CheckpointRecord, step: Step) -> int | None:
+    """None if it has one already."""
+    if (known := standing(db, track_id, checkpoint.id, COMPLETION)) is None:
+        return add(db, track_id, checkpoint, step, repeat=COMPLETION)
+    if known.cause == Cause.SUPERSEDED:
+        reopen(db, [known.id])
+        return known.id
+    return None
+
+
+def add_recheck(db: Database, evaluation_id: int) -> int:
+    first = entry(db, evaluation_id)
+    return add(db, first.track_id, of_evaluation(db, evaluation_id), first.step, repeat=RECHECK)
+
+
+def drop(db: Database, ids: list[int]) -> None:
+    db.execute(delete(evaluations).where(evaluations.c.id.in_(ids)))
+
+
+def _change(db: Database, which: ColumnElement[bool], **values: Any) -> None:
+    db.execute(update(evaluations).where(which), values)
+
+
+def _close(db: Database, which: ColumnElement[bool], state: str, reason: str, cause: Cause | None) -> None:
+    _change(db, which, state=state, reason=storable(reason), cause=cause, finished_at=timestamp(), phase=None)
+
+
+def _requeue(db: Database, which: ColumnElement[bool], reason: str | None = None, **values: Any) -> None:
+    cleared = dict.fromkeys(("finished_at", "phase", "progress_done", "progress_total"))
+    _change(db, which, state="queued", reason=reason and storable(reason), **cleared, **values)
+
+
+@atomic
+def close(db: Database, ids: Iterable[int], state: str, reason: str, cause: Cause | None = None) -> None:
+    for evaluation_id in ids:
+        _close(db, evaluations.c.id == evaluation_id, state, reason, cause)
+
+
+@atomic
+def reopen(db: Database, ids: Iterable[int], cause: Cause | None = None) -> None:
+    for evaluation_id in ids:
+        _requeue(db, evaluations.c.id == evaluation_id, cause=cause)
+
+
+def put_back(db: Database, evaluation_id: int, reason: str | None, attempts: int) -> None:
+    """After an attempt that gave no result."""
+    _requeue(db, evaluations.c.id == evaluation_id, reason, attempts=attempts)
+
+
+def put_back_all_running(db: Database) -> None:
+    interrupted = evaluations.c.track_id.in_(select(tracks.c.id).where(tracks.c.running > 0))
+    _requeue(db, interrupted & (evaluations.c.state == "running"))
+
+
+def cancel_outdated(db: Database) -> None:
+    """Closes what is open of removed jobs and earlier versions, which no worker could evaluate any more."""
+    current = (jobs.c.name == tracks.c.job) & (jobs.c.version == tracks.c.version) & jobs.c.position.is_not(None)
+    outdated = select(tracks.c.id).where(~select(jobs.c.name).where(current).exists())
+    is_open = evaluations.c.track_id.in_(outdated) & evaluations.c.state.in_(["queued", "running"])
+    _close(db, is_open, "cancelled", "its job was changed or removed before its turn", Cause.SUPERSEDED)
+
+
+def reconsider_skipped(db: Database, job: str) -> None:
+    """Lets those that the job's policy skipped be reopened."""
+    of_job = evaluations.c.track_id.in_(select(tracks.c.id).where(tracks.c.job == job))
+    _change(db, of_job & (evaluations.c.cause == Cause.POLICY), cause=Cause.SUPERSEDED)
+
+
+def reconsider_failed(db: Database, job: str) -> None:
+    of_job = evaluations.c.track_id.in_(select(tracks.c.id).where(tracks.c.job == job))
+    _change(db, of_job & (evaluations.c.state == "failed"), cause=Cause.SUPERSEDED)
+
+
+@atomic
+def renumber(db: Database, job: str, step_of: Callable[[str, int | None], Step]) -> None:
+    """`step_of` gets each checkpoint's name and its stored step."""
+    query = f"SELECT e.id, c.name, c.stored_step FROM {EVALUATIONS} WHERE t.job = ?"
+    for evaluation_id, name, stored in db.rows(query, job):
+        step = step_of(name, stored)
+        _change(db, evaluations.c.id == evaluation_id, step=step.number, step_source=step.source)
