@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.protocol.records import IMAGE_PATH, LABEL, POSITION, ROW, WEIGHT, About
+from orchestrator.protocol.records import IMAGE_PATH, LABEL, POSITION, ROW, WEIGHT, RecordHeader
 
 
 def pack(arrays: dict[str, np.ndarray], *, compress: bool) -> bytes:
@@ -41,7 +41,7 @@ class Examples:
     `label`, `weight` and `prediction` have a second axis where an example has several positions or labels.
     """
 
-    about: About
+    about: RecordHeader
     example_set: str
     answers: dict[str, np.ndarray]
     # A column of the example set, in the set's own order.

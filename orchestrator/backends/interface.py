@@ -16,7 +16,7 @@ from orchestrator.protocol.outline import Node
 from orchestrator.runtime.attempt import Attempt
 
 # A few inputs for that model, or for None, inputs as the data has them.
-Sample = Callable[[Model | None], Any]
+SampleInputs = Callable[[Model | None], Any]
 
 
 class Log(Protocol):
@@ -31,7 +31,7 @@ Restorer = Callable[[CheckpointCopy, int], str | None]
 class ModelLoader(Protocol):
     """One serves all of a job's checkpoints in a worker, so it may keep models warm."""
 
-    def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
+    def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         """Restores strictly. Raises EvaluationError for a checkpoint that does not fit."""
 
 

@@ -92,9 +92,9 @@ class Download:
 
     def into(self, folder: Path) -> str:
         """Returns what stands for the source in that folder."""
-        from orchestrator.checkpoints.sources.bucket import Object, Reader
+        from orchestrator.checkpoints.sources.bucket import BucketReader, Object
 
-        reader = Reader(*bucket_parts(absolute(self.url))[:2])
+        reader = BucketReader(*bucket_parts(absolute(self.url))[:2])
         for path, item in self._objects.items():
             target = folder / path.relative_to("/")
             try:

@@ -13,7 +13,7 @@ _WAITING_LINES = 100_000
 _LOG_BYTES = 20_000_000
 
 
-class Journal:
+class EventPrinter:
     """Prints on a thread of its own, so that a pipe which nobody reads cannot stop the daemon."""
 
     def __init__(self, log: Path | None = None) -> None:

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 
 from orchestrator.board.screen import Screen
 from orchestrator.board.terminal import show
-from orchestrator.cli.event_lines import Journal
+from orchestrator.cli.event_lines import EventPrinter
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import OrchestratorError, UsageError
 from orchestrator.core.formatting import counted
@@ -64,7 +64,7 @@ def host(
         on_ready(daemon)
 
     board = threading.Thread(target=show_board, daemon=True)
-    with closing(Journal(config.state.log if detached else None)) as journal:
+    with closing(EventPrinter(config.state.log if detached else None)) as journal:
         daemon = Daemon(config, mode, lambda message: None if board.is_alive() else journal.say(message))
         on_signals(daemon.stop)
         try:

@@ -113,7 +113,7 @@ def status(as_json: AsJson = False, config: ConfigFile = CONFIG, state_dir: Stat
         print_status(state, config)
 
 
-class Layout(StrEnum):
+class OutputFormat(StrEnum):
     table = "table"
     csv = "csv"
     json = "json"
@@ -121,7 +121,7 @@ class Layout(StrEnum):
 
 def query(
     sql: Annotated[str, typer.Argument(metavar="SQL")],
-    layout: Annotated[Layout, typer.Option("--format", case_sensitive=False)] = Layout.table,
+    layout: Annotated[OutputFormat, typer.Option("--format", case_sensitive=False)] = OutputFormat.table,
     config: ConfigFile = CONFIG,
     state_dir: StateOverride = None,
 ) -> None:
@@ -130,14 +130,14 @@ def query(
         columns, rows = run_query(db, sql)
     if age := note_on_age(state):
         say(age)
-    if layout is Layout.json:
+    if layout is OutputFormat.json:
         keys = [
             f"{name}:{columns[:index].count(name)}" if name in columns[:index] else name
             for index, name in enumerate(columns)
         ]
         print_json([dict(zip(keys, row, strict=True)) for row in rows])
     else:
-        (print_csv if layout is Layout.csv else print_table)(columns, rows)
+        (print_csv if layout is OutputFormat.csv else print_table)(columns, rows)
 
 
 def _news(db: Reader, target: str | None, seen: Bookmark) -> News:

@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import Field
 
 from orchestrator.config.metric_names import Mode
-from orchestrator.config.values import AnyCase, Count, Hook, Table
+from orchestrator.config.values import AnyCase, ConfigTable, Count, Hook
 
 _FOR_CHOOSING = re.compile(r"valid|validation|val|dev|eval", re.IGNORECASE)
 _NOT_FOR_CHOOSING = re.compile(r"train|test", re.IGNORECASE)
@@ -23,19 +23,19 @@ def set_to_rank_by(names: Sequence[str]) -> str:
     return next(chain(usual, others, unseen, names))
 
 
-class Best(Table):
+class Best(ConfigTable):
     metric: str
     mode: Annotated[Mode, AnyCase] | None = None
     keep: Count = 3
     dataset: str | None = None
 
 
-class EarlyStop(Table):
+class EarlyStopKeys(ConfigTable):
     patience: Count = 5
     min_delta: Annotated[float, Field(ge=0)] = 0.0
 
 
-class Hooks(Table):
+class Hooks(ConfigTable):
     result: Hook | None = None
     best: Hook | None = None
     failure: Hook | None = None

@@ -8,13 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from orchestrator.config import metric_names
-from orchestrator.config.goals import Best, EarlyStop, Goal, Hooks, set_to_rank_by
+from orchestrator.config.goals import Best, EarlyStopKeys, Goal, Hooks, set_to_rank_by
 from orchestrator.config.metric_names import MetricEntry, Mode
 from orchestrator.config.values import (
     AnyCase,
     Classes,
     Column,
     ColumnName,
+    ConfigTable,
     Count,
     Duration,
     Encoding,
@@ -29,7 +30,6 @@ from orchestrator.config.values import (
     Regex,
     Size,
     Summary,
-    Table,
     TaskKind,
     Threshold,
 )
@@ -45,7 +45,7 @@ _PLACEHOLDERS = ("checkpoint", "step", "run", "artifacts", "seed")
 _MAY_BE_BY_OUTPUT = ("class_axis", "classes", "ignore_label", "logits", "task", "threshold")
 
 
-class Job(Table):
+class Job(ConfigTable):
     """The keys of every kind."""
 
     # Whether we load its checkpoints, and not its own code.
@@ -72,7 +72,7 @@ class Job(Table):
     seed: Scoring[Annotated[int, Field(ge=0, lt=2**32)]] = 0
     # Left out, it keeps each run's first. False keeps nothing.
     best: Best | Literal[False] | None = None
-    early_stop: EarlyStop | None = None
+    early_stop: EarlyStopKeys | None = None
     on: Hooks = Hooks()
     summaries: Annotated[list[Summary], OneOrMany] = ["metrics"]
     dump: Annotated[list[Regex], OneOrMany] = []

@@ -9,13 +9,13 @@ from pydantic import ValidationError
 from orchestrator.config.document import read_document, state_dir
 from orchestrator.config.jobs import KINDS, Job
 from orchestrator.config.schema import Config, Settings
-from orchestrator.config.values import Table
+from orchestrator.config.values import ConfigTable
 from orchestrator.core.errors import UsageError, did_you_mean, short_list
 from orchestrator.core.formatting import without_addresses
 from orchestrator.core.paths import absolute
 from orchestrator.core.secrets import hide_in_text
 
-T = TypeVar("T", bound=Table)
+T = TypeVar("T", bound=ConfigTable)
 _UNION_BRANCH = re.compile(r"\[|^(constrained-)?(str|int|float|bool)$")
 
 

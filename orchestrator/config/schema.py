@@ -7,22 +7,22 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from orchestrator.config.jobs import Job
-from orchestrator.config.values import AnyCase, Count, PathText, PositiveDuration, Size, Table
+from orchestrator.config.values import AnyCase, ConfigTable, Count, PathText, PositiveDuration, Size
 from orchestrator.core.paths import DEFAULT_STATE_DIR, StateDir
 
 
-class Tls(Table):
+class Tls(ConfigTable):
     ca_file: PathText
     cert: PathText
     key: PathText | None = None
 
 
-class Mlflow(Table):
+class Mlflow(ConfigTable):
     uri: Annotated[str, Field(min_length=1, repr=False)]
     experiment: Annotated[str, Field(min_length=1)] = "orchestrator"
 
 
-class Settings(Table):
+class Settings(ConfigTable):
     state_dir: PathText = DEFAULT_STATE_DIR
     database: PathText | None = None
     scan_interval: PositiveDuration = 2.0

@@ -124,7 +124,7 @@ Regex = Annotated[str, AfterValidator(_regex)]
 Summary = Annotated[Literal["metrics", "images", "activations", "weights", "gradients", "graph"], AnyCase]
 
 
-class Table(BaseModel):
+class ConfigTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")

@@ -17,20 +17,20 @@ from orchestrator.core.paths import is_in_bucket
 from orchestrator.daemon.actions import Action
 from orchestrator.daemon.actions.early_stop import EarlyStopping
 from orchestrator.daemon.actions.hooks import HookCalls, HookFailed, HookTarget
-from orchestrator.daemon.actions.statistics import Ranked, Remarked, Sliced
-from orchestrator.daemon.actions.undo_window import UndoTime
+from orchestrator.daemon.actions.statistics import SlicesReady, StandingsReady, StatisticsProblem
+from orchestrator.daemon.actions.undo_window import UndoWindow
 from orchestrator.daemon.intake.admission import Admission
 from orchestrator.daemon.intake.job_edits import register_jobs
 from orchestrator.daemon.intake.scanner import Discovered
-from orchestrator.daemon.lost_files import Upkeep
+from orchestrator.daemon.lost_files import LostFiles
 from orchestrator.daemon.results.best import BestCopies
 from orchestrator.daemon.results.commit import Committer
-from orchestrator.daemon.results.disk_budget import Disk
+from orchestrator.daemon.results.disk_budget import DiskBudget
 from orchestrator.daemon.results.dispatch import Dispatcher
 from orchestrator.daemon.results.rechecks import Rechecks
-from orchestrator.daemon.scheduling.job_status import Waiting
+from orchestrator.daemon.scheduling.job_status import JobStatusWriter
 from orchestrator.daemon.scheduling.journal import Journal
-from orchestrator.daemon.scheduling.lineage import Lines
+from orchestrator.daemon.scheduling.lineage import Lineage
 from orchestrator.daemon.scheduling.planner import Planner
 from orchestrator.daemon.scheduling.queues import Fetcher, Queues
 from orchestrator.daemon.scheduling.ticks import Tick
@@ -39,15 +39,15 @@ from orchestrator.statedir import controls
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.read import evaluations, jobs
 from orchestrator.store.write import examples
-from orchestrator.store.write.commands import Answer
+from orchestrator.store.write.commands import CommandReply
 
 
-class Succeeded:
+class VersionReplaced:
     """A job's version has a successor, which is to take its place."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surroundings:
+class Services:
     """All that the coordinator asks of other threads and processes."""
 
     clock: Callable[[], float]
@@ -67,12 +67,12 @@ class Surroundings:
 class Coordinator:
     """A write may run several times, so each part changes the database first and the planner afterwards."""
 
-    def __init__(self, config: Config, db: Database, pins: Pins, around: Surroundings, *, once: bool = False) -> None:
+    def __init__(self, config: Config, db: Database, pins: Pins, around: Services, *, once: bool = False) -> None:
         self.config, self._db, self._pins, self._clock, self._once = config, db, pins, around.clock, once
         state, journal = config.state, Journal(db, around.say)
         planner = self.planner = Planner(pins, retry_held_jobs=not once)
-        self._journal, self.waiting, self.is_stopping = journal, Waiting(db, planner, pins, journal), False
-        lines, hooks = Lines(db, journal), HookCalls(db, planner, around.call_hook)
+        self._journal, self.waiting, self.is_stopping = journal, JobStatusWriter(db, planner, pins, journal), False
+        lines, hooks = Lineage(db, journal), HookCalls(db, planner, around.call_hook)
         self._best = BestCopies(
             db=db,
             state=state,
@@ -82,7 +82,7 @@ class Coordinator:
             fetch=around.fetch,
             afterwards=around.afterwards,
         )
-        self._undo_time = UndoTime(db=db, planner=planner, pins=pins, clock=around.clock)
+        self._undo_time = UndoWindow(db=db, planner=planner, pins=pins, clock=around.clock)
         early_stopping = EarlyStopping(db=db, state=state, planner=planner, journal=journal, lines=lines, hooks=hooks)
         actions = self._actions = [self._best, hooks, early_stopping, self._undo_time, *around.actions]
         self._queues = Queues(db=db, planner=planner, pins=pins, fetch=around.fetch, cancel=around.cancel)
@@ -90,8 +90,8 @@ class Coordinator:
         self._admission = Admission(
             **shared, pins=pins, queues=self._queues, journal=journal, lines=lines, actions=actions
         )
-        self._disk = Disk(**shared, pins=pins, journal=journal, actions=actions, cancel=around.cancel)
-        self._upkeep = Upkeep(**shared, actions=actions, clock=around.clock)
+        self._disk = DiskBudget(**shared, pins=pins, journal=journal, actions=actions, cancel=around.cancel)
+        self._upkeep = LostFiles(**shared, actions=actions, clock=around.clock)
         self._rechecks = Rechecks(**shared, pins=pins, queues=self._queues, journal=journal)
         committer = Committer(
             **shared,
@@ -101,7 +101,7 @@ class Coordinator:
             rechecks=self._rechecks,
             actions=actions,
             clock=around.clock,
-            on_succeeded=lambda: around.post(Succeeded()),
+            on_succeeded=lambda: around.post(VersionReplaced()),
         )
         self._dispatcher = Dispatcher(
             **shared,
@@ -174,13 +174,13 @@ class Coordinator:
                 self._admission.listed(message)
             case Described():
                 self._admission.described(message)
-            case Ranked(job, ranking, rows):
+            case StandingsReady(job, ranking, rows):
                 examples.set_standings(self._db, job, ranking, rows)
-            case Sliced(scores, signature):
+            case SlicesReady(scores, signature):
                 self._db.transaction(
                     lambda: [examples.set_slices(self._db, *each, signature) for each in scores.items()]
                 )
-            case Remarked(job, note):
+            case StatisticsProblem(job, note):
                 self.waiting.remarks[job] = note
             case Scanned():
                 self._scanned(message)
@@ -217,7 +217,7 @@ class Coordinator:
             action.beat()
         return self._disk.beat()
 
-    def obey(self, action: str, target: str) -> Answer:
+    def obey(self, action: str, target: str) -> CommandReply:
         answer = controls.answer_to(self._db, self.config.state, action, target)
         if answer.succeeded:
             self._journal.say(f"{action}  {answer.text}")

@@ -17,7 +17,7 @@ _SHARE_OF_TIME = 0.01
 
 
 @dataclass(kw_only=True)
-class Upkeep:
+class LostFiles:
     db: Database
     state: StateDir
     planner: Planner

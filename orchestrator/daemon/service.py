@@ -17,13 +17,13 @@ from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files import drafts
 from orchestrator.core.formatting import timestamp
 from orchestrator.daemon.actions.hooks import HookRunner
-from orchestrator.daemon.actions.mlflow import Tracker, TrackerTrouble
-from orchestrator.daemon.actions.statistics import Statistics
-from orchestrator.daemon.actions.tensorboard import Exporter, ExportFailed
-from orchestrator.daemon.coordinator import Coordinator, Succeeded, Surroundings
+from orchestrator.daemon.actions.mlflow import MlflowExport, MlflowProblem
+from orchestrator.daemon.actions.statistics import StatisticsUpdater
+from orchestrator.daemon.actions.tensorboard import TensorBoardExport, TensorBoardProblem
+from orchestrator.daemon.coordinator import Coordinator, Services, VersionReplaced
 from orchestrator.daemon.intake.job_edits import add_missing_parts
 from orchestrator.daemon.intake.reloader import Reloaded, Reloader
-from orchestrator.daemon.intake.scanner import Discovered, Intake, Known
+from orchestrator.daemon.intake.scanner import Discovered, Scanner, StoredCheckpoints
 from orchestrator.daemon.publisher import Published, Publisher
 from orchestrator.daemon.scheduling.ticks import Tick, Ticks
 from orchestrator.execution import Executor, create_executor, executor_settings
@@ -144,16 +144,16 @@ class Daemon:
         )
         pins.put_off = self._publisher.afterwards if config.state.snapshot else None
         self._pins = pins
-        self._intake = Intake(config, pins, self._known_checkpoints(), post, once=once, unread=self._inbox.qsize)
-        self._exporter = parts.enter_context(closing(Exporter(config.state, space, post)))
-        self._statistics = parts.enter_context(closing(Statistics(config.state, space, post)))
-        self._tracker = parts.enter_context(closing(Tracker(config, post)))
+        self._intake = Scanner(config, pins, self._known_checkpoints(), post, once=once, unread=self._inbox.qsize)
+        self._exporter = parts.enter_context(closing(TensorBoardExport(config.state, space, post)))
+        self._statistics = parts.enter_context(closing(StatisticsUpdater(config.state, space, post)))
+        self._tracker = parts.enter_context(closing(MlflowExport(config, post)))
         self._hooks = HookRunner(
             lambda: self._coordinator.config, post, lambda: self._stop_requested or bool(self._renaming)
         )
         self._ticks = parts.enter_context(closing(Ticks(post)))
         # An edit may replace the executor, so it is looked up at each call.
-        around = Surroundings(
+        around = Services(
             clock=time.monotonic,
             post=post,
             say=self._say,
@@ -189,8 +189,8 @@ class Daemon:
             with suppress(OSError):
                 self._config.state.scratch.rmdir()
 
-    def _known_checkpoints(self) -> dict[str, Known]:
-        known: dict[str, Known] = defaultdict(Known)
+    def _known_checkpoints(self) -> dict[str, StoredCheckpoints]:
+        known: dict[str, StoredCheckpoints] = defaultdict(StoredCheckpoints)
         for checkpoint in checkpoints.present(self._db):
             known[checkpoint.run].candidates[checkpoint.name] = checkpoint.candidate
             if checkpoint.metadata.is_foreign:
@@ -267,11 +267,11 @@ class Daemon:
         match message:
             case Reloaded():
                 self._configure(message)
-            case Succeeded():
+            case VersionReplaced():
                 self._configure(self._loaded)
-            case ExportFailed(problem):
+            case TensorBoardProblem(problem):
                 self._trouble("export to TensorBoard", problem)
-            case TrackerTrouble(problem):
+            case MlflowProblem(problem):
                 self._trouble("export to MLflow", problem)
             case Published():
                 self._publisher.ended(message)
@@ -307,7 +307,7 @@ class Daemon:
         )
         if time.monotonic() - self._pruned_at > _PRUNE_SECONDS:
             self._pruned_at = time.monotonic()
-            results.prune(self._db)
+            results.drop_oldest_logs(self._db)
             examples.drop_oldest_answers(self._db)
 
     def _is_over(self) -> bool:
@@ -341,7 +341,7 @@ class Daemon:
         self._publisher.wait()
         self._drain()
         self._coordinator.waiting.publish({}, None)
-        results.prune(self._db)
+        results.drop_oldest_logs(self._db)
         examples.drop_oldest_answers(self._db)
         self._ownership.check()
         if not was_stopped:
@@ -350,5 +350,5 @@ class Daemon:
 
     def _drain(self) -> None:
         while not self._inbox.empty():
-            if not isinstance(message := self._inbox.get(), Reloaded | Succeeded | Tick):
+            if not isinstance(message := self._inbox.get(), Reloaded | VersionReplaced | Tick):
                 self._handle(message)

@@ -15,7 +15,7 @@ from orchestrator.evaluation.data import Dataset, Datasets
 from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
 from orchestrator.evaluation.data.files.tables import require_same_order
 from orchestrator.evaluation.scores import broken_rows
-from orchestrator.evaluation.task.evidence import Seen
+from orchestrator.evaluation.task.evidence import BatchOutput
 from orchestrator.protocol.task import Label, Settled
 from orchestrator.runtime.arrays import Ragged, leaves, sliced
 
@@ -82,7 +82,7 @@ def columns_in_order(job: DatasetJob, datasets: Datasets, earlier: Settled) -> l
     return tables[0].source.columns if tables else []
 
 
-def require_filled_gaps(dataset: Dataset, batch: Batch, seen: list[Seen], model: Model) -> None:
+def require_filled_gaps(dataset: Dataset, batch: Batch, seen: list[BatchOutput], model: Model) -> None:
     if (gap := dataset.source.first_gap()) is None or not batch.has_gaps:
         return
     # A model that is broken altogether is no fault of the gaps.

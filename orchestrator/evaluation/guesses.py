@@ -28,7 +28,7 @@ def _classes(view: View) -> tuple[np.ndarray, np.ndarray] | None:
     return None
 
 
-class Answers:
+class ClassCounts:
     """Counts which class a model gives for which, over one whole set."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Answers:
         """For pixels from 0 to 255 and a model that does not rescale them. `scaled` runs it on those from 0 to 1."""
         if self.confusion is None or not self._is_far_better(self.confusion.sum()):
             return
-        other = Answers()
+        other = ClassCounts()
         for batch in batches:
             other.add(scaled(batch))
         if other.confusion is not None and self._is_far_better(other.confusion.trace()):

@@ -16,12 +16,12 @@ from orchestrator.evaluation.metrics.base import Metric
 from orchestrator.evaluation.metrics.regression import Loss
 from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.predictions import PredictionWriter
-from orchestrator.evaluation.task.evidence import Seen
+from orchestrator.evaluation.task.evidence import BatchOutput
 from orchestrator.runtime.arrays import aligned, sliced
 from orchestrator.runtime.attempt import Attempt
 
 
-def broken_rows(seen: Seen) -> tuple[np.ndarray, bool]:
+def broken_rows(seen: BatchOutput) -> tuple[np.ndarray, bool]:
     """The examples with an output that counts and is not finite, and whether any of those is NaN."""
     outputs = seen.outputs
     if outputs.dtype.kind != "f" or np.isfinite(outputs).all():

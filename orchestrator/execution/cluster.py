@@ -68,7 +68,7 @@ class DaskExecutor:
         settings = config.settings
         self._config, self._post, self._security = config, post, _security(config)
         threads = (settings.threads or 1) if settings.scheduler else threads_per_worker(settings)
-        self._lease = remote.Lease(str(config.state.root), f"orchestrator-{uuid.uuid4().hex}", threads, settings.nice)
+        self._lease = remote.Tenancy(str(config.state.root), f"orchestrator-{uuid.uuid4().hex}", threads, settings.nice)
         self._lock = threading.RLock()
         self._client: Any = None
         self._own_cluster: Any = None

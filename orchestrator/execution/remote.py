@@ -31,7 +31,7 @@ _tenants: dict[tuple[str, str], "_Tenant"] = {}
 
 
 @dataclass(frozen=True)
-class Lease:
+class Tenancy:
     state_root: str
     daemon: str
     threads: int
@@ -77,7 +77,7 @@ def check(expected: Expectations) -> str | None:
 
 
 class _Tenant:
-    def __init__(self, key: tuple[str, str], lease: Lease, slots: int) -> None:
+    def __init__(self, key: tuple[str, str], lease: Tenancy, slots: int) -> None:
         self.lease, self._key = lease, key
         self.pool = WorkerPool(slots, lease.threads, lease.nice)
         self.renewed_at = time.monotonic()
@@ -103,7 +103,7 @@ class _Tenant:
         self.pool.close()
 
 
-def renew(lease: Lease, cancelled: set[str], versions: set[str] | None, dask_worker: object = None) -> None:
+def renew(lease: Tenancy, cancelled: set[str], versions: set[str] | None, dask_worker: object = None) -> None:
     tenant = _tenants.get((getattr(dask_worker, "address", ""), lease.state_root))
     if tenant and tenant.lease == lease:
         tenant.renewed_at, tenant.cancelled, tenant.versions = time.monotonic(), cancelled, versions
@@ -111,14 +111,14 @@ def renew(lease: Lease, cancelled: set[str], versions: set[str] | None, dask_wor
         tenant.ended.set()  # Only one daemon at a time has a state directory, so the other is dead.
 
 
-async def vacate(lease: Lease, dask_worker: object = None) -> None:
+async def vacate(lease: Tenancy, dask_worker: object = None) -> None:
     tenant = _tenants.get((getattr(dask_worker, "address", ""), lease.state_root))
     if tenant and tenant.lease == lease:
         tenant.ended.set()
         await asyncio.to_thread(tenant.keeper.join)
 
 
-def evaluate(lease: Lease, token: str, pickled: bytes) -> bytes:
+def evaluate(lease: Tenancy, token: str, pickled: bytes) -> bytes:
     """Returns every report, since events may still be on their way when the result arrives."""
     worker, reports = get_worker(), list[Report]()
     request: Request = pickle.loads(pickled)

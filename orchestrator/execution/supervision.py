@@ -16,7 +16,6 @@ from orchestrator.core.processes import descendants, describe_exit
 from orchestrator.execution.capture import Capture
 from orchestrator.execution.fork_server import Worker
 from orchestrator.protocol.messages import (
-    Answer,
     Failure,
     Fault,
     LogLine,
@@ -25,8 +24,9 @@ from orchestrator.protocol.messages import (
     Ready,
     Report,
     Request,
+    ResourceSample,
     Result,
-    Sample,
+    WorkerReply,
 )
 
 _POLL_SECONDS = 0.1
@@ -62,10 +62,10 @@ class Supervision:
         self._ready_at: float | None = None
         self._phase = "start"
         self._progress: Progress | None = None
-        self._samples: list[Sample] = []
+        self._samples: list[ResourceSample] = []
         self._peak_mb = 0.0
         self._cpu_seconds: float | None = None
-        self._answer: Answer | None = None
+        self._answer: WorkerReply | None = None
         self._sources: list[Any] = [worker.channel, worker.output]
         self._ready: Ready | None = None
         self.worker_is_sound = False
@@ -128,7 +128,7 @@ class Supervision:
                 self._progress = message
             case LogLine(_, level, text):
                 self._capture.add(level, text)
-            case Answer():
+            case WorkerReply():
                 # Diagnostics that follow get a `timeout` of their own.
                 self._answer, self._ready_at = message, self._clock()
         return None
@@ -171,7 +171,7 @@ class Supervision:
             self._sampled_at, self._cpu_seconds = now, cpu_seconds
         elif rss and gap >= max(_NEWS_SECONDS, (now - self._began) * _SAMPLE_GAP_SHARE):
             busy = max(0.0, cpu_seconds - self._cpu_seconds) / gap
-            self._samples.append(Sample(timestamp(), self._phase, rss / MEGABYTE, 100 * busy))
+            self._samples.append(ResourceSample(timestamp(), self._phase, rss / MEGABYTE, 100 * busy))
             self._sampled_at, self._cpu_seconds = now, cpu_seconds
 
     def _report(self, *, final: bool = False) -> Report:
@@ -203,7 +203,7 @@ class Supervision:
             self._peak_mb = max([self._peak_mb, *(peak for _, peak in answer.usage.phases.values())])
             busy = 100 * answer.usage.cpu_seconds / max(report.seconds, 1e-3)
             if report.seconds < 2 * _NEWS_SECONDS or not report.samples:
-                report.samples.append(Sample(timestamp(), "evaluate", answer.usage.rss_mb, busy))
+                report.samples.append(ResourceSample(timestamp(), "evaluate", answer.usage.rss_mb, busy))
         if isinstance(report.outcome, Failure) and not self._ready:
             report.outcome = replace(report.outcome, in_setup=True)
         report.peak_rss_mb = self._peak_mb or None

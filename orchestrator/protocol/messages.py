@@ -173,7 +173,7 @@ class LogLine:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ResourceSample:
     at: str
     phase: str
     rss_mb: float
@@ -200,7 +200,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Answer:
+class WorkerReply:
     """From a worker. One that is not final secures the scores before diagnostics run."""
 
     outcome: Result | Failure
@@ -217,7 +217,7 @@ class Report:
     phase: str = "start"
     progress: Progress | None = None
     logs: list[LogLine] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[ResourceSample] = field(default_factory=list)
     outcome: Result | Failure | None = None
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0

@@ -15,7 +15,7 @@ ROW = ":row"
 
 
 @dataclass(frozen=True)
-class About:
+class RecordHeader:
     count: int
     # Of the output whose answers were recorded.
     output: str = ""
@@ -38,7 +38,7 @@ class SliceScore(NamedTuple):
 class Record:
     """Of one dataset. Arrays are packed by `analysis.examples`."""
 
-    about: About
+    about: RecordHeader
     # What every checkpoint shares is stored once, under this key.
     example_set: str | None = None
     columns: dict[str, bytes] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from orchestrator.analysis import paired
 from orchestrator.config.metric_names import natural_mode
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import metric_label
-from orchestrator.reports.evidence import Evidence
+from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import evaluations, leaderboard
 from orchestrator.store.read.evaluations import Evaluation
@@ -36,7 +36,7 @@ def compare(db: Reader, a: Evaluation, b: Evaluation, *, with_gate: bool = False
     for each in (a, b):
         evaluations.require_done(each)
     ours, theirs = (evaluations.scores(db, each.id) for each in (a, b))
-    evidence, ranking, comparisons = Evidence(db, a.job), leaderboard.ranking_of(db, a.job), []
+    evidence, ranking, comparisons = ScoreStatistics(db, a.job), leaderboard.ranking_of(db, a.job), []
     for name in (name for name in ours if name in theirs):
         from_record = with_gate and ranking is not None and name == ranking[:2]
         # Another version may have fed other inputs, whatever the labels say.

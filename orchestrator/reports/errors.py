@@ -10,7 +10,7 @@ from orchestrator.analysis import mistakes
 from orchestrator.analysis.examples import Examples
 from orchestrator.core import limits
 from orchestrator.core.errors import OrchestratorError, short_list
-from orchestrator.reports.evidence import Evidence
+from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import evaluations, example_records, leaderboard, weakest
 from orchestrator.store.read.evaluations import Evaluation
@@ -52,7 +52,7 @@ def no_record(evaluation: Evaluation) -> OrchestratorError:
     )
 
 
-def columns_of(examples: Examples, evidence: Evidence) -> dict[str, np.ndarray]:
+def columns_of(examples: Examples, evidence: ScoreStatistics) -> dict[str, np.ndarray]:
     """What is known of each example, under the names that users see."""
     label, prediction = examples.label, examples.prediction
     found: dict[str, np.ndarray | None] = {"id": examples.ids(evidence.id)}
@@ -120,7 +120,7 @@ def errors_of(db: Reader, evaluation: Evaluation, dataset: str, most: int, *, wi
         weakest.slices(db, evaluation, dataset)[:most],
         [each._asdict() for each in sorted(confusions, key=lambda each: -each.examples)[:most]],
     )
-    evidence = Evidence(db, evaluation.job)
+    evidence = ScoreStatistics(db, evaluation.job)
     if (examples := evidence.examples(evaluation.id, dataset)) is None or (
         badness := mistakes.badness(examples)
     ) is None:
@@ -158,7 +158,7 @@ def _changed_episodes(db: Reader, a: Evaluation, b: Evaluation, most: int) -> Ro
 
 def changes_between(db: Reader, a: Evaluation, b: Evaluation, dataset: str, most: int) -> Row:
     """What A has right that B had wrong, and the reverse."""
-    evidence = Evidence(db, a.job)
+    evidence = ScoreStatistics(db, a.job)
     ours, theirs = (evidence.examples(each.id, dataset) for each in (a, b))
     if ours is None or theirs is None:
         if found := _changed_episodes(db, a, b, most):

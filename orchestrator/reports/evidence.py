@@ -17,7 +17,7 @@ from orchestrator.store.read import evaluations, example_records, jobs
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoreSample:
     """One score, with each example's part in it."""
 
     evaluation_id: int
@@ -26,7 +26,7 @@ class Scored:
     outcomes: Outcomes | None
 
 
-class Evidence:
+class ScoreStatistics:
     """For one snapshot of the database."""
 
     def __init__(self, db: Reader, job: str) -> None:
@@ -51,18 +51,18 @@ class Evidence:
             record.about, record.example_set, unpack(record.answers), partial(self._column, record.example_set)
         )
 
-    def scored(self, evaluation_id: int, dataset: str, metric: str, value: float) -> Scored | None:
+    def scored(self, evaluation_id: int, dataset: str, metric: str, value: float) -> ScoreSample | None:
         outcomes = evaluations.outcome(self._db, evaluation_id, dataset, metric)
         examples = None if outcomes else self.examples(evaluation_id, dataset)
         sample = sample_of(self.measures.get(metric, Measure(metric)), value, outcomes, examples)
         if sample is None or not np.isfinite(sample.terms).all() or not math.isfinite(sample.value):
             return None
         # The stored score has more digits than its outcomes.
-        return Scored(
+        return ScoreSample(
             evaluation_id, dataset, Sample(value, sample.terms, sample.weights, sample.is_proportion), outcomes
         )
 
-    def _grouped(self, sample: Sample, like: Scored) -> Sample | None:
+    def _grouped(self, sample: Sample, like: ScoreSample) -> Sample | None:
         """None where the job has `group`, and the record does not."""
         if not self.group:
             return sample
@@ -71,7 +71,7 @@ class Evidence:
             self._groups[key] = group_numbers(examples, self.group) if examples else None
         return None if self._groups[key] is None else sample.grouped(self._groups[key])
 
-    def beside(self, other: Scored, first: Scored) -> Sample | None:
+    def beside(self, other: ScoreSample, first: ScoreSample) -> Sample | None:
         """The other's sample, with its terms in the order of the first's. None if they saw other examples."""
         ours, theirs = first.outcomes, other.outcomes
         if other is first or (
@@ -84,7 +84,7 @@ class Evidence:
         rows = two.aligned_with(one) if one and two else None
         return None if rows is None else self._grouped(other.sample.reordered(rows), first)
 
-    def interval(self, scored: Scored | None) -> tuple[float, float] | None:
+    def interval(self, scored: ScoreSample | None) -> tuple[float, float] | None:
         return intervals.around(sample) if scored and (sample := self.beside(scored, scored)) else None
 
     def difference(self, a: int, b: int, name: tuple[str, str], *, from_record: bool = False) -> paired.Interval | None:

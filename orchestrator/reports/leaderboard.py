@@ -9,7 +9,7 @@ import numpy as np
 from orchestrator.analysis.selection import Contest, bundled
 from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import counted, metric_label
-from orchestrator.reports.evidence import Evidence
+from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import leaderboard as leaders
 from orchestrator.store.read.leaderboard import Leader, Ranking, Rival
@@ -56,7 +56,7 @@ def _worth_reading(firsts: list[Leader], rivals: list[Rival]) -> list[Rival]:
 
 
 def _add_statistics(
-    evidence: Evidence, ranking: Ranking, rows: list[Standing], read: list[Rival], rivals: list[Rival]
+    evidence: ScoreStatistics, ranking: Ranking, rows: list[Standing], read: list[Rival], rivals: list[Rival]
 ) -> None:
     first, like, terms = None, None, {}
     for place, rival in enumerate(read):
@@ -83,7 +83,7 @@ def _add_statistics(
 
 
 def leaderboard(db: Reader, job: str, ranking: Ranking) -> list[Standing]:
-    evidence, firsts = Evidence(db, job), leaders.leaders(db, job, ranking)
+    evidence, firsts = ScoreStatistics(db, job), leaders.leaders(db, job, ranking)
     settings = hyperparameters.shown_by_run(db, evidence.hyperparameter_file)
     rows = [
         Standing(job, rank, run, step, checkpoint, ranking.metric, value, id_, ranking.dataset)

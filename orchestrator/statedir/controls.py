@@ -118,11 +118,11 @@ def apply(db: Database, state: StateDir, action: str, target: str) -> str:
     return _retry(db, target) if action == "retry" else _cancel(db, target)
 
 
-def answer_to(db: Database, state: StateDir, action: str, target: str) -> commands.Answer:
+def answer_to(db: Database, state: StateDir, action: str, target: str) -> commands.CommandReply:
     try:
-        return commands.Answer(True, apply(db, state, action, target))
+        return commands.CommandReply(True, apply(db, state, action, target))
     except OrchestratorError as error:
-        return commands.Answer(False, str(error))
+        return commands.CommandReply(False, str(error))
 
 
 def _give_up(trouble: str | None) -> None:

@@ -14,10 +14,10 @@ from orchestrator.core.paths import StateDir, absolute, run_name
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.read import jobs
 from orchestrator.store.write import identity, registration
-from orchestrator.store.write.identity import Home
+from orchestrator.store.write.identity import Identity
 
 
-def _earlier_base(stored: Home, config: Config) -> Path | None:
+def _earlier_base(stored: Identity, config: Config) -> Path | None:
     """The first release stored only where the state directory was, which tells if that lies inside the project."""
     if stored.base or not stored.path or not config.state.root.is_relative_to(config.base):
         return Path(stored.base) if stored.base else None

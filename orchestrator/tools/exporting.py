@@ -34,7 +34,7 @@ from orchestrator.core.paths import absolute, is_in_bucket, is_url, shown
 from orchestrator.core.secrets import hide_in_text
 from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.protocol.messages import Result
-from orchestrator.reports.evidence import Evidence
+from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.reports.leaderboard import leaderboard
 from orchestrator.statedir import controls
 from orchestrator.store.connection.reader import Reader, open_database
@@ -131,7 +131,7 @@ def _task(db: Reader, evaluation: Evaluation) -> dict[str, Any]:
 def _card(
     db: Reader, evaluation: Evaluation, checkpoint: SavedCheckpoint, found: Hyperparameters | None
 ) -> dict[str, Any]:
-    evidence, scores = Evidence(db, evaluation.job), {}
+    evidence, scores = ScoreStatistics(db, evaluation.job), {}
     for (dataset, metric), value in evaluations.scores(db, evaluation.id).items():
         bounds = evidence.interval(evidence.scored(evaluation.id, dataset, metric, value))
         scores[metric_label(dataset, metric)] = _entry(value, bounds)

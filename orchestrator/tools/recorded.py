@@ -9,7 +9,7 @@ from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
 from orchestrator.reports.errors import choose_dataset, columns_of, no_record
-from orchestrator.reports.evidence import Evidence
+from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.runtime.dumps import Dump
 from orchestrator.store.connection.reader import open_database
 from orchestrator.store.read import evaluations, example_records
@@ -54,7 +54,7 @@ def examples(
     """What an evaluation recorded of each example, as columns. Their order is that of its saved predictions."""
     with open_database(locate_state(Path(config), Path(state_dir) if state_dir else None)) as db:
         found = evaluations.find(db, str(evaluation), job)
-        evidence = Evidence(db, found.job)
+        evidence = ScoreStatistics(db, found.job)
         if recorded := evidence.examples(found.id, choose_dataset(db, found, dataset)):
             return {name: values.copy() for name, values in columns_of(recorded, evidence).items()}
         if not (episodes := example_records.episodes(db, found.id)):

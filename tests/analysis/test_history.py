@@ -5,7 +5,7 @@ import re
 import pytest
 
 from orchestrator.analysis.history import Save, trace
-from orchestrator.config.goals import EarlyStop, Goal
+from orchestrator.config.goals import EarlyStopKeys, Goal
 from orchestrator.daemon.actions.early_stop import find_plateau
 
 
@@ -111,7 +111,7 @@ def test_the_pace_of_training_shows_a_resume_whose_earlier_files_were_overwritte
     ],
 )
 def test_patience(written, values, waiting, length):
-    goal, rule = Goal("default", "m", "max", 1), EarlyStop(patience=2, min_delta=0.1)
+    goal, rule = Goal("default", "m", "max", 1), EarlyStopKeys(patience=2, min_delta=0.1)
     found = find_plateau(trace(saves(written)), dict(enumerate(values)), waiting, goal, rule)
     assert (found and found.length) == length
 
@@ -137,5 +137,5 @@ def test_a_long_pause_and_a_large_fall_start_a_new_line(before, pause, after, st
     old = [f"first{step}@{step * 60}" for step in range(1, len(before) + 1)]
     new = [f"{prefix}{100 + step}@{len(before) * 60 + pause + step * 60}" for step in range(len(after))]
     history, values = trace(saves(" ".join(old + new))), dict(enumerate(before + after))
-    plateau = find_plateau(history, values, (), Goal("default", "accuracy", "max", 1), EarlyStop(patience=3))
+    plateau = find_plateau(history, values, (), Goal("default", "accuracy", "max", 1), EarlyStopKeys(patience=3))
     assert bool(plateau) is stops

@@ -9,7 +9,7 @@ from orchestrator.analysis.examples import Examples
 from orchestrator.analysis.intervals import Sample
 from orchestrator.analysis.measures import Measure, sample_of
 from orchestrator.analysis.selection import Contest
-from orchestrator.protocol.records import LABEL, About
+from orchestrator.protocol.records import LABEL, RecordHeader
 
 TRIALS = 300
 
@@ -110,7 +110,7 @@ def test_metrics_that_are_no_means_get_intervals_that_cover(name, reference):
     truth, covered = reference(*draw(400_000)), []
     for _ in range(1500):
         labels, scores = draw(600)
-        about = About(600, "", "regression", 1) if name == "r2" else About(600, "", "binary", 2)
+        about = RecordHeader(600, "", "regression", 1) if name == "r2" else RecordHeader(600, "", "binary", 2)
         answers = {"prediction": scores if name == "r2" else (scores > 0.5) * 1, "score": scores}
         sample = sample_of(Measure(name), 0, None, Examples(about, "", answers, {LABEL: labels}.get))
         low, high = intervals.around(sample)

@@ -20,7 +20,7 @@ from orchestrator.checkpoints.watch.watcher import RunWatcher
 from orchestrator.config.loading import load_config
 from orchestrator.config.parts import Parts
 from orchestrator.config.versions import Version
-from orchestrator.daemon.coordinator import Coordinator, Surroundings
+from orchestrator.daemon.coordinator import Coordinator, Services
 from orchestrator.daemon.scheduling.ticks import Tick
 from orchestrator.protocol.messages import Failure, Fault, Report, Result
 from orchestrator.statedir.recovery import recover
@@ -79,7 +79,7 @@ class Machine(RuleBasedStateMachine):
         self.space._reserved.clear()
         self.pins = Pins(self.config.state, self.config.settings.pin_budget, self.space)
         self.fetches, self.requests, self.inbox = [], [], []
-        around = Surroundings(
+        around = Services(
             clock=lambda: self.now,
             post=self.inbox.append,
             say=lambda _: None,

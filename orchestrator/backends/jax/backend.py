@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, Sample
+from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, SampleInputs
 from orchestrator.backends.jax import restoring
 from orchestrator.backends.model import Model, Prediction, digest_of
 from orchestrator.backends.shared.eager import Builder, EagerModel
@@ -70,7 +70,7 @@ class _Loader:
         self._job, self._builder = job, Builder(job, base)
         self._warm: tuple[str, FlaxModel] | None = None
 
-    def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
+    def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         key = self._builder.key(checkpoint)
         if self._warm is None or self._warm[0] != key:
             self._warm = key, FlaxModel(self._builder.build(checkpoint, nnx.Module, "a Flax NNX module"), self._job)

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from orchestrator.backends.interface import Backend, Log, ModelLoader, Restorer, Sample
+from orchestrator.backends.interface import Backend, Log, ModelLoader, Restorer, SampleInputs
 from orchestrator.backends.keras import evaluate, internals, layers, whole_models
 from orchestrator.backends.keras.files import KerasFile, open_keras_file
 from orchestrator.backends.keras.loss_hints import hint_of, loss_for
@@ -159,7 +159,7 @@ class _Loader:
             whole_models.compile_loss(loaded, stored, self._custom, trust=self._job.trust)
         return loaded
 
-    def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
+    def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         if checkpoint.format not in formats.KERAS_FILES:
             raise EvaluationError(f"Keras on {keras.backend.backend()} cannot read a {checkpoint.format} checkpoint")
         with open_keras_file(checkpoint) as stored:

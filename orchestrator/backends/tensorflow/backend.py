@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.backends.interface import Backend, Contents, ModelLoader, Restorer
 from orchestrator.backends.shared.probe import Probe
-from orchestrator.backends.tensorflow.loader import Loader
+from orchestrator.backends.tensorflow.loader import TensorFlowLoader
 from orchestrator.backends.tensorflow.objects.restoring import restorer_for
 from orchestrator.backends.tensorflow.tensors import digest_of_weights
 from orchestrator.config.jobs import ModelJob, PredictingJob, RestoringJob
@@ -17,7 +17,7 @@ class TensorFlow(Backend):
     """What few workers need is imported late, so that the others start sooner."""
 
     def loader(self, job: PredictingJob, base: Path) -> ModelLoader:
-        return Loader(job, base)
+        return TensorFlowLoader(job, base)
 
     def restorer(self, target: Any, job: RestoringJob) -> Restorer:
         restore = restorer_for(target, job)

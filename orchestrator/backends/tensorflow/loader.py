@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
-from orchestrator.backends.interface import Log, Sample
+from orchestrator.backends.interface import Log, SampleInputs
 from orchestrator.backends.keras import layers, whole_models
 from orchestrator.backends.keras.files import KerasFile, open_keras_file
 from orchestrator.backends.model import Model
@@ -70,13 +70,13 @@ class GraphLoader:
         return self._cached(f"{digest} {seed}", lambda: StoredGraph.read(checkpoint, self._graph_keys, seed))
 
 
-class Loader(GraphLoader):
+class TensorFlowLoader(GraphLoader):
     def __init__(self, job: PredictingJob, base: Path) -> None:
         super().__init__(job, base)
         self._job, self._custom = job, whole_models.custom_objects(self._modules)
         self._incomparable: set[str] = set()
 
-    def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
+    def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         if checkpoint.format in formats.GRAPHS:
             model = self._from_graph(checkpoint, sample, seed, log)
         elif self._builder:
@@ -97,7 +97,7 @@ class Loader(GraphLoader):
         model.begin(seed)
         return model
 
-    def _build(self, builder: Callable[[], Any], sample: Sample, log: Log) -> tuple[CallableModel, Restorer]:
+    def _build(self, builder: Callable[[], Any], sample: SampleInputs, log: Log) -> tuple[CallableModel, Restorer]:
         try:
             built = builder()
         except Exception as error:
@@ -112,7 +112,9 @@ class Loader(GraphLoader):
             log(f"Keras 3 stores no vocabulary beside weights alone, so that of {lookups[0]} must be the trainer's")
         return model, Restorer(built, self._job)
 
-    def _compare_with_stored(self, built: CallableModel, checkpoint: CheckpointCopy, sample: Sample, seed: int) -> None:
+    def _compare_with_stored(
+        self, built: CallableModel, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int
+    ) -> None:
         """Weights that fit say nothing of activations or vocabularies, but a whole-model file does.
 
         Every checkpoint is compared, since an untrained model gives much the same outputs whatever its layers.
@@ -140,7 +142,7 @@ class Loader(GraphLoader):
                 "the same weights; remove `model` to use the file's own"
             )
 
-    def _from_keras_file(self, stored: KerasFile, sample: Sample, log: Log) -> CallableModel:
+    def _from_keras_file(self, stored: KerasFile, sample: SampleInputs, log: Log) -> CallableModel:
         if stored.config is None:
             raise EvaluationError(NO_ARCHITECTURE)
         job, key = self._job, whole_models.architecture_key(stored)
@@ -175,7 +177,7 @@ class Loader(GraphLoader):
                 restorer.restore_keras(stored)
         return self._cached(key, lambda: (model, restorer))[0]
 
-    def _from_graph(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
+    def _from_graph(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         job, is_saved_model = self._job, checkpoint.format == formats.SAVED_MODEL
         if is_saved_model and job.wants_loss and (checkpoint.path / "keras_metadata.pb").exists():
             safety.require_loadable(checkpoint, job)
@@ -203,7 +205,7 @@ class Loader(GraphLoader):
                 stored.model.restore(checkpoint)
         return stored.model
 
-    def _whole(self, loaded: Any, sample: Sample, log: Log) -> CallableModel:
+    def _whole(self, loaded: Any, sample: SampleInputs, log: Log) -> CallableModel:
         if self._job.weights:
             raise EvaluationError(NO_AVERAGES)
         return CallableModel(loaded, self._job, sample, log)

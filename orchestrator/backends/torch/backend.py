@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, Sample
+from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, SampleInputs
 from orchestrator.backends.model import Model
 from orchestrator.backends.shared.eager import Builder
 from orchestrator.backends.shared.inputs import Port
@@ -48,7 +48,7 @@ def _with_own_hyperparameters(checkpoint: CheckpointCopy, saved: Any) -> Checkpo
     return replace(checkpoint, hyperparameters=Hyperparameters(json.loads(json.dumps(plain, default=str))))
 
 
-class Loader:
+class TorchLoader:
     def __init__(self, job: PredictingJob, base: Path) -> None:
         self.job, self.base, self.builder = job, base, Builder(job, base)
         self._warm: dict[str, TorchModel] = {}
@@ -72,7 +72,7 @@ class Loader:
         parts = [named.get(self.job.checkpoint_key)] if self.job.checkpoint_key else named.values()
         return [] if self.builder else [part for part in parts if isinstance(part, nn.Module)]
 
-    def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
+    def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         bound_threads()
         seed_library(seed)
         saved = load_saved(checkpoint.path, trust=self.job.trust)
@@ -97,7 +97,7 @@ class Loader:
             self._warm = dict(list(self._warm.items())[1 - _WARM_ARCHITECTURES :]) | {key: model}
         return model
 
-    def _validating(self, module: Any, validation: Validation, sample: Sample, log: Log) -> LightningModel:
+    def _validating(self, module: Any, validation: Validation, sample: SampleInputs, log: Log) -> LightningModel:
         """A module's hooks may change anything in it, so it never serves another checkpoint."""
         names = names_that_differ(module, validation.saved)
         model = LightningModel(validation.started(module), self.job, validation)
@@ -114,7 +114,7 @@ class Loader:
 
 class Torch(Backend):
     def loader(self, job: PredictingJob, base: Path) -> ModelLoader:
-        return Loader(job, base)
+        return TorchLoader(job, base)
 
     def restorer(self, target: Any, job: RestoringJob) -> Restorer:
         def restore(checkpoint: CheckpointCopy, _seed: int) -> str | None:

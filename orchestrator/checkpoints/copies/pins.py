@@ -220,7 +220,7 @@ class Pins:
             if pin.checkpoint.is_unchanged:
                 self._evict(pin)
 
-    def make_way(self, count: int, job: str, key: str) -> None:
+    def free_room_for(self, count: int, job: str, key: str) -> None:
         """For an evaluation of that pin, and only if it makes enough room. Other jobs keep their live runs' pins."""
         others = self.able_jobs(None) - {job}
         with self._lock:

@@ -34,7 +34,7 @@ FORMATS: list[Format] = [
     safetensors.TorchShards(),
     safetensors.Safetensors(),
     torch_file.TorchFile(),
-    sb3.Agent(),
+    sb3.AgentZip(),
     # Last, since it ends the search for any other zip.
     keras_archive.KerasArchive(),
 ]

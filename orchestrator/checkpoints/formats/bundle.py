@@ -18,7 +18,7 @@ _COUNTERS = ("_iterations", "iterations", "iter")
 _OPTIMISER_DEPTH = 3
 
 
-class Entry(NamedTuple):
+class BundleEntry(NamedTuple):
     dtype: int
     shard: int
     offset: int
@@ -26,10 +26,10 @@ class Entry(NamedTuple):
     crc: int
 
 
-def _entry(data: bytes) -> Entry:
+def _entry(data: bytes) -> BundleEntry:
     found = dict(wire.fields(data))
     crc = int.from_bytes(found.get(6, b""), "little")
-    return Entry(found.get(1, 0), found.get(3, 0), found.get(4, 0), found.get(5, 0), crc)
+    return BundleEntry(found.get(1, 0), found.get(3, 0), found.get(4, 0), found.get(5, 0), crc)
 
 
 class Bundle:
@@ -39,7 +39,7 @@ class Bundle:
         self._prefix = prefix
         try:
             with prefix.with_ending(".index").open() as file:
-                items = dict(wire.Table(file).items())
+                items = dict(wire.SortedTable(file).items())
             self._shards = dict(wire.fields(items.pop(b"")))[1]
             self._entries = {wire.text(key): _entry(value) for key, value in items.items()}
         except FileNotFoundError:
@@ -63,7 +63,7 @@ class Bundle:
     def _shard(self, number: int) -> SourcePath:
         return self._prefix.with_ending(f".data-{number:05}-of-{self._shards:05}")
 
-    def _read(self, entry: Entry) -> bytes:
+    def _read(self, entry: BundleEntry) -> bytes:
         with self._shard(entry.shard).open() as file:
             file.seek(entry.offset)
             return file.read(min(entry.size, limits.HEADER_BYTES))

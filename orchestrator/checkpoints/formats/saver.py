@@ -66,7 +66,7 @@ def _is_table(path: SourcePath) -> bool:
         return starts_like_table(file.read(64)) or wire.ends_like_table(file)
 
 
-def _v1_step(table: wire.Table) -> int | None:
+def _v1_step(table: wire.SortedTable) -> int | None:
     with suppress(ValueError, IndexError, struct.error):
         saved = wire.repeated(table.first_with_prefix(_GLOBAL_STEP_KEY) or b"", 2)[0]
         for number, value in wire.fields(wire.repeated(saved, 3)[0]):
@@ -149,7 +149,7 @@ class SaverV1(_Prefixed):
         for shard in shards:
             with (directory / shard).open() as file:
                 try:
-                    table = wire.Table(file)
+                    table = wire.SortedTable(file)
                 except ValueError as error:
                     raise Incomplete(f"{shard} is cut short or damaged ({error})") from None
                 step = _v1_step(table) if step is None else step
@@ -159,6 +159,6 @@ class SaverV1(_Prefixed):
         for shard in _shards(candidate):
             with (directory / shard).open() as file:
                 try:
-                    wire.Table(file).verify()
+                    wire.SortedTable(file).verify()
                 except ValueError as error:
                     raise Incomplete(f"{shard} is damaged ({error})") from None

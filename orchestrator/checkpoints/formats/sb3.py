@@ -51,7 +51,7 @@ def _others_have_statistics(directory: SourcePath, candidate: Candidate) -> bool
     return bool(saved and any(name.startswith(f"{saved[1]}_vecnormalize_") or name in _USUAL_NAMES for name in names))
 
 
-class Agent(Format):
+class AgentZip(Format):
     name, backend = "sb3", "orchestrator.backends.torch.sb3.backend"
     named_like, shares_its_names = r"_\d+_steps\.zip", True
 

@@ -89,7 +89,7 @@ def _decompressed(block: bytes) -> bytes:
         raise ValueError(str(error)) from None
 
 
-class Table:
+class SortedTable:
     """Sorted keys in blocks, then a block that indexes them, then a footer."""
 
     def __init__(self, file: IO[bytes]) -> None:

@@ -28,7 +28,7 @@ _blocks_lock = threading.Lock()
 class Object(io.BufferedIOBase):
     """Every byte comes from the version that was listed."""
 
-    def __init__(self, source: "Reader", item: Item) -> None:
+    def __init__(self, source: "BucketReader", item: Item) -> None:
         self._source, self._item, self._at = source, item, 0
         self._piece_at, self._piece = 0, b""
         self._checked, self._checksum = 0, google_crc32c.Checksum()
@@ -90,7 +90,7 @@ class Object(io.BufferedIOBase):
         return self._from_blocks(self._at, stop) if stop > self._at else b""
 
 
-class Reader:
+class BucketReader:
     """Reads the objects of one bucket."""
 
     def __init__(self, scheme: str, bucket: str) -> None:
@@ -137,7 +137,7 @@ def _as_tree(keyed: list[tuple[str, Item]]) -> _Listing:
     return _Listing(items, dict(folders))
 
 
-class BucketSource(Reader):
+class BucketSource(BucketReader):
     def __init__(self, directory: Path) -> None:
         scheme, bucket, self._folder = bucket_parts(directory)
         super().__init__(scheme, bucket)

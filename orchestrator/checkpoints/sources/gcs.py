@@ -8,7 +8,7 @@ from google.auth import exceptions
 from google.auth.credentials import AnonymousCredentials
 from google.cloud.storage import Client
 
-from orchestrator.checkpoints.sources.stores import CONNECT_SECONDS, READ_SECONDS, Fault, Item, Page, Store
+from orchestrator.checkpoints.sources.stores import CONNECT_SECONDS, READ_SECONDS, Item, Page, ProviderCode, Store
 
 # `Store` tries again.
 _ONCE: dict[str, Any] = {"timeout": (CONNECT_SECONDS, READ_SECONDS), "retry": None}
@@ -41,11 +41,13 @@ class Gcs(Store):
         blob = client.bucket(self.bucket).blob(item.key, generation=item.version)
         return blob.download_as_bytes(start=start, end=stop - 1, raw_download=True, checksum=None, **_ONCE)
 
-    def _fault_of(self, error: Exception) -> Fault:
+    def _fault_of(self, error: Exception) -> ProviderCode:
         is_of_credentials = isinstance(error, exceptions.DefaultCredentialsError | exceptions.RefreshError)
         code = 401 if is_of_credentials else getattr(error, "code", None)
         headers = getattr(getattr(error, "response", None), "headers", {})
-        return Fault(type(error).__name__, int(code) if isinstance(code, int) else None, headers.get("Retry-After"))
+        return ProviderCode(
+            type(error).__name__, int(code) if isinstance(code, int) else None, headers.get("Retry-After")
+        )
 
 
 STORE = Gcs

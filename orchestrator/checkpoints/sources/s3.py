@@ -6,7 +6,15 @@ import boto3
 from botocore import exceptions
 from botocore.config import Config
 
-from orchestrator.checkpoints.sources.stores import CONNECT_SECONDS, READ_SECONDS, Fault, Item, Page, Store, Superseded
+from orchestrator.checkpoints.sources.stores import (
+    CONNECT_SECONDS,
+    READ_SECONDS,
+    Item,
+    Page,
+    ProviderCode,
+    Store,
+    Superseded,
+)
 
 _OF_CREDENTIALS = ("Credential", "Token", "Profile")
 
@@ -37,13 +45,13 @@ class S3(Store):
                 raise Superseded
             return body.read()
 
-    def _fault_of(self, error: Exception) -> Fault:
+    def _fault_of(self, error: Exception) -> ProviderCode:
         is_answer = isinstance(error, exceptions.ClientError)
         answer = error.response if is_answer else {}  # type: ignore[attr-defined]
         word = answer.get("Error", {}).get("Code") or type(error).__name__
         about = answer.get("ResponseMetadata", {})
         status = 401 if any(part in word for part in _OF_CREDENTIALS) else about.get("HTTPStatusCode")
-        return Fault(word, status, about.get("HTTPHeaders", {}).get("retry-after"))
+        return ProviderCode(word, status, about.get("HTTPHeaders", {}).get("retry-after"))
 
 
 STORE = S3

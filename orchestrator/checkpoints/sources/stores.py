@@ -63,7 +63,7 @@ class Item(NamedTuple):
     problem: str | None = None
 
 
-class Fault(NamedTuple):
+class ProviderCode(NamedTuple):
     # The provider's word for an error, and the HTTP status that it amounts to.
     cause: str
     status: int | None
@@ -99,7 +99,7 @@ class Store(ABC):
     def _read(self, client: Any, item: Item, start: int, stop: int) -> bytes: ...
 
     @abstractmethod
-    def _fault_of(self, error: Exception) -> Fault: ...
+    def _fault_of(self, error: Exception) -> ProviderCode: ...
 
     def note_spelling(self, prefix: str) -> None:
         folder = plain_key(prefix)

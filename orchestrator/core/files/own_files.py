@@ -23,7 +23,7 @@ LIST = ".orchestrator-files.json"
 _FOLDER = "folder"
 
 
-class Entry(NamedTuple):
+class ListedFile(NamedTuple):
     size: int
     mtime_ns: int
     ctime_ns: int
@@ -47,7 +47,7 @@ def names_in(folder: Path) -> list[str]:
     return [name for name in found if name != LIST]
 
 
-def _read_entry(path: Path) -> Entry:
+def _read_entry(path: Path) -> ListedFile:
     status = path.lstat()
     if stat.S_ISREG(status.st_mode):
         with path.open("rb") as file:
@@ -56,16 +56,16 @@ def _read_entry(path: Path) -> Entry:
         content = f"link to {os.readlink(path)}"
     else:
         content = _FOLDER if stat.S_ISDIR(status.st_mode) else "special"
-    return Entry(status.st_size, status.st_mtime_ns, status.st_ctime_ns, content)
+    return ListedFile(status.st_size, status.st_mtime_ns, status.st_ctime_ns, content)
 
 
-def read_list(folder: Path) -> dict[str, Entry]:
+def read_list(folder: Path) -> dict[str, ListedFile]:
     with suppress(OSError, ValueError, TypeError, AttributeError):
-        return {name: Entry(*entry) for name, entry in json.loads((folder / LIST).read_bytes()).items()}
+        return {name: ListedFile(*entry) for name, entry in json.loads((folder / LIST).read_bytes()).items()}
     return {}
 
 
-def _write_list(folder: Path, entries: dict[str, Entry]) -> None:
+def _write_list(folder: Path, entries: dict[str, ListedFile]) -> None:
     write_atomically(folder / LIST, json.dumps(entries).encode())
 
 
@@ -83,7 +83,7 @@ def record(folder: Path, names: Iterable[str] | None = None) -> None:
     _write_list(folder, entries)
 
 
-def _is_unchanged(path: Path, entry: Entry, proof: Proof = Proof.MODIFICATION_TIME) -> bool:
+def _is_unchanged(path: Path, entry: ListedFile, proof: Proof = Proof.MODIFICATION_TIME) -> bool:
     try:
         status = path.lstat()
         is_untouched = (status.st_size, status.st_mtime_ns) == (entry.size, entry.mtime_ns)
@@ -147,7 +147,7 @@ def remove(folder: Path) -> None:
             folder.rmdir()
 
 
-def _in_the_way(target: Path, entries: dict[str, Entry]) -> list[Path]:
+def _in_the_way(target: Path, entries: dict[str, ListedFile]) -> list[Path]:
     if os.path.lexists(target) and not target.is_dir():
         return [target]
     ours = set(unchanged(target))
@@ -159,10 +159,10 @@ def _in_the_way(target: Path, entries: dict[str, Entry]) -> list[Path]:
     return found
 
 
-def move(source: Path, target: Path, make_way: Callable[[Path], object]) -> None:
+def move(source: Path, target: Path, free_room_for: Callable[[Path], object]) -> None:
     """Moves the listed files of one folder into another, over our own there.
 
-    `make_way` is first given each of somebody else's files that is in the way. It must move that away, or raise.
+    `free_room_for` is first given each of somebody else's files that is in the way. It must move that away, or raise.
     """
     listed = read_list(source)
     present = names_in(source)
@@ -172,7 +172,7 @@ def move(source: Path, target: Path, make_way: Callable[[Path], object]) -> None
         shutil.move(source, target)
         return
     for path in _in_the_way(target, entries):
-        make_way(path)
+        free_room_for(path)
     _write_list(target, read_list(target) | entries)
     for name, entry in entries.items():
         if entry.content == _FOLDER:

@@ -12,7 +12,7 @@ from itertools import pairwise
 from orchestrator.analysis.history import History, Save
 from orchestrator.analysis.restarts import last_restart
 from orchestrator.checkpoints.saved import SavedCheckpoint
-from orchestrator.config.goals import EarlyStop, Goal
+from orchestrator.config.goals import EarlyStopKeys, Goal
 from orchestrator.core.files import state_files
 from orchestrator.core.files.drafts import write_atomically
 from orchestrator.core.formatting import counted, timestamp
@@ -20,7 +20,7 @@ from orchestrator.core.paths import StateDir, shown
 from orchestrator.daemon.actions import Action, Scored
 from orchestrator.daemon.actions.hooks import HookCalls
 from orchestrator.daemon.scheduling.journal import Journal
-from orchestrator.daemon.scheduling.lineage import Lines
+from orchestrator.daemon.scheduling.lineage import Lineage
 from orchestrator.daemon.scheduling.planner import Planner
 from orchestrator.daemon.scheduling.state import Track
 from orchestrator.store.connection.writer import Database
@@ -39,7 +39,7 @@ class Plateau:
 
 
 def _plateau_on(
-    line: list[Save], merits: Mapping[int, float], waiting: Collection[int], rule: EarlyStop
+    line: list[Save], merits: Mapping[int, float], waiting: Collection[int], rule: EarlyStopKeys
 ) -> Plateau | None:
     """Each step counts once, and the same weights do too. Where some have steps, those without can only improve."""
     has_steps = any(save.step is not None for save in line)
@@ -69,7 +69,7 @@ def _plateau_on(
 
 
 def find_plateau(
-    history: History, values: Mapping[int, float | None], waiting: Collection[int], goal: Goal, rule: EarlyStop
+    history: History, values: Mapping[int, float | None], waiting: Collection[int], goal: Goal, rule: EarlyStopKeys
 ) -> Plateau | None:
     """One that is too long, counted up to the first checkpoint that still waits. NaN is no improvement."""
     merits = {id_: goal.merit(v) if v is not None and math.isfinite(v) else -math.inf for id_, v in values.items()}
@@ -90,7 +90,7 @@ class EarlyStopping(Action):
     state: StateDir
     planner: Planner
     journal: Journal
-    lines: Lines
+    lines: Lineage
     hooks: HookCalls
 
     def __post_init__(self) -> None:

@@ -21,7 +21,7 @@ _PATIENCE_WHEN_FINISHED = 600.0
 
 
 @dataclass(frozen=True)
-class TrackerTrouble:
+class MlflowProblem:
     message: str | None
 
 
@@ -41,8 +41,8 @@ def _explained(error: Exception) -> str:
     return f"cannot reach or write to MLflow ({cause}); check `mlflow`. The scores are safe, and follow when it works"
 
 
-class Tracker(Action):
-    def __init__(self, config: Config, post: Callable[[TrackerTrouble], None]) -> None:
+class MlflowExport(Action):
+    def __init__(self, config: Config, post: Callable[[MlflowProblem], None]) -> None:
         self._state, self._post = config.state, post
         self._settings: Mlflow | None = None
         self._changed = threading.Condition()
@@ -103,7 +103,7 @@ class Tracker(Action):
                 with self._changed:
                     self._outdated |= outdated
             if problem != earlier:
-                self._post(TrackerTrouble(problem))
+                self._post(MlflowProblem(problem))
 
     def close(self, *, in_a_hurry: bool = True) -> None:
         """It tries once more. What is left goes at the next start."""

@@ -24,33 +24,33 @@ _RECORDS_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
-class Ranked:
+class StandingsReady:
     job: str
     ranking: Ranking | None
     rows: list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Sliced:
+class SlicesReady:
     # By record.
     scores: dict[int, list[SliceScore]]
     signature: str
 
 
 @dataclass(frozen=True)
-class Remarked:
+class StatisticsProblem:
     """What is amiss with a job's statistics, if anything is."""
 
     job: str
     note: str | None
 
 
-def _slice_again(db: Reader, job: str, wanted: list[tuple[int, str]], signature: str) -> tuple[Sliced, set[str]]:
+def _slice_again(db: Reader, job: str, wanted: list[tuple[int, str]], signature: str) -> tuple[SlicesReady, set[str]]:
     """Also returns the columns that some record lacks. Such a record is looked at again once the next result is in."""
     from orchestrator.analysis.slices import slice_scores
-    from orchestrator.reports.evidence import Evidence
+    from orchestrator.reports.evidence import ScoreStatistics
 
-    evidence, found, missing = Evidence(db, job), {}, set()
+    evidence, found, missing = ScoreStatistics(db, job), {}, set()
     for evaluation_id, dataset in wanted:
         record, examples = (
             example_records.record_of(db, evaluation_id, dataset, with_answers=False),
@@ -64,10 +64,10 @@ def _slice_again(db: Reader, job: str, wanted: list[tuple[int, str]], signature:
             slice_scores(examples, scores, outcomes, evidence.measures, evidence.slices, evidence.group)
         )
         missing |= {name for name in filter(None, [*evidence.slices, evidence.group]) if examples.column(name) is None}
-    return Sliced(found, "" if missing else signature), missing
+    return SlicesReady(found, "" if missing else signature), missing
 
 
-class Statistics(Action):
+class StatisticsUpdater(Action):
     def __init__(self, state: StateDir, space: Space, post: Callable[[object], None]) -> None:
         self._state, self._space, self._post = state, space, post
         self._changed = threading.Condition()
@@ -98,7 +98,7 @@ class Statistics(Action):
 
     def _rank(self, job: str) -> None:
         with open_database(self._state) as db:
-            self._post(Ranked(job, *standings_of(db, job)))
+            self._post(StandingsReady(job, *standings_of(db, job)))
 
     def _slice(self, job: str) -> None:
         with open_database(self._state) as db:
@@ -116,7 +116,7 @@ class Statistics(Action):
         if missing:
             self._lacking_columns.add(job)
         note = f"some results have no slices by {short_list(sorted(missing))}: their examples lack that column"
-        self._post(Remarked(job, note if missing else None))
+        self._post(StatisticsProblem(job, note if missing else None))
 
     def _follow(self) -> None:
         pause = _GATHER_SECONDS
@@ -134,7 +134,7 @@ class Statistics(Action):
                         self._slice(job)
                 except Exception as error:
                     self._post(
-                        Remarked(
+                        StatisticsProblem(
                             job, f"cannot work out its intervals or slices: {describe(error)}; the scores are safe"
                         )
                     )

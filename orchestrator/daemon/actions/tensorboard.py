@@ -37,7 +37,7 @@ _IMAGE_SIDE = 1024
 
 
 @dataclass(frozen=True)
-class ExportFailed:
+class TensorBoardProblem:
     message: str | None
 
 
@@ -155,8 +155,8 @@ def _write(
         raise NoRoom
 
 
-class Exporter(Action):
-    def __init__(self, state: StateDir, space: Space, post: Callable[[ExportFailed], None]) -> None:
+class TensorBoardExport(Action):
+    def __init__(self, state: StateDir, space: Space, post: Callable[[TensorBoardProblem], None]) -> None:
         self._state, self._space, self._post = state, space, post
         self._without_room: set[int] = set()
         self._changed = threading.Condition()
@@ -200,7 +200,7 @@ class Exporter(Action):
                     problem = f"cannot write TensorBoard's files: {describe(error)}; the scores are safe in SQL"
                 if problem or self._failing:
                     self._failing = bool(problem)
-                    self._post(ExportFailed(problem))
+                    self._post(TensorBoardProblem(problem))
 
     def close(self) -> None:
         with self._changed:

@@ -18,7 +18,7 @@ _HOLDER = Holder(Use.UNDO)
 
 
 @dataclass(kw_only=True)
-class UndoTime(Action):
+class UndoWindow(Action):
     db: Database
     planner: Planner
     pins: Pins

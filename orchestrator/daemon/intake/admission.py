@@ -16,7 +16,7 @@ from orchestrator.checkpoints.watch.events import Arrived, Described, Listed, Mi
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action
 from orchestrator.daemon.scheduling.journal import Journal
-from orchestrator.daemon.scheduling.lineage import Lines
+from orchestrator.daemon.scheduling.lineage import Lineage
 from orchestrator.daemon.scheduling.planner import Planner
 from orchestrator.daemon.scheduling.queues import Queues
 from orchestrator.daemon.scheduling.state import Track
@@ -36,7 +36,7 @@ class Admission:
     pins: Pins
     queues: Queues
     journal: Journal
-    lines: Lines
+    lines: Lineage
     actions: list[Action]
 
     def __post_init__(self) -> None:
@@ -104,7 +104,7 @@ class Admission:
         exists = bool(departed.kept_as) and self.pins.pin_own_copy(checkpoint, self.state.kept / str(departed.kept_as))
 
         def admit() -> int | None:
-            if not exists and queue.standing(self.db, track.id, departed.record.id):
+            if not exists and queue.row_state(self.db, track.id, departed.record.id):
                 return None
             if (queued := self.queues.admit(track, departed.record, checkpoint)) and not exists:
                 queue.close(self.db, [queued], "skipped", reason, Cause.GONE)
@@ -164,7 +164,7 @@ class Admission:
             row = checkpoints.record_unread(
                 self.db, event.run, name, digest, stored_step=event.stored_step, scan=scan, modified=modified
             )
-            known = {track: queue.standing(self.db, track.id, row.id) for track in tracks}
+            known = {track: queue.row_state(self.db, track.id, row.id) for track in tracks}
             added = {track: queue.add(self.db, track.id, row, steps[track]) for track in tracks if not known[track]}
             queue.close(self.db, added.values(), state, event.reason)
             return added, [each.id for each in known.values() if each]

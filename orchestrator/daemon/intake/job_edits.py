@@ -47,7 +47,7 @@ def register_jobs(db: Database, config: Config, in_use: dict[str, Version]) -> s
             edited.add(name)
         versions.register(db, name, version.id, job.model_dump(exclude_defaults=True, exclude={"on"}), version.parts)
         registration.register_job(db, name, version.id, position, new)
-        score_reuse.hand_on(db, name, version.id)
+        score_reuse.reuse_scores(db, name, version.id)
         tracks = jobs.current_tracks(db, job=name)
         unwatched = [each.id for each in tracks if not is_watched(absolute(each.run, config.base), job, config.base)]
         registration.set_unwatched(db, name, unwatched)

@@ -62,7 +62,7 @@ class Discovered:
 
 
 @dataclass
-class Known:
+class StoredCheckpoints:
     """What the database has of a run's present checkpoints."""
 
     candidates: dict[str, Candidate] = field(default_factory=dict)
@@ -92,12 +92,12 @@ def _is_still_its(directory: Path, config: Config, job: str) -> bool:
     return not is_in_bucket(directory) or is_watched(directory, config.jobs[job], config.base)
 
 
-class Intake:
+class Scanner:
     def __init__(
         self,
         config: Config,
         pins: Pins,
-        known: dict[str, Known],
+        known: dict[str, StoredCheckpoints],
         post: Callable[[object], None],
         *,
         once: bool,
@@ -245,7 +245,7 @@ class Intake:
                     run.look, run.due_at = look, -math.inf
 
     def _new_run(self, name: str, directory: Path, at_start: bool) -> _Watched:
-        known = self._known.pop(name, Known())
+        known = self._known.pop(name, StoredCheckpoints())
         watcher = RunWatcher(
             run=name,
             directory=directory,

@@ -66,9 +66,9 @@ class Ranking:
         name = goal.dataset, goal.metric
         if not evaluations.outcome(self.db, first, *name):
             return None
-        from orchestrator.reports.evidence import Evidence  # NumPy and SciPy, which other jobs do without.
+        from orchestrator.reports.evidence import ScoreStatistics  # NumPy and SciPy, which other jobs do without.
 
-        interval = Evidence(self.db, self.track.job).difference(first, other, name)
+        interval = ScoreStatistics(self.db, self.track.job).difference(first, other, name)
         return interval.tied if interval else None
 
     def publish(self) -> None:

@@ -12,9 +12,9 @@ from orchestrator.core.formatting import duration, metric_label, number
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action, Scored
 from orchestrator.daemon.results.best import BestCopies
-from orchestrator.daemon.results.rechecks import Finding, Rechecks
+from orchestrator.daemon.results.rechecks import RecheckOutcome, Rechecks
 from orchestrator.daemon.scheduling.journal import Journal
-from orchestrator.daemon.scheduling.lineage import Lines
+from orchestrator.daemon.scheduling.lineage import Lineage
 from orchestrator.daemon.scheduling.planner import Planner
 from orchestrator.daemon.scheduling.retries import Fate, judge
 from orchestrator.daemon.scheduling.state import Pending
@@ -35,7 +35,7 @@ class Committer:
     state: StateDir
     planner: Planner
     journal: Journal
-    lines: Lines
+    lines: Lineage
     best: BestCopies
     rechecks: Rechecks
     actions: list[Action]
@@ -111,10 +111,10 @@ class Committer:
 
     def _rechecked(self, pending: Pending, result: Result) -> Result | Failure:
         finding = self.rechecks.compare(pending, result.scores)
-        if finding is Finding.DIFFERS:
+        if finding is RecheckOutcome.DIFFERS:
             why = f"an earlier release gave {pending.checkpoint.name} other scores"
             return self._give_up_scores(self.planner.track_of(pending).job, why, failed_its_recheck=True)
-        return result if finding is Finding.AGREES else Failure(Fault.INTERRUPTED, "its scores differ")
+        return result if finding is RecheckOutcome.AGREES else Failure(Fault.INTERRUPTED, "its scores differ")
 
     def _give_up_scores(self, name: str, why: str, *, failed_its_recheck: bool = False) -> Failure:
         version = self.planner.jobs[name].version.id
@@ -150,7 +150,7 @@ class Committer:
             ranking = self.best.offer(track, contender, result.scores, pending.checkpoint)
 
         def store() -> None:
-            results.make_way(self.db, evaluation_id, pending.id)
+            results._clear_partial_result(self.db, evaluation_id, pending.id)
             results.add_result(
                 self.db,
                 replace(report, evaluation_id=evaluation_id),
@@ -210,7 +210,7 @@ class Committer:
             if verdict.was_tried:
                 results.add_usage(self.db, report)
             elif is_news:
-                results.add_news(self.db, report)
+                results.add_progress(self.db, report)
             if is_news:
                 results.add_log(self.db, pending.id, "error", failure.reason)
             if verdict.fate is Fate.FAIL:

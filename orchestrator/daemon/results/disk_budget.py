@@ -47,7 +47,7 @@ class _Grant:
 
 
 @dataclass(kw_only=True)
-class Disk:
+class DiskBudget:
     db: Database
     state: StateDir
     planner: Planner
@@ -69,7 +69,7 @@ class Disk:
         job, space, pinned = self._job_of(pending), self._space, pending.checkpoint.candidate.size
         needed = _ROWS_BYTES + job.wrote + (0 if job.config.loads_models else pinned)
         if space.spare < needed:
-            self.pins.make_way(needed - space.spare, self.planner.track_of(pending).job, pending.key)
+            self.pins.free_room_for(needed - space.spare, self.planner.track_of(pending).job, pending.key)
             self.give_back_firsts(needed)
         # Scoring is the only way to be rid of a pin that has no original, so it may borrow a little for that.
         loan = space.min_free // SAVES_TO_LEAVE_ROOM_FOR if job.wrote < pinned else 0

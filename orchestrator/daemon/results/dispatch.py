@@ -12,7 +12,7 @@ from orchestrator.core.formatting import timestamp
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.results.best import BestCopies
 from orchestrator.daemon.results.commit import Committer
-from orchestrator.daemon.results.disk_budget import Disk
+from orchestrator.daemon.results.disk_budget import DiskBudget
 from orchestrator.daemon.scheduling.planner import Fetch, Planner, Start
 from orchestrator.daemon.scheduling.queues import Fetcher
 from orchestrator.daemon.scheduling.state import Pending
@@ -34,7 +34,7 @@ class Dispatcher:
     base: Path
     planner: Planner
     pins: Pins
-    disk: Disk
+    disk: DiskBudget
     committer: Committer
     best: BestCopies
     fetch: Fetcher
@@ -134,7 +134,7 @@ class Dispatcher:
             if report.phase not in ("start", "data"):
                 self.disk.has_loaded(pending)
             if not pending.abandoned:
-                results.add_news(self.db, report)
+                results.add_progress(self.db, report)
             return
         finished_at, draft = timestamp(), self._drafts.pop(pending.id)
         drafts.discard(_private_copy_beside(draft))

@@ -28,7 +28,7 @@ from orchestrator.store.write.rechecks import Survivor
 _RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-3, 1e-6
 
 
-class Finding(Enum):
+class RecheckOutcome(Enum):
     AGREES = auto()
     # It differs, but so would a score that is different each time, such as a duration.
     TRY_AGAIN = auto()
@@ -117,15 +117,15 @@ class Rechecks:
         rechecks.mark_checked(self.db, job)
         self.journal.say(f"checked  {job}  this release gives the same scores as the earlier one did")
 
-    def compare(self, pending: Pending, scores: Scores) -> Finding:
+    def compare(self, pending: Pending, scores: Scores) -> RecheckOutcome:
         assert pending.completes is not None
         differing = _differing(evaluations.scores(self.db, pending.completes), scores)
         first_tries = self._progress_of(self.planner.track_of(pending).job).first_tries
         if differing and pending.completes not in first_tries:
             first_tries[pending.completes] = scores
-            return Finding.TRY_AGAIN
+            return RecheckOutcome.TRY_AGAIN
         unsteady = _differing(first_tries.pop(pending.completes, scores), scores)
-        return Finding.DIFFERS if differing - unsteady else Finding.AGREES
+        return RecheckOutcome.DIFFERS if differing - unsteady else RecheckOutcome.AGREES
 
     def end(self, pending: Pending, *, problem: str | None = None, is_gone: bool = False) -> None:
         """For one that has left the planner's queue. Without a problem, it has agreed."""

@@ -16,7 +16,7 @@ _NOTES_PER_JOB = 5
 _RECENT = 20
 
 
-class Waiting:
+class JobStatusWriter:
     def __init__(self, db: Database, planner: Planner, pins: Pins, journal: Journal) -> None:
         self._db, self._planner, self._pins, self._journal = db, planner, pins, journal
         self.scans: dict[str, Scanned] = {}

@@ -11,7 +11,7 @@ from orchestrator.store.write import lineage
 
 
 @dataclass
-class Lines:
+class Lineage:
     db: Database
     journal: Journal
 

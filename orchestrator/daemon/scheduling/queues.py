@@ -15,13 +15,13 @@ from orchestrator.store.read.jobs import TrackRecord
 from orchestrator.store.tables import Cause
 from orchestrator.store.write import checkpoints, queue, registration
 from orchestrator.store.write.checkpoints import CheckpointRecord
-from orchestrator.store.write.queue import Entry
+from orchestrator.store.write.queue import QueueEntry
 
 # Asks for a pin in the background; `True` lets it pass the budget. The answer is a `Fetched`.
 Fetcher = Callable[[SavedCheckpoint, bool], None]
 
 
-def _pending(entry: Entry, seen_at: float = -math.inf) -> Pending:
+def _pending(entry: QueueEntry, seen_at: float = -math.inf) -> Pending:
     return Pending(
         id=entry.id,
         track_id=entry.track_id,
@@ -95,7 +95,7 @@ class Queues:
         if not wants(job, checkpoint.name, is_foreign=checkpoint.metadata.is_foreign):
             return None
         step = resolve_step(job.step, checkpoint.name, checkpoint.metadata.stored_step)
-        if (known := queue.standing(self._db, track.id, record.id)) is None:
+        if (known := queue.row_state(self._db, track.id, record.id)) is None:
             return queue.add(self._db, track.id, record, step)
         if known.state == "done":
             return queue.add_completion(self._db, track.id, record, step) if known.is_partial else None

@@ -17,7 +17,7 @@ from orchestrator.evaluation.data.batch import Batch, as_arrays, is_several_arra
 from orchestrator.evaluation.data.files import csv_files, image_folders, numpy_files, tfrecord_files
 from orchestrator.evaluation.data.functions import callables
 from orchestrator.evaluation.data.functions.opened_files import OpenedFiles
-from orchestrator.evaluation.data.source import DOWNLOADED, DependsOnModel, Needs, Opener, Source
+from orchestrator.evaluation.data.source import DOWNLOADED, DataSource, DependsOnModel, Needs, Opener
 from orchestrator.runtime.arrays import leaves, sliced
 from orchestrator.runtime.attempt import seed_everything
 
@@ -85,7 +85,7 @@ class Dataset:
 
     def _open_afresh(self) -> None:
         self._needs: Needs | None = None
-        self._source: Source | None = None
+        self._source: DataSource | None = None
         self._opened = OpenedFiles()
         with self.blamed(), self._noting():
             self._open = _opener(self.text, self._job, self._base)
@@ -111,7 +111,7 @@ class Dataset:
             raise kind(f"{self.text}: {located(error) if cause else error}") from cause
 
     @property
-    def source(self) -> Source:
+    def source(self) -> DataSource:
         assert self._source is not None
         return self._source
 
@@ -135,7 +135,7 @@ class Dataset:
             self._source = source
         self._needs = needs
 
-    def _load(self, source: Source, budget: int) -> None:
+    def _load(self, source: DataSource, budget: int) -> None:
         self.size = source.size and min(source.size, self._job.max_examples or source.size)
         self._cached, self.bytes = [], 0
         with self.blamed():
@@ -157,7 +157,7 @@ class Dataset:
             raise JobError(f"{self._job.transform} returned nothing; it must return the batch of inputs")
         return as_arrays(tuple(changed) if is_several_arrays(changed, len(leaves(x)[0])) else changed)
 
-    def _batches_of(self, source: Source) -> Iterator[Batch]:
+    def _batches_of(self, source: DataSource) -> Iterator[Batch]:
         count = 0
         for x, y, weights, *own_columns in source.read():
             batch = Batch.of(x, y, weights)
@@ -168,7 +168,7 @@ class Dataset:
         if not count:
             raise JobError("it holds no examples")
 
-    def _read(self, source: Source) -> Iterator[Batch]:
+    def _read(self, source: DataSource) -> Iterator[Batch]:
         with self.blamed():
             if self._transform:
                 seed_everything(self._job.seed)

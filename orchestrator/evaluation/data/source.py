@@ -39,7 +39,7 @@ class DependsOnModel(JobError):
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     read: Callable[[], Iterator[Parts]]
     size: int | None = None
     # Equal for two sources from one opener when they give the same batches.
@@ -62,7 +62,7 @@ class Source:
     warnings: list[str] = field(default_factory=list)
 
 
-Opener = Callable[[Needs], Source]
+Opener = Callable[[Needs], DataSource]
 
 
 def batch_size(job: DatasetJob, values_per_example: int, usual: int | None = None) -> int:

@@ -30,7 +30,7 @@ from orchestrator.evaluation.running import Runner
 from orchestrator.evaluation.scores import Scores, broken_rows
 from orchestrator.evaluation.second_opinion import own_evaluation, routes
 from orchestrator.evaluation.task import Reading, labelling_for, settle
-from orchestrator.evaluation.task.evidence import Evidence, Seen
+from orchestrator.evaluation.task.evidence import BatchOutput, TaskEvidence
 from orchestrator.protocol.task import Description, Settled
 from orchestrator.runtime.arrays import is_text, leaves
 from orchestrator.runtime.attempt import Attempt
@@ -46,7 +46,7 @@ class _Step:
     batch: Batch
     prediction: Prediction
     # By output.
-    seen: dict[str, Seen]
+    seen: dict[str, BatchOutput]
 
 
 class _Scorer:
@@ -157,13 +157,13 @@ class _Scorer:
                     attempt.progress(done := done + batch.size, total)
                     yield _Step(dataset, batch, prediction, seen)
 
-    def _seen(self, model: Model, key: str, batch: Batch, prediction: Prediction) -> Seen:
+    def _seen(self, model: Model, key: str, batch: Batch, prediction: Prediction) -> BatchOutput:
         output, labels = model.scored(key), None
         # A function gets all the labels, and can pick its own.
         with nullcontext() if self._job.metrics_needing_labels else suppress(JobError):
             labels = model.part_for(output, batch.y)
         weights = model.part_for(output, batch.weights, "weights")
-        return Seen.of(prediction.outputs[key], prediction.masks.get(key), labels, weights, leaves(batch.x)[0])
+        return BatchOutput.of(prediction.outputs[key], prediction.masks.get(key), labels, weights, leaves(batch.x)[0])
 
     def _settle(self, model: Model, steps: Iterator[_Step], columns: list[str], attempt: Attempt) -> Iterator[_Step]:
         """Returns the steps that it has taken for evidence."""
@@ -190,9 +190,9 @@ class _Scorer:
         attempt.result.settled = settled
         return _drained(taken)
 
-    def _evidence(self, model: Model, key: str, steps: Iterable[_Step]) -> Evidence:
+    def _evidence(self, model: Model, key: str, steps: Iterable[_Step]) -> TaskEvidence:
         output = model.scored(key)
-        return Evidence(
+        return TaskEvidence(
             job=self._job,
             output=key,
             batches=[step.seen[key] for step in steps],
@@ -204,7 +204,7 @@ class _Scorer:
             has_usual_class_axis=model.has_usual_class_axis,
         )
 
-    def _check_guesses(self, model: Model, dataset: Dataset, answers: guesses.Answers) -> None:
+    def _check_guesses(self, model: Model, dataset: Dataset, answers: guesses.ClassCounts) -> None:
         def scaled(batch: Batch) -> View:
             return self._view_of(model, batch, model.predict(model.stage(batch.x / np.float32(255))))
 
@@ -219,7 +219,7 @@ class _Scorer:
         for dataset, own_steps in groupby(steps, lambda step: step.dataset):
             scores, examples = Scores(self._job, dataset.name, self._metrics, attempt), []
             recorder = Recorder(self._job, dataset, self._metrics, attempt)
-            answers = guesses.Answers()
+            answers = guesses.ClassCounts()
             for step in own_steps:
                 views = {key: View(seen, self._readings[key], step.batch.y) for key, seen in step.seen.items()}
                 scores.add(step.batch, step.prediction, views)

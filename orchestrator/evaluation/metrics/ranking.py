@@ -34,7 +34,7 @@ def ranking_scores(view: View, average: str | None) -> np.ndarray:
     return np.diff(scores.astype(float)) if is_softmax else scores[..., 1:]
 
 
-class Ranking(Metric):
+class RankingMetric(Metric):
     def __init__(self, measure: Callable[..., float], average: str | None = None) -> None:
         self._measure, self._average = measure, average
         self._parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
@@ -68,6 +68,6 @@ class Ranking(Metric):
 
 
 METRICS: dict[str, Callable[..., Metric]] = {
-    "auc": partial(Ranking, _area_under_roc),
-    "average_precision": partial(Ranking, _average_precision),
+    "auc": partial(RankingMetric, _area_under_roc),
+    "average_precision": partial(RankingMetric, _average_precision),
 }

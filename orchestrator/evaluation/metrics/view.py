@@ -9,7 +9,7 @@ from scipy.special import expit, log_softmax, logit, softmax
 
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.evaluation.task import Reading
-from orchestrator.evaluation.task.evidence import Seen
+from orchestrator.evaluation.task.evidence import BatchOutput
 from orchestrator.evaluation.task.form import add_up_to_one, are_in_range
 from orchestrator.evaluation.task.kind import are_one_hot, lacks_axis, without_last_one
 from orchestrator.protocol.task import DEFAULT_THRESHOLD, Label
@@ -25,7 +25,7 @@ def _product(parts: list[np.ndarray | None]) -> np.ndarray | None:
 class View:
     """A *position* is what has one answer: an example, a token or a pixel. Classes lie on the last axis."""
 
-    def __init__(self, seen: Seen, reading: Reading, all_labels: Any = None) -> None:
+    def __init__(self, seen: BatchOutput, reading: Reading, all_labels: Any = None) -> None:
         self.seen, self.reading, self.description = seen, reading, reading.description
         # Those of every output, as the data gives them.
         self.all_labels = all_labels

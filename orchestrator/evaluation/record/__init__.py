@@ -19,7 +19,7 @@ from orchestrator.evaluation.record.answers import Answers, answers_of
 from orchestrator.evaluation.record.sliced import SlicedMetrics
 from orchestrator.evaluation.record.tally import Tally
 from orchestrator.evaluation.record.worst import WorstPictures
-from orchestrator.protocol.records import LABEL, POSITION, WEIGHT, About, Record, slicing_signature
+from orchestrator.protocol.records import LABEL, POSITION, WEIGHT, Record, RecordHeader, slicing_signature
 from orchestrator.runtime.attempt import Attempt
 
 
@@ -46,7 +46,7 @@ class Recorder:
         )
         self._tallies: dict[str, Tally] = {}
         self._sliced, self._pictures = SlicedMetrics(job, metrics), WorstPictures(dataset.pictures)
-        self._about, self._batches, self._positions = About(0), 0, 0
+        self._about, self._batches, self._positions = RecordHeader(0), 0, 0
         # By name, each batch's array. One that some batch lacks is left out in the end.
         self._parts: dict[str, list[np.ndarray]] = {}
         self._columns: dict[str, list[np.ndarray]] = {}
@@ -58,7 +58,7 @@ class Recorder:
             if each.about.kind != "regression" and "label" in each.arrays:
                 self._tallies.setdefault(output, Tally(each.about)).add(each)
         ranked_first = sorted(found, key=lambda output: output != self._ranked_output)
-        answers = next((found[output] for output in ranked_first if found[output].arrays), Answers(About(0), {}))
+        answers = next((found[output] for output in ranked_first if found[output].arrays), Answers(RecordHeader(0), {}))
         output = next((output for output, each in found.items() if each is answers), "")
         start, self._batches = self._about.count, self._batches + 1
         self._about = replace(answers.about, count=start + batch.size, output=output)

@@ -8,12 +8,12 @@ import numpy as np
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.evaluation.metrics.ranking import ranking_scores
 from orchestrator.evaluation.metrics.view import View
-from orchestrator.protocol.records import About
+from orchestrator.protocol.records import RecordHeader
 
 
 @dataclass(frozen=True)
 class Answers:
-    about: About
+    about: RecordHeader
     # By the names that `Examples` knows. Empty for an output that is neither classes nor numbers beside labels.
     arrays: dict[str, np.ndarray]
 
@@ -86,8 +86,10 @@ def answers_of(view: View, *, wants_scores: bool) -> Answers:
     try:
         with np.errstate(all="ignore"):
             if task.kind in ("binary", "multiclass", "multilabel"):
-                return Answers(About(0, "", task.kind, task.class_count, task.classes), _of_classes(view, wants_scores))
+                return Answers(
+                    RecordHeader(0, "", task.kind, task.class_count, task.classes), _of_classes(view, wants_scores)
+                )
             columns = view.outputs.shape[-1] if view.outputs.ndim > 1 else 1
-            return Answers(About(0, "", "regression", columns), _of_numbers(view))
+            return Answers(RecordHeader(0, "", "regression", columns), _of_numbers(view))
     except (OrchestratorError, ValueError, IndexError):
-        return Answers(About(0), {})
+        return Answers(RecordHeader(0), {})

@@ -16,7 +16,7 @@ from orchestrator.evaluation.metrics import MetricSet
 from orchestrator.evaluation.metrics.base import Mean, Metric
 from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.record.answers import Answers
-from orchestrator.evaluation.task.evidence import Seen
+from orchestrator.evaluation.task.evidence import BatchOutput
 from orchestrator.protocol.records import SliceScore
 from orchestrator.runtime.arrays import sliced
 
@@ -34,7 +34,7 @@ def _follows_from_the_record(entry: MetricEntry, metric: Metric, answers: Answer
 def _part_of(view: View, rows: np.ndarray) -> View:
     seen = view.seen
     parts = (seen.outputs, seen.labels, seen.weights, seen.mask, seen.labelled, seen.first_input)
-    return View(Seen(*sliced(parts, rows)), view.reading, sliced(view.all_labels, rows))
+    return View(BatchOutput(*sliced(parts, rows)), view.reading, sliced(view.all_labels, rows))
 
 
 class SlicedMetrics:

@@ -6,7 +6,7 @@ import numpy as np
 
 from orchestrator.core import limits
 from orchestrator.evaluation.record.answers import Answers
-from orchestrator.protocol.records import About, Record
+from orchestrator.protocol.records import Record, RecordHeader
 from orchestrator.protocol.task import Label
 
 # Up to this many possible pairs, counting them in place is quicker than sorting.
@@ -18,7 +18,7 @@ def _plain(amount: float) -> float:
 
 
 class Tally:
-    def __init__(self, about: About) -> None:
+    def __init__(self, about: RecordHeader) -> None:
         self._about = about
         self._pairs: defaultdict[tuple[int, int], float] = defaultdict(float)
         self._labels = np.zeros((3, about.class_count or 0))

@@ -7,7 +7,7 @@ probabilities, so a job that asks for nothing else is never held over that.
 from dataclasses import dataclass, field, replace
 
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError
-from orchestrator.evaluation.task.evidence import Evidence
+from orchestrator.evaluation.task.evidence import TaskEvidence
 from orchestrator.evaluation.task.form import find_form
 from orchestrator.evaluation.task.kind import find_class_axis, find_kind, is_by_position, unclear_axis
 from orchestrator.protocol.task import DEFAULT_THRESHOLD, Description, Label, Settled
@@ -41,7 +41,7 @@ def labelling_for(classes: list[Label], configured: Label | None, losses_own: in
     return Labelling(classes, [*ignored, *([] if PADDING_LABEL in (*classes, *ignored) else [PADDING_LABEL])])
 
 
-def _find_blank(evidence: Evidence, doubts: dict[str, OrchestratorError]) -> int | None:
+def _find_blank(evidence: TaskEvidence, doubts: dict[str, OrchestratorError]) -> int | None:
     job, is_ctc_loss = evidence.job, evidence.hint.family == "ctc"
     is_ctc = is_ctc_loss or "label_error_rate" in evidence.metrics if job.ctc is None else job.ctc
     if not is_ctc or len(evidence.shape) != 3:
@@ -59,7 +59,7 @@ def _find_blank(evidence: Evidence, doubts: dict[str, OrchestratorError]) -> int
     return count - 1
 
 
-def _hidden_mask(evidence: Evidence) -> JobError:
+def _hidden_mask(evidence: TaskEvidence) -> JobError:
     problem = (
         "the inputs are padded and the graph looks for padding, but this format does not say which outputs it masks"
     )
@@ -72,7 +72,7 @@ def _hidden_mask(evidence: Evidence) -> JobError:
     )
 
 
-def settle(evidence: Evidence, earlier: Settled) -> Reading:
+def settle(evidence: TaskEvidence, earlier: Settled) -> Reading:
     before, doubts = earlier.descriptions.get(evidence.output), dict[str, OrchestratorError]()
     axis = find_class_axis(evidence)
     kind = find_kind(evidence, axis, doubts)

@@ -19,7 +19,7 @@ _MOST_DISTINCT_LABELS = 1000
 
 
 @dataclass(frozen=True)
-class Seen:
+class BatchOutput:
     """One output for one batch."""
 
     outputs: np.ndarray
@@ -32,7 +32,9 @@ class Seen:
     first_input: Any
 
     @classmethod
-    def of(cls, outputs: np.ndarray, mask: np.ndarray | None, labels: Any, weights: Any, first_input: Any) -> "Seen":
+    def of(
+        cls, outputs: np.ndarray, mask: np.ndarray | None, labels: Any, weights: Any, first_input: Any
+    ) -> "BatchOutput":
         labelled, length = None, outputs.shape[1] if outputs.ndim > 1 else 0
         if isinstance(labels, Ragged):
             labelled, labels = labels.filled(length), labels.dense(LABEL_PADDING, length)
@@ -50,11 +52,11 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class TaskEvidence:
     job: DatasetJob
     # As `metrics` names it.
     output: str
-    batches: list[Seen]
+    batches: list[BatchOutput]
     ending: Ending
     hint: LossHint
     labelling: Labelling
@@ -87,7 +89,7 @@ class Evidence:
         )
 
     @property
-    def first(self) -> Seen:
+    def first(self) -> BatchOutput:
         return next((seen for seen in self.batches if seen.labels is not None), self.batches[0])
 
     @property
@@ -98,7 +100,7 @@ class Evidence:
     def is_masked(self) -> bool:
         return any(seen.mask is not None for seen in self.batches)
 
-    def _labelled(self) -> Iterator[tuple[Seen, np.ndarray]]:
+    def _labelled(self) -> Iterator[tuple[BatchOutput, np.ndarray]]:
         return ((seen, seen.labels) for seen in self.batches if seen.labels is not None)
 
     @cached_property

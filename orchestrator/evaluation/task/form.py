@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError
-from orchestrator.evaluation.task.evidence import Evidence
+from orchestrator.evaluation.task.evidence import TaskEvidence
 from orchestrator.protocol.task import Form, Settled
 
 _SLACK = 1e-6
@@ -21,12 +21,12 @@ def add_up_to_one(rows: np.ndarray) -> bool:
     return bool(rows.size) and are_in_range(rows) and bool(np.abs(rows.sum(-1) - 1).max() < 1e-2)
 
 
-def _are_logarithms(evidence: Evidence, rows: np.ndarray) -> bool:
+def _are_logarithms(evidence: TaskEvidence, rows: np.ndarray) -> bool:
     is_possible = evidence.ending is None and rows.shape[1] > 1 and rows.max(initial=0) <= _SLACK
     return evidence.ending == "logarithm" or (is_possible and add_up_to_one(np.exp(rows)))
 
 
-def _by_the_model(evidence: Evidence, rows: np.ndarray) -> Form | None:
+def _by_the_model(evidence: TaskEvidence, rows: np.ndarray) -> Form | None:
     # Keras's losses reach behind a softmax or a sigmoid for its logits, whatever `from_logits` says.
     if evidence.ending in ("softmax", "sigmoid"):
         return "probabilities"
@@ -44,7 +44,7 @@ def _by_the_model(evidence: Evidence, rows: np.ndarray) -> Form | None:
     return None
 
 
-def _by_the_range(evidence: Evidence, rows: np.ndarray, is_sigmoid: bool) -> Form | str:
+def _by_the_range(evidence: TaskEvidence, rows: np.ndarray, is_sigmoid: bool) -> Form | str:
     """A form, or why there is none."""
     hint, is_in_range = evidence.hint, are_in_range(rows)
     if evidence.ending == "bounded":
@@ -67,7 +67,7 @@ def _by_the_range(evidence: Evidence, rows: np.ndarray, is_sigmoid: bool) -> For
     return "logits" if not is_in_range or (evidence.ending == "linear" and is_narrow) else "probabilities"
 
 
-def _are_fitted_to_the_labels(evidence: Evidence, rows: np.ndarray, axis: int | None) -> bool:
+def _are_fitted_to_the_labels(evidence: TaskEvidence, rows: np.ndarray, axis: int | None) -> bool:
     """Returns whether lone scores follow their labels of 0 and 1 as they are, and not after a sigmoid."""
     if evidence.hint.family or not evidence.labels <= {0, 1} or not rows.size or rows.min() < -0.5 or rows.max() > 1.5:
         return False
@@ -81,7 +81,7 @@ def _are_fitted_to_the_labels(evidence: Evidence, rows: np.ndarray, axis: int | 
 
 
 def find_form(
-    evidence: Evidence, axis: int | None, is_sigmoid: bool, earlier: Settled, doubts: dict[str, OrchestratorError]
+    evidence: TaskEvidence, axis: int | None, is_sigmoid: bool, earlier: Settled, doubts: dict[str, OrchestratorError]
 ) -> tuple[Form | None, bool]:
     """Also returns whether only the outputs' range speaks for it."""
     if evidence.first.outputs.dtype.kind != "f":

@@ -3,7 +3,7 @@
 import numpy as np
 
 from orchestrator.core.errors import JobError, OrchestratorError
-from orchestrator.evaluation.task.evidence import Evidence
+from orchestrator.evaluation.task.evidence import TaskEvidence
 from orchestrator.evaluation.task.form import add_up_to_one
 from orchestrator.protocol.task import Kind
 from orchestrator.runtime.arrays import is_text
@@ -23,12 +23,12 @@ def are_one_hot(rows: np.ndarray) -> bool:
     return bool((rows >= 0).all() and np.allclose(rows.sum(-1), 1, atol=1e-3))
 
 
-def _has_outputs_shape(evidence: Evidence) -> bool:
+def _has_outputs_shape(evidence: TaskEvidence) -> bool:
     labels = evidence.first.labels
     return labels is not None and without_last_one(labels.shape) == without_last_one(evidence.shape)
 
 
-def find_class_axis(evidence: Evidence) -> int | None:
+def find_class_axis(evidence: TaskEvidence) -> int | None:
     shape, labels, rank = evidence.shape, evidence.first.labels, len(evidence.shape)
     if (configured := evidence.setting("class_axis")) is not None and (
         rank > 2 or evidence.is_for_this_output("class_axis")
@@ -60,14 +60,14 @@ def find_class_axis(evidence: Evidence) -> int | None:
     return told or (1 if has_one_channel_first else fitting[0])
 
 
-def unclear_axis(evidence: Evidence) -> JobError:
+def unclear_axis(evidence: TaskEvidence) -> JobError:
     return JobError(
         f"the outputs have shape {evidence.shape}, and the classes could lie on several axes; "
         f"set {evidence.key('class_axis')}, which is 1 for PyTorch's own losses"
     )
 
 
-def _holds_classes(evidence: Evidence, axis: int) -> bool:
+def _holds_classes(evidence: TaskEvidence, axis: int) -> bool:
     if any(seen.outputs.shape[axis] != evidence.shape[axis] for seen in evidence.batches):
         return False
     if _has_outputs_shape(evidence):
@@ -75,12 +75,12 @@ def _holds_classes(evidence: Evidence, axis: int) -> bool:
     return add_up_to_one(evidence.output_rows(axis))
 
 
-def _picks_one(evidence: Evidence, axis: int) -> bool:
+def _picks_one(evidence: TaskEvidence, axis: int) -> bool:
     by_the_model = evidence.ending in ("softmax", "logarithm") or evidence.hint.family == "categorical"
     return by_the_model or add_up_to_one(evidence.output_rows(axis))
 
 
-def _has_an_answer_for_each_position(evidence: Evidence, axis: int) -> bool:
+def _has_an_answer_for_each_position(evidence: TaskEvidence, axis: int) -> bool:
     """As a mask of (height, width) for an image of (height, width, channels)."""
     first, rank = evidence.first, len(evidence.shape)
     if any(seen.outputs.shape[axis] != evidence.shape[axis] for seen in evidence.batches):
@@ -94,7 +94,7 @@ def _has_an_answer_for_each_position(evidence: Evidence, axis: int) -> bool:
     )
 
 
-def is_by_position(evidence: Evidence, axis: int) -> bool:
+def is_by_position(evidence: TaskEvidence, axis: int) -> bool:
     """For a binary task: whether this axis has an answer at each place, and not the two classes."""
     if evidence.shape[axis] == 1 or not _has_outputs_shape(evidence):
         return False
@@ -103,16 +103,16 @@ def is_by_position(evidence: Evidence, axis: int) -> bool:
     return not _picks_one(evidence, axis) and not are_one_hot(evidence.label_rows(axis))
 
 
-def _may_be_classes(evidence: Evidence, count: int) -> bool:
+def _may_be_classes(evidence: TaskEvidence, count: int) -> bool:
     labels = evidence.labels - set(evidence.labelling.ignored)
     return bool(evidence.labelling.classes) or labels <= set(range(max(2, count)))
 
 
-def _look_like_classes(evidence: Evidence) -> bool:
+def _look_like_classes(evidence: TaskEvidence) -> bool:
     return len(evidence.labels - set(evidence.labelling.ignored)) <= 2
 
 
-def find_kind(evidence: Evidence, axis: int | None, doubts: dict[str, OrchestratorError]) -> Kind | None:
+def find_kind(evidence: TaskEvidence, axis: int | None, doubts: dict[str, OrchestratorError]) -> Kind | None:
     shape, labels, family = evidence.shape, evidence.first.labels, evidence.hint.family
     columns = 1 if axis is None else shape[axis]
     exclusive: Kind = "multiclass" if columns > 2 else "binary"
@@ -141,7 +141,7 @@ def find_kind(evidence: Evidence, axis: int | None, doubts: dict[str, Orchestrat
 
 
 def _several_labels(
-    evidence: Evidence, axis: int, rows: np.ndarray, doubts: dict[str, OrchestratorError]
+    evidence: TaskEvidence, axis: int, rows: np.ndarray, doubts: dict[str, OrchestratorError]
 ) -> Kind | None:
     family, key = evidence.hint.family, evidence.key("task")
     is_softmax = _picks_one(evidence, axis)

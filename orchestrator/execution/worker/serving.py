@@ -36,7 +36,7 @@ from orchestrator.execution.backends import backend_of
 from orchestrator.execution.worker import frameworks
 from orchestrator.execution.worker.confining import files_up_to, with_private_copy
 from orchestrator.protocol.hyperparameters import Hyperparameters, parameter_for_them, require_same_choices
-from orchestrator.protocol.messages import Answer, Failure, Fault, Ready, Request, Result
+from orchestrator.protocol.messages import Failure, Fault, Ready, Request, Result, WorkerReply
 from orchestrator.runtime.attempt import Attempt, seed_everything
 
 # How much a framework logs changes no score, and the job's own key says what Keras runs on.
@@ -209,15 +209,15 @@ class Server:
         if outcome is None or (changed := request.version.changed_file()):
             outcome = Failure(Fault.STALE, printable(f"{changed} keeps changing, and the job's scores depend on it"))
         if isinstance(outcome, Result) and attempt.wants_diagnostics and not request.trial:
-            self._answer(Answer(deepcopy(outcome), attempt.usage(), final=False))
+            self._answer(WorkerReply(deepcopy(outcome), attempt.usage(), final=False))
             with attempt.phase("diagnostics"):
                 from orchestrator.backends.diagnostics import diagnose
 
                 diagnose(attempt, _probe)
         attempt.close()
-        self._answer(Answer(outcome, attempt.usage()))
+        self._answer(WorkerReply(outcome, attempt.usage()))
 
-    def _answer(self, answer: Answer) -> None:
+    def _answer(self, answer: WorkerReply) -> None:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -30,7 +30,7 @@ def this_machine() -> str:
     return socket.gethostname()
 
 
-class Holder(NamedTuple):
+class LeaseHolder(NamedTuple):
     number: int
     record: dict[str, Any]
 
@@ -57,22 +57,22 @@ class Holder(NamedTuple):
         return self.age < 2 * _EXPIRY_SECONDS if is_alive is None else is_alive
 
 
-def holder_of(folder: Path) -> Holder | None:
+def holder_of(folder: Path) -> LeaseHolder | None:
     try:
         number = max((int(name) for name in os.listdir(folder) if name.isdecimal()), default=None)
     except FileNotFoundError:
         return None
     with suppress(OSError, ValueError):
-        return None if number is None else Holder(number, dict(json.loads((folder / str(number)).read_bytes())))
-    return Holder(number or 0, {})
+        return None if number is None else LeaseHolder(number, dict(json.loads((folder / str(number)).read_bytes())))
+    return LeaseHolder(number or 0, {})
 
 
 class Taken(Exception):
-    def __init__(self, holder: Holder | None) -> None:
+    def __init__(self, holder: LeaseHolder | None) -> None:
         self.record = holder.record if holder else {}
 
 
-def _await_expiry(folder: Path) -> Holder | None:
+def _await_expiry(folder: Path) -> LeaseHolder | None:
     """By our own clock, since another machine's may differ. Raises Taken at any sign of life."""
     first, deadline = holder_of(folder), time.monotonic() + _EXPIRY_SECONDS
     if first is None or first.record.get("is_over") or first.is_alive_here is False:

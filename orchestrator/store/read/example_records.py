@@ -3,14 +3,14 @@
 import json
 from typing import Any, NamedTuple
 
-from orchestrator.protocol.records import About
+from orchestrator.protocol.records import RecordHeader
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.fragments import CURRENT_VERSION, NEWEST_FIRST, ON_THE_LINE
 
 
 class StoredRecord(NamedTuple):
     id: int
-    about: About
+    about: RecordHeader
     example_set: str | None
     answers: bytes | None
 
@@ -42,7 +42,7 @@ def record_of(db: Reader, evaluation_id: int, dataset: str, *, with_answers: boo
     query = """SELECT id, about, example_set, iif(?, (SELECT packed FROM _answers WHERE record_id = id), NULL)
         FROM _records WHERE evaluation_id = ? AND dataset = ?"""
     rows = db.rows(query, with_answers, evaluation_id, dataset)
-    return next((StoredRecord(id_, About(**json.loads(about)), *rest) for id_, about, *rest in rows), None)
+    return next((StoredRecord(id_, RecordHeader(**json.loads(about)), *rest) for id_, about, *rest in rows), None)
 
 
 def datasets_of(db: Reader, evaluation_id: int) -> list[str]:

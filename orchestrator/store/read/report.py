@@ -16,7 +16,7 @@ class Point(NamedTuple):
     value: float
 
 
-class Ranked(NamedTuple):
+class RankedRun(NamedTuple):
     run: str
     rank: int
     step: int | None
@@ -71,9 +71,9 @@ def steps_with_images(db: Reader, track_id: int) -> list[tuple[int | None, list[
     return [(step, images) for id_, step in db.rows(query, track_id) if (images := saved_images(db, id_))]
 
 
-def best(db: Reader, job: str) -> list[Ranked]:
-    query = f"SELECT {', '.join(Ranked._fields)} FROM best WHERE job = ? ORDER BY run, rank"
-    return [Ranked(*row) for row in db.rows(query, job)]
+def best(db: Reader, job: str) -> list[RankedRun]:
+    query = f"SELECT {', '.join(RankedRun._fields)} FROM best WHERE job = ? ORDER BY run, rank"
+    return [RankedRun(*row) for row in db.rows(query, job)]
 
 
 def run_costs(db: Reader, job: str) -> list[RunCost]:

@@ -19,7 +19,7 @@ class Command(NamedTuple):
     target: str
 
 
-class Answer(NamedTuple):
+class CommandReply(NamedTuple):
     succeeded: bool
     text: str
 
@@ -29,7 +29,7 @@ def unanswered(db: Database) -> list[Command]:
     return [Command(*row) for row in db.rows(query)]
 
 
-def answer(db: Database, command_id: int, given: Answer) -> None:
+def answer(db: Database, command_id: int, given: CommandReply) -> None:
     db.execute(update(commands).filter_by(id=command_id), {"succeeded": given.succeeded, "answer": given.text})
 
 
@@ -47,11 +47,11 @@ class SentCommand:
             "INSERT INTO _commands (action, target) VALUES (?, ?)", [action, target]
         ).lastrowid
 
-    def answer(self) -> Answer | None:
+    def answer(self) -> CommandReply | None:
         row = self._connection.execute("SELECT succeeded, answer FROM _commands WHERE id = ?", [self._id]).fetchone()
         if row is None:
-            return Answer(False, "the daemon was restarted; try again")
-        return None if row[0] is None else Answer(bool(row[0]), row[1])
+            return CommandReply(False, "the daemon was restarted; try again")
+        return None if row[0] is None else CommandReply(bool(row[0]), row[1])
 
     def withdraw(self) -> None:
         self._connection.execute("DELETE FROM _commands WHERE id = ?", [self._id])

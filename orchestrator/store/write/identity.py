@@ -11,7 +11,7 @@ from orchestrator.store.tables import home
 
 
 @dataclass(frozen=True)
-class Home:
+class Identity:
     path: str = ""
     base: str | None = None
     # Random, and also written in the state directory. None for a new database, and for one of the first release.
@@ -20,12 +20,12 @@ class Home:
     changes: int = 0
 
 
-def read(db: Reader) -> Home:
-    return next((Home(*row) for row in db.rows("SELECT path, base, identity, changes FROM _home")), Home())
+def read(db: Reader) -> Identity:
+    return next((Identity(*row) for row in db.rows("SELECT path, base, identity, changes FROM _home")), Identity())
 
 
 @atomic
-def write(db: Database, new: Home) -> None:
+def write(db: Database, new: Identity) -> None:
     db.execute(delete(home))
     db.execute(insert(home), asdict(new) | {"path": storable(new.path), "base": new.base and storable(new.base)})
 

@@ -20,7 +20,7 @@ _ADD = insert(evaluations)
 
 
 @dataclass(frozen=True)
-class Entry:
+class QueueEntry:
     """An evaluation with what it takes to run it."""
 
     id: int
@@ -37,16 +37,16 @@ class Entry:
     is_recheck: bool
 
 
-class Standing(NamedTuple):
+class RowState(NamedTuple):
     id: int
     state: str
     cause: str | None
     is_partial: bool
 
 
-def _entries(db: Database, clauses: str, *parameters: object) -> list[Entry]:
+def _entries(db: Database, clauses: str, *parameters: object) -> list[QueueEntry]:
     return [
-        Entry(
+        QueueEntry(
             id=row["id"],
             track_id=row["track_id"],
             checkpoint=SavedCheckpoint.from_json(row["found"]),
@@ -62,24 +62,24 @@ def _entries(db: Database, clauses: str, *parameters: object) -> list[Entry]:
     ]
 
 
-def entry(db: Database, evaluation_id: int) -> Entry:
+def entry(db: Database, evaluation_id: int) -> QueueEntry:
     return _entries(db, "WHERE e.id = ?", evaluation_id)[0]
 
 
-def queued(db: Database, track_id: int) -> list[Entry]:
+def queued(db: Database, track_id: int) -> list[QueueEntry]:
     return _entries(db, "WHERE e.track_id = ? AND e.state = 'queued'", track_id)
 
 
-def newest_done(db: Database, track_id: int) -> Entry | None:
+def newest_done(db: Database, track_id: int) -> QueueEntry | None:
     clauses = f"WHERE e.track_id = ? AND e.state = 'done' ORDER BY {NEWEST_FIRST} LIMIT 1"
     return next(iter(_entries(db, clauses, track_id)), None)
 
 
-def standing(db: Database, track_id: int, checkpoint_id: int, repeat: int = 0) -> Standing | None:
+def row_state(db: Database, track_id: int, checkpoint_id: int, repeat: int = 0) -> RowState | None:
     query = (
         "SELECT id, state, cause, is_partial FROM _evaluations WHERE checkpoint_id = ? AND track_id = ? AND repeat = ?"
     )
-    return next(map(Standing._make, db.rows(query, checkpoint_id, track_id, repeat)), None)
+    return next(map(RowState._make, db.rows(query, checkpoint_id, track_id, repeat)), None)
 
 
 def state_of(db: Database, evaluation_id: int) -> str | None:
@@ -111,7 +111,7 @@ def add_repeat(db: Database, track_id: int, checkpoint: CheckpointRecord, step: 
 @atomic
 def add_completion(db: Database, track_id: int, checkpoint: CheckpointRecord, step: Step) -> int | None:
     """None if it has one already."""
-    if (known := standing(db, track_id, checkpoint.id, COMPLETION)) is None:
+    if (known := row_state(db, track_id, checkpoint.id, COMPLETION)) is None:
         return add(db, track_id, checkpoint, step, repeat=COMPLETION)
     if known.cause == Cause.SUPERSEDED:
         reopen(db, [known.id])

@@ -40,7 +40,7 @@ def add_log(db: Database, evaluation_id: int, level: str, message: str) -> None:
 
 
 @atomic
-def add_news(db: Database, report: Report, **values: Any) -> None:
+def add_progress(db: Database, report: Report, **values: Any) -> None:
     _add(db, tables.logs, report.evaluation_id, map(vars, report.logs))
     _add(db, tables.samples, report.evaluation_id, map(vars, report.samples))
     done, total = (report.progress.done, report.progress.total) if report.progress else (None, None)
@@ -51,7 +51,7 @@ def add_news(db: Database, report: Report, **values: Any) -> None:
 @atomic
 def add_usage(db: Database, report: Report, saving_seconds: float = 0.0, **values: Any) -> None:
     usage = {"seconds": report.seconds, "cpu_seconds": report.usage.cpu_seconds, "peak_rss_mb": report.peak_rss_mb}
-    add_news(db, report, phase=None, **usage, **values)
+    add_progress(db, report, phase=None, **usage, **values)
     phases = (
         {"phase": phase, "seconds": seconds + saving_seconds * (phase == "save"), "peak_rss_mb": peak}
         for phase, (seconds, peak) in report.usage.phases.items()
@@ -60,7 +60,7 @@ def add_usage(db: Database, report: Report, saving_seconds: float = 0.0, **value
 
 
 @atomic
-def make_way(db: Database, evaluation_id: int, attempt_id: int) -> None:
+def _clear_partial_result(db: Database, evaluation_id: int, attempt_id: int) -> None:
     """For the result of an evaluation that had a partial one. If another row made the attempt, that row goes."""
     if not db.value("SELECT is_partial FROM _evaluations WHERE id = ?", evaluation_id):
         return
@@ -119,6 +119,6 @@ def add_result(
 
 
 @atomic
-def prune(db: Database) -> None:
+def drop_oldest_logs(db: Database) -> None:
     for table, most in ((tables.logs, limits.LOG_ROWS), (tables.samples, limits.SAMPLE_ROWS), (tables.commands, 100)):
         db.execute(delete(table).where(table.c.id <= select(func.max(table.c.id) - most).scalar_subquery()))

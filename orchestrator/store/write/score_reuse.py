@@ -19,7 +19,7 @@ _PARTIAL = "it was scored before its job got other metrics or data, and has not 
 
 
 @atomic
-def hand_on(db: Database, job: str, version: str) -> None:
+def reuse_scores(db: Database, job: str, version: str) -> None:
     query = """SELECT version, parts FROM _versions WHERE job = ?1 AND parts IS NOT NULL
         AND family = (SELECT family FROM _versions WHERE job = ?1 AND version = ?2)
         ORDER BY version = ?2 DESC, rowid DESC"""

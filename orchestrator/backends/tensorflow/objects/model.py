@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.interface import Sample
+from orchestrator.backends.interface import SampleInputs
 from orchestrator.backends.keras import evaluate, internals, layers
 from orchestrator.backends.keras.loss_hints import hint_of, loss_for
 from orchestrator.backends.model import (
@@ -82,7 +82,7 @@ def _as_arrays(tensors: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 class CallableModel(Model):
-    def __init__(self, model: Any, job: PredictingJob, sample: Sample, log: Callable[[str], None]) -> None:
+    def __init__(self, model: Any, job: PredictingJob, sample: SampleInputs, log: Callable[[str], None]) -> None:
         if not callable(model):
             raise EvaluationError(f"the model is a {type(model).__name__}, which cannot be called")
         self.object, self._job, self.log = model, job, log
@@ -106,7 +106,7 @@ class CallableModel(Model):
     def _layer_names(self) -> list[str]:
         return list(getattr(self.object, "output_names", None) or ())
 
-    def build(self, sample: Sample) -> None:
+    def build(self, sample: SampleInputs) -> None:
         """A model that is not built passes every check, and then runs on random weights."""
         if not _declared_inputs(self.object):
             try:

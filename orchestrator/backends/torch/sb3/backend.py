@@ -9,12 +9,12 @@ import torch._dynamo  # noqa: F401  Each policy makes an optimiser, which would 
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from orchestrator.backends.interface import Contents, Log, ModelLoader, Sample
+from orchestrator.backends.interface import Contents, Log, ModelLoader, SampleInputs
 from orchestrator.backends.model import Model, Output, Prediction
 from orchestrator.backends.shared.eager import Builder
 from orchestrator.backends.torch import backend, restoring
 from orchestrator.backends.torch.files import load_saved
-from orchestrator.backends.torch.sb3.stored import Agent, Statistics
+from orchestrator.backends.torch.sb3.stored import Agent, ObservationStatistics
 from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.checkpoints.formats.sb3 import NO_STATISTICS, statistics_names
 from orchestrator.config.jobs import ModelJob, PredictingJob
@@ -58,7 +58,7 @@ def _was_normalised(agent: Agent) -> bool:
     )
 
 
-def _has_normalised(statistics: Statistics, agent: Agent) -> bool:
+def _has_normalised(statistics: ObservationStatistics, agent: Agent) -> bool:
     """Returns whether they turn a last raw observation into the one that the agent saw, which proves them its own."""
     seen = leaves(agent.observation("_last_obs"))
     for raw in (agent.observation("_last_original_obs"), statistics.last_observation):
@@ -78,7 +78,9 @@ def _is_same(stored: Any, given: Any) -> bool:
 class _Policy(Model):
     gives_actions = True
 
-    def __init__(self, policy: Any, statistics: Statistics | None, last_observations: tuple[Any, Any] | None) -> None:
+    def __init__(
+        self, policy: Any, statistics: ObservationStatistics | None, last_observations: tuple[Any, Any] | None
+    ) -> None:
         """`last_observations` are given where nothing else says whether it trained on normalised ones."""
         super().__init__([], [Output(("action",))])
         self.policy, self._statistics = policy, statistics
@@ -127,13 +129,13 @@ class _Loader:
         if self._named and not self._named.is_file():
             raise JobError(f"{self._named} does not exist; correct `normalize`")
 
-    def _statistics(self, checkpoint: CheckpointCopy, agent: Agent, log: Log) -> Statistics | None:
+    def _statistics(self, checkpoint: CheckpointCopy, agent: Agent, log: Log) -> ObservationStatistics | None:
         if self._normalize is not None:
-            return Statistics.read(self._named) if self._named else None
+            return ObservationStatistics.read(self._named) if self._named else None
         if agent.data.get("_last_obs") is not None and agent.data.get("_last_original_obs", True) is None:
             return None  # It trained without VecNormalize, so any statistics beside it are another agent's.
         for path in filter(Path.exists, map(checkpoint.path.with_name, statistics_names(checkpoint.path.name))):
-            statistics, steps = Statistics.read(path), agent.data.get("num_timesteps") or 0
+            statistics, steps = ObservationStatistics.read(path), agent.data.get("num_timesteps") or 0
             log(f"observations are normalised by {path.name}")
             is_of_this_step = abs(statistics.count - steps) <= steps / 10 + 2 * (agent.data.get("n_envs") or 1)
             is_paired_by_name = "_steps" in path.name
@@ -147,7 +149,7 @@ class _Loader:
             raise EvaluationError(NO_STATISTICS)
         return None
 
-    def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
+    def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         bound_threads()
         seed_library(seed)
         agent = Agent(checkpoint.path, self._modules, trust=self._job.trust)

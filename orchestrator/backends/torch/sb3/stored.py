@@ -97,7 +97,7 @@ class Agent:
 
 
 @dataclass(frozen=True)
-class Statistics:
+class ObservationStatistics:
     # The mean and the variance, by the observation's part. The empty name stands for all of it.
     moments: dict[str, tuple[np.ndarray, np.ndarray]]
     limit: float
@@ -108,7 +108,7 @@ class Statistics:
     last_observation: Any
 
     @classmethod
-    def read(cls, path: Path) -> "Statistics":
+    def read(cls, path: Path) -> "ObservationStatistics":
         try:
             saved = read_inert(path.read_bytes()).attributes
             running = saved["obs_rms"] if saved["norm_obs"] else {}

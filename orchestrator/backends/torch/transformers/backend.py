@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from orchestrator.backends.interface import Contents, Log, ModelLoader, Sample
+from orchestrator.backends.interface import Contents, Log, ModelLoader, SampleInputs
 from orchestrator.backends.model import Model
 from orchestrator.backends.shared.differences import NO_AVERAGES
 from orchestrator.backends.torch import backend
@@ -32,7 +32,7 @@ def _folder_of(checkpoint: CheckpointCopy) -> Path:
     return checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
 
 
-class _Loader(backend.Loader):
+class _Loader(backend.TorchLoader):
     def __init__(self, job: PredictingJob, base: Path) -> None:
         super().__init__(job, base)
         self._tokenisers = Tokenisers()
@@ -49,7 +49,7 @@ class _Loader(backend.Loader):
             processor = load(place, trust_remote_code=self.job.trust, **options) if place else None
         return TransformersModel(module, self.job, self.base, processor, read_training(folder))
 
-    def load(self, checkpoint: CheckpointCopy, sample: Sample, seed: int, log: Log) -> Model:
+    def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         bound_threads()
         seed_library(seed)
         folder, job = _folder_of(checkpoint), self.job

@@ -15,7 +15,7 @@ from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError, short_list
 from orchestrator.core.formatting import counted
 from orchestrator.evaluation.data.sampling import chosen_rows
-from orchestrator.evaluation.data.source import DependsOnModel, Needs, Opener, Parts, Source, batch_size
+from orchestrator.evaluation.data.source import DataSource, DependsOnModel, Needs, Opener, Parts, batch_size
 from orchestrator.protocol.records import IMAGE_PATH
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png")
@@ -61,7 +61,7 @@ def opener(folder: Path, job: DatasetJob) -> Opener:
     def opener_for(suffixes: tuple[str, ...]) -> Opener:
         return _opener(folder, job, suffixes)
 
-    def open_for(needs: Needs) -> Source:
+    def open_for(needs: Needs) -> DataSource:
         is_for_keras = needs.is_known and needs.preparer is None
         return opener_for(_SUFFIXES if is_for_keras else _SUFFIXES + _MORE_SUFFIXES)(needs)
 
@@ -100,7 +100,7 @@ def _opener(folder: Path, job: DatasetJob, suffixes: tuple[str, ...]) -> Opener:
             "folder": np.array([str(name.parent) for name in names], object),
         }
 
-    def open_for(needs: Needs) -> Source:
+    def open_for(needs: Needs) -> DataSource:
         shape = _shape(job, needs)
         if not needs.is_known and (shape.size is None or job.transform or has_more_types):
             raise DependsOnModel("the images' size and layout are the model's")
@@ -114,7 +114,7 @@ def _opener(folder: Path, job: DatasetJob, suffixes: tuple[str, ...]) -> Opener:
             for index, pixels in enumerate(files if wants_files else images.batches(paths, shape, step)):
                 yield pixels, labels[index * step : (index + 1) * step], None
 
-        return Source(
+        return DataSource(
             read, len(paths), shape, read_columns=read_columns, classes=classes, warnings=[warning] if left_out else []
         )
 

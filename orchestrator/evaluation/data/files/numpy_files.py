@@ -16,7 +16,15 @@ from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError, short_list
 from orchestrator.evaluation.data.batch import require_equal_lengths
 from orchestrator.evaluation.data.columns import room_for_spare_columns
-from orchestrator.evaluation.data.source import DependsOnModel, Needs, Opener, Parts, Source, batch_size, output_names
+from orchestrator.evaluation.data.source import (
+    DataSource,
+    DependsOnModel,
+    Needs,
+    Opener,
+    Parts,
+    batch_size,
+    output_names,
+)
 from orchestrator.runtime.arrays import leaves, mapped
 
 _WEIGHT_NAMES = ("weight", "sample_weight", "sample_weights")
@@ -123,7 +131,7 @@ def _split_label(table: np.ndarray, label: Any) -> tuple[np.ndarray, np.ndarray]
     return np.delete(table, label, axis=1), table[:, label]
 
 
-def _source(path: Path, job: DatasetJob, available: list[str] | None, needs: Needs) -> Source:
+def _source(path: Path, job: DatasetJob, available: list[str] | None, needs: Needs) -> DataSource:
     """`available` has an archive's arrays, and is None for a lone array."""
     opened = _open_array if available is None else _open_archive
     lone = {"x": "x"} if isinstance(job.inputs, dict) and job.inputs else "x"
@@ -173,7 +181,7 @@ def _source(path: Path, job: DatasetJob, available: list[str] | None, needs: Nee
         if available
         else "set `label` to their column"
     )
-    return Source(
+    return DataSource(
         read,
         count,
         repr(keys),

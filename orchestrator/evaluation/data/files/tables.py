@@ -13,7 +13,7 @@ from orchestrator.backends.shared.inputs import Port
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError, did_you_mean, short_list
 from orchestrator.evaluation.data.columns import room_for_spare_columns
-from orchestrator.evaluation.data.source import DependsOnModel, Needs, Parts, Source, batch_size, output_names
+from orchestrator.evaluation.data.source import DataSource, DependsOnModel, Needs, Parts, batch_size, output_names
 from orchestrator.runtime.arrays import leaves, mapped
 
 
@@ -197,7 +197,7 @@ def _width(port: Port) -> int | None:
     return port.shape[1] if port.shape and len(port.shape) > 1 else None
 
 
-def table_source(table: Table, job: DatasetJob, needs: Needs) -> Source:
+def table_source(table: Table, job: DatasetJob, needs: Needs) -> DataSource:
     y = _labels(table, job, needs)
     weights = None if job.weight is None else Column(table.require(job.weight, "weight"), False)
     x = _Inputs(table, job, needs, {column.index for column in _columns_in((y, weights))}).choose()
@@ -227,7 +227,7 @@ def table_source(table: Table, job: DatasetJob, needs: Needs) -> Source:
     in_order = [table.names[index] for index in stacked] if table.names else []
     used = f" ({short_list(in_order, 12)})" if in_order else ""
     advice = "correct `features`" if job.features else "list the model's columns in `features`"
-    return Source(
+    return DataSource(
         read,
         size,
         repr((x, y)),

@@ -15,7 +15,7 @@ import google_crc32c
 from orchestrator.checkpoints.parsers.wire import masked
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError
-from orchestrator.evaluation.data.source import Needs, Opener, Parts, Source, batch_size, output_names
+from orchestrator.evaluation.data.source import DataSource, Needs, Opener, Parts, batch_size, output_names
 from orchestrator.runtime.arrays import leaves, mapped
 
 _FEATURE = re.compile(r"\s*(\w+)\s*(?:\[([\d\s,?-]*)\])?\s*")
@@ -62,7 +62,7 @@ def opener(paths: list[Path], job: DatasetJob) -> Opener:
     return partial(_source, paths, job)
 
 
-def _source(paths: list[Path], job: DatasetJob, needs: Needs) -> Source:
+def _source(paths: list[Path], job: DatasetJob, needs: Needs) -> DataSource:
     if find_spec("tensorflow") is None:
         raise JobError(
             "TFRecord files need TensorFlow, which never runs beside PyTorch; save the data as .npz or Parquet"
@@ -92,6 +92,6 @@ def _source(paths: list[Path], job: DatasetJob, needs: Needs) -> Source:
             given = x if x and is_named else next(iter(x.values()), serialised)
             yield given, mapped(arrays.get, label), mapped(arrays.get, weight), dict(arrays)
 
-    return Source(
+    return DataSource(
         read, plan=repr((label, inputs)), label_advice="list their feature in `features`, and set `label` to it"
     )

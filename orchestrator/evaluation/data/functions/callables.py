@@ -17,7 +17,7 @@ from orchestrator.core.usercode import load_callable
 from orchestrator.evaluation.data.batch import as_array, as_arrays, as_labels, common_length, is_several_arrays
 from orchestrator.evaluation.data.columns import room_for_spare_columns
 from orchestrator.evaluation.data.functions import endless, torch_data
-from orchestrator.evaluation.data.source import DependsOnModel, Needs, Opener, Parts, Source, batch_size
+from orchestrator.evaluation.data.source import DataSource, DependsOnModel, Needs, Opener, Parts, batch_size
 from orchestrator.runtime.arrays import leaves, mapped, sliced
 from orchestrator.runtime.attempt import seed_everything
 
@@ -104,7 +104,7 @@ def _names_of(parts: Parts) -> str:
     return repr(mapped(lambda array: array.shape[1:], parts))
 
 
-def _in_memory(returned: Any, job: DatasetJob, needs: Needs) -> Source:
+def _in_memory(returned: Any, job: DatasetJob, needs: Needs) -> DataSource:
     *parts, columns = _parts(returned, job, needs)
     count = common_length(*parts)
     step = batch_size(job, sum(math.ceil(array.size / max(count, 1)) for array in leaves(parts[0])), needs.batch_size)
@@ -112,7 +112,7 @@ def _in_memory(returned: Any, job: DatasetJob, needs: Needs) -> Source:
     def read() -> Iterator[Parts]:
         return (sliced(tuple(parts), slice(start, start + step)) for start in range(0, count, step))
 
-    return Source(read, count, _names_of(tuple(parts)), read_columns=lambda: columns)
+    return DataSource(read, count, _names_of(tuple(parts)), read_columns=lambda: columns)
 
 
 def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
@@ -163,12 +163,12 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
 
     warnings = torch_data.doubts_about(first)
 
-    def open_for(needs: Needs) -> Source:
+    def open_for(needs: Needs) -> DataSource:
         nonlocal size
         if size is None and job.max_examples and has_length:
             # A fair sample needs the number of examples, which only reading tells of batches.
             size = len(first) if is_of_examples else sum(common_length(*parts[:3]) for parts in read(needs))
-        return Source(
+        return DataSource(
             partial(read, needs),
             size,
             plan=needs if has_frames else None,
