@@ -5,9 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from orchestrator.analysis.paired import Interval
-
 _UPPER_QUANTILE = 0.975
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A difference with its 95% confidence interval."""
+
+    difference: float
+    low: float
+    high: float
+    count: int
+    method: str
+
+    @property
+    def tied(self) -> bool:
+        return self.low <= 0 <= self.high
 
 
 @dataclass(frozen=True)
@@ -84,12 +97,24 @@ def around(sample: Sample) -> tuple[float, float] | None:
     return (share - margin, share + margin) if 0 < margin < math.inf else None
 
 
+def _bonett_price(gap: float, terms: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """Returns the interval for a difference of two shares, from each example's part in that difference."""
+    gaps = gap + np.divide(terms * weights.sum(), weights, out=np.zeros(len(terms)), where=weights > 0)
+    # One imagined disagreement each way keeps the interval honest when real ones are few.
+    typical_weight = weights @ weights / weights.sum()
+    padded = Sample.of_mean(np.append(gaps, [1, -1]), np.append(weights, [typical_weight] * 2))
+    margin = _t(math.inf) * math.sqrt(padded.terms @ padded.terms)
+    return max(padded.value - margin, -1.0), min(padded.value + margin, 1.0)
+
+
 def between(first: Sample, second: Sample) -> Interval | None:
-    """First minus second, for samples whose terms are of the same examples."""
-    gaps, size = first.terms - second.terms, first.size
-    if size < 1.5 or not np.isfinite(gaps).all():
+    """Returns first minus second, for samples whose terms are of the same examples."""
+    terms, gap, count = first.terms - second.terms, first.value - second.value, int(np.count_nonzero(first.weights))
+    if count < 2 or not np.isfinite(terms).all():
         return None
-    floor = min(each.least_variance_of_a_difference for each in (first, second))
-    gap, margin = first.value - second.value, _t(size) * math.sqrt(_variance(gaps, size) + floor)
-    method = "paired t over groups" if first.is_grouped else "paired t"
-    return Interval(gap, gap - margin, gap + margin, int(np.count_nonzero(first.weights)), method)
+    if first.is_proportion and second.is_proportion and not first.is_grouped:
+        return Interval(gap, *_bonett_price(gap, terms, first.weights), count, "Bonett-Price")
+    if first.size < 1.5:
+        return None
+    margin = _t(first.size) * math.sqrt(_variance(terms, first.size))
+    return Interval(gap, gap - margin, gap + margin, count, "paired t over groups" if first.is_grouped else "paired t")

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from orchestrator.backends.model import Model
 from orchestrator.backends.shared.inputs import Port
 from orchestrator.backends.shared.probe import Probe, Unsupported
-from orchestrator.config.jobs import ModelJob, PredictingJob, RestoringJob
-from orchestrator.core.errors import EvaluationError
+from orchestrator.config.jobs import GraphJob, ModelJob, PredictingJob, RestoringJob
+from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.protocol.messages import CheckpointCopy
 from orchestrator.protocol.outline import Node
 from orchestrator.runtime.attempt import Attempt
@@ -78,3 +78,18 @@ class Backend(ABC):
 
     def contents(self, checkpoint: CheckpointCopy, job: ModelJob, base: Path, *, lacks_graph: bool) -> Contents:
         return Contents(checkpoint.format, [])
+
+    def graph_runner(self, job: GraphJob, base: Path) -> Callable[[Attempt], dict[str, Any]]:
+        """Returns the function that evaluates a `graph` job's checkpoint, and gives the values of its `final_ops`."""
+        raise JobError('kind "graph" is for TensorFlow 1 graphs')
+
+    def image_decoder(self) -> Any:
+        """Returns a module with `size_of` and `batches` that decodes images as its trainers do. None means Pillow."""
+        return None
+
+    def record_reader(self) -> Any:
+        """Returns a module with `Feature` and `batches` that parses TFRecord files."""
+        raise JobError("TFRecord files need TensorFlow")
+
+    def reset_generators(self, seed: int) -> None:  # noqa: B027
+        """Makes a job's own code draw the same random numbers from the framework for each checkpoint."""

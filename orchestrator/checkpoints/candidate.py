@@ -49,7 +49,8 @@ class Candidate:
         return max((file.ctime_ns for file in self.essentials), default=0) / 1e9
 
     @property
-    def is_in_bucket(self) -> bool:
+    def has_exact_versions(self) -> bool:
+        """Whether its source names each version of a file, so that no read can mix two and no change goes unseen."""
         return bool(self.files) and self.files[0].is_exact
 
     def file(self, name: str) -> FileState | None:

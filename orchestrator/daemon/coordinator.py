@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.copies.fetching import Fetched
 from orchestrator.checkpoints.copies.pins import ARRIVAL, Pins
 from orchestrator.checkpoints.runs import find_runs, is_watched
@@ -13,7 +14,6 @@ from orchestrator.checkpoints.watch.events import Abandoned, Arrived, Described,
 from orchestrator.config.schema import Config
 from orchestrator.config.versions import Version
 from orchestrator.core.formatting import counted
-from orchestrator.core.paths import is_in_bucket
 from orchestrator.daemon.actions import Action
 from orchestrator.daemon.actions.early_stop import EarlyStopping
 from orchestrator.daemon.actions.hooks import HookCalls, HookFailed, HookTarget
@@ -127,8 +127,8 @@ class Coordinator:
                 self._journal.say(f"changed  {name}  it has a new version, so its checkpoints are evaluated again")
         if config != self.config:
             self._journal.say(f"reloaded  {config.path}")
-        self.config, self._pins.budget = config, config.settings.pin_budget
-        self._pins.space.configured = config.settings.min_free
+        self.config = config
+        self._pins.set_limits(config.settings.pin_budget, config.settings.min_free)
         edited = register_jobs(self._db, config, versions)
         self._rechecks.drop_waiting()
         self._undo_time.edited()
@@ -136,7 +136,9 @@ class Coordinator:
         for name in edited:
             self.planner.note_edit(name, time.time())
         # Buckets are never asked on this thread. What they hold comes with the next search for runs.
-        in_buckets = {name: run for name, run in self.planner.runs.items() if is_in_bucket(run.directory)}
+        in_buckets = {
+            name: run for name, run in self.planner.runs.items() if sources.traits_of(run.directory).is_remote
+        }
         watched = {
             name: run._replace(
                 jobs=tuple(n for n, job in config.jobs.items() if is_watched(run.directory, job, config.base))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 
-from orchestrator.checkpoints.copies.pins import Pins, Use
+from orchestrator.checkpoints.copies.pins import PinPolicy, Pins, Use
 from orchestrator.checkpoints.copies.space import Space
 from orchestrator.checkpoints.watch.events import Arrived, Listed
 from orchestrator.config.schema import Config
@@ -25,6 +25,7 @@ from orchestrator.daemon.intake.job_edits import add_missing_parts
 from orchestrator.daemon.intake.reloader import Reloaded, Reloader
 from orchestrator.daemon.intake.scanner import Discovered, Scanner, StoredCheckpoints
 from orchestrator.daemon.publisher import Published, Publisher
+from orchestrator.daemon.scheduling.planner import Planner
 from orchestrator.daemon.scheduling.ticks import Tick, Ticks
 from orchestrator.execution import Executor, create_executor, executor_settings
 from orchestrator.protocol.messages import Failure, Fault, Report
@@ -139,11 +140,14 @@ class Daemon:
         self._ownership = recover(db, config, self._say, self._lock.is_ours)
         self._publisher = Publisher(db, config.state, space, self._lock.is_ours, post)
         parts.callback(self._publisher.wait)
-        pins = Pins(
-            config.state, config.settings.pin_budget, space, lambda: self._stop_requested or closing_down.is_set()
+        # The planner is made further down, before anything asks these.
+        policy = PinPolicy(
+            is_stopping=lambda: self._stop_requested or closing_down.is_set(),
+            is_due_soon=lambda key: self._planner.is_due_soon(key),
+            able_jobs=lambda run: self._planner.able_jobs(run),
+            put_off=self._publisher.afterwards if config.state.snapshot else None,
         )
-        pins.put_off = self._publisher.afterwards if config.state.snapshot else None
-        self._pins = pins
+        pins = self._pins = Pins(config.state, config.settings.pin_budget, space, policy)
         self._intake = Scanner(config, pins, self._known_checkpoints(), post, once=once, unread=self._inbox.qsize)
         self._exporter = parts.enter_context(closing(TensorBoardExport(config.state, space, post)))
         self._statistics = parts.enter_context(closing(StatisticsUpdater(config.state, space, post)))
@@ -166,7 +170,7 @@ class Daemon:
             afterwards=self._publisher.afterwards,
         )
         self._coordinator: Coordinator = Coordinator(config, db, pins, around, once=once)
-        self._planner = self._coordinator.planner
+        self._planner: Planner = self._coordinator.planner
         parts.callback(self._clear_scratch)
         self._executor: Executor = create_executor(config, post)
         parts.callback(lambda: self._executor.close())

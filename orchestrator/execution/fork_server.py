@@ -18,6 +18,7 @@ import psutil
 
 from orchestrator.core.files.drafts import discard
 from orchestrator.core.processes import end_group, temporary_folder, worker_environment
+from orchestrator.protocol.messages import WorkerStart
 
 _EXIT_SECONDS = 5.0
 
@@ -35,6 +36,7 @@ class Worker:
     settled_rss_mb: float = 0.0
     idle_since: float = 0.0
     scratch: Path | None = None
+    start: WorkerStart | None = None
 
     @property
     def pid(self) -> int | None:

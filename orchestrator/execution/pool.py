@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import psutil
 
+from orchestrator.backends.registry import backend_of
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.config.jobs import Job
 from orchestrator.core.errors import describe
-from orchestrator.execution.backends import backend_of
 from orchestrator.execution.fork_server import ForkServer, Worker
 from orchestrator.execution.supervision import Supervision
-from orchestrator.protocol.messages import Failure, Fault, Report, Request
+from orchestrator.protocol.messages import Failure, Fault, Report, Request, WorkerStart
 
 _SPARE_WORKERS = 7
 _LEAST_FREE_MEMORY = 0.2
@@ -36,7 +36,6 @@ class _Purpose(NamedTuple):
     backend: str
     # The keys that its evaluator holds on to, but that make no new version.
     description: str
-    plain_kernels: bool
 
 
 def _purpose(request: Request) -> _Purpose:
@@ -46,7 +45,6 @@ def _purpose(request: Request) -> _Purpose:
         request.base,
         backend_of(request),
         repr((request.job.description_keys, getattr(request.job, "keras_backend", None))),
-        request.plain_kernels,
     )
 
 
@@ -57,10 +55,8 @@ class WorkerPool:
         self._servers: dict[str | None, ForkServer] = {}
         # Least recently used first.
         self._idle: dict[Worker, _Purpose] = {}
-        # Those whose code sets a framework's variables, and so must be the first to import it.
-        self._importing_first: set[_Purpose] = set()
-        # Those whose models are slow with oneDNN, which can be switched off only before the import.
-        self._on_plain_kernels: set[_Purpose] = set()
+        # How the workers must start for those that have asked for something other than the usual.
+        self._starts: dict[_Purpose, WorkerStart] = {}
         self._pushed_out: set[_Purpose] = set()
         self._used_servers: set[str | None] = set()
         self._busy = 0
@@ -80,7 +76,8 @@ class WorkerPool:
         key = _purpose(request)
         with self._lock:
             self._busy += 1
-            worker = next((worker for worker, purpose in reversed(self._idle.items()) if purpose == key), None)
+            alike = (worker for worker, purpose in reversed(self._idle.items()) if purpose == key)
+            worker = next((worker for worker in alike if worker.start == request.start), None)
             if worker:
                 del self._idle[worker]
         if worker:
@@ -89,7 +86,7 @@ class WorkerPool:
                 return worker
             worker.end()
         self._make_room()
-        is_imported_late = key in self._importing_first or request.plain_kernels
+        is_imported_late = request.start != WorkerStart()
         backend = key.backend if request.job.loads_models and not is_imported_late else None
         with self._lock:
             self._used_servers.add(backend)
@@ -120,29 +117,26 @@ class WorkerPool:
     def run(self, request: Request, post: Callable[[Report], None], is_cancelled: Callable[[], bool]) -> Report:
         """Posts news as it comes, and returns the report with the outcome. It never raises."""
         purpose = _purpose(request)
-        if purpose in self._on_plain_kernels:
-            request = replace(request, plain_kernels=True)
-        report = self._run(request, post, is_cancelled)
-        if isinstance(report.outcome, Failure) and report.outcome.must_import_first:
-            self._importing_first.add(_purpose(request))
-            report = self._run(request, post, is_cancelled)
-        if isinstance(report.outcome, Failure) and report.outcome.needs_plain_kernels:
-            self._on_plain_kernels.add(purpose)
-            report = self.run(request, post, is_cancelled)
-        return report
+        while True:
+            start = self._starts.get(purpose, request.start)
+            report = self._run(replace(request, start=start), post, is_cancelled)
+            needed = report.outcome.needs_start if isinstance(report.outcome, Failure) else None
+            if needed is None or needed == start:
+                return report
+            self._starts[purpose] = needed
 
     def _run(self, request: Request, post: Callable[[Report], None], is_cancelled: Callable[[], bool]) -> Report:
         worker, reusable = None, False
         try:
             worker = self._take(request)
-            worker.scratch = request.scratch
+            worker.scratch, worker.start = request.scratch, request.start
             supervision = Supervision(worker, request, post, is_cancelled)
             report = supervision.run()
             report.was_pushed_out = not report.warm and _purpose(request) in self._pushed_out
             self._pushed_out.discard(_purpose(request))
             worker.served += 1
             outcome = report.outcome
-            is_spent = isinstance(outcome, Failure) and outcome.needs_another_worker
+            is_spent = isinstance(outcome, Failure) and outcome.needs_start is not None
             reusable = supervision.worker_is_sound and not is_spent and not self._has_crept(worker, report.usage.rss_mb)
         except Exception as error:
             failure = Failure(Fault.CRASH, f"could not run a worker: {describe(error)}", in_setup=True)

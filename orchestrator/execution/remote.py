@@ -16,6 +16,7 @@ from pathlib import Path
 
 from distributed import get_worker
 
+from orchestrator.backends.registry import REGISTRATIONS
 from orchestrator.config.versions import Stamp, stamp
 from orchestrator.execution.pool import WorkerPool
 from orchestrator.protocol.messages import Report, Request
@@ -23,8 +24,7 @@ from orchestrator.protocol.messages import Report, Request
 _LEASE_SECONDS = 15.0
 _PACKAGES = ("checkpoint-orchestrator", "tensorflow", "keras", "numpy")
 # These must match where both have them. A worker that lacks one fails by itself on a job that needs it.
-_FRAMEWORKS = ["tf-keras", "torch", "lightning", "pytorch-lightning", "transformers", "tokenizers", "peft", "jax"]
-_FRAMEWORKS += ["flax", "stable-baselines3", "sb3-contrib", "gymnasium"]
+_FRAMEWORKS = ["gymnasium", *(name for each in REGISTRATIONS for name in each.packages if name not in _PACKAGES)]
 _lock = threading.Lock()
 # By Dask worker and state directory. Several workers may live in one process.
 _tenants: dict[tuple[str, str], "_Tenant"] = {}

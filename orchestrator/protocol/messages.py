@@ -31,6 +31,16 @@ class CheckpointCopy:
 
 
 @dataclass(frozen=True)
+class WorkerStart:
+    """How a job's worker starts. The usual one is forked from a server that has imported its back end."""
+
+    # The job's code sets variables that a framework reads on import, so it must be imported before the framework.
+    imports_first: bool = False
+    # Its model has turned out to be slow with oneDNN, which can be switched off only before the import.
+    plain_kernels: bool = False
+
+
+@dataclass(frozen=True)
 class Request:
     evaluation_id: int
     job_name: str
@@ -58,8 +68,7 @@ class Request:
     trial: bool = False
     # A trial of a job that has no checkpoint yet.
     setup_only: bool = False
-    # Its model has turned out to be slow with oneDNN.
-    plain_kernels: bool = False
+    start: WorkerStart = WorkerStart()
 
 
 @dataclass(frozen=True)
@@ -144,16 +153,10 @@ class Failure:
     reason: str
     # Before the job was loaded, so no checkpoint can be to blame.
     in_setup: bool = False
-    # The job's code sets variables that a framework reads on import, and this worker had imported it already.
-    must_import_first: bool = False
-    # It must be run again in a worker without oneDNN.
-    needs_plain_kernels: bool = False
+    # Set where the evaluation must run again, in a worker that starts so.
+    needs_start: WorkerStart | None = None
     # What the data gave, where that is not what the job's scores so far are of.
     other_examples: dict[str, str] | None = None
-
-    @property
-    def needs_another_worker(self) -> bool:
-        return self.must_import_first or self.needs_plain_kernels
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.analysis import paired
+from orchestrator.analysis.intervals import Interval
 from orchestrator.config.metric_names import natural_mode
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import metric_label
@@ -17,11 +17,11 @@ class Comparison:
     metric: str
     a: float
     b: float
-    interval: paired.Interval | None
+    interval: Interval | None
     verdict: str
 
 
-def _verdict(interval: paired.Interval | None, mode: str | None) -> str:
+def _verdict(interval: Interval | None, mode: str | None) -> str:
     if interval is None:
         return "no test"
     if interval.tied:

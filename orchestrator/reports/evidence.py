@@ -8,7 +8,7 @@ import numpy as np
 
 from orchestrator.analysis import intervals, paired
 from orchestrator.analysis.examples import Examples, unpack, unpack_column
-from orchestrator.analysis.intervals import Sample
+from orchestrator.analysis.intervals import Interval, Sample
 from orchestrator.analysis.measures import Measure, sample_of
 from orchestrator.analysis.slices import group_numbers
 from orchestrator.protocol.messages import Outcomes
@@ -87,7 +87,7 @@ class ScoreStatistics:
     def interval(self, scored: ScoreSample | None) -> tuple[float, float] | None:
         return intervals.around(sample) if scored and (sample := self.beside(scored, scored)) else None
 
-    def difference(self, a: int, b: int, name: tuple[str, str], *, from_record: bool = False) -> paired.Interval | None:
+    def difference(self, a: int, b: int, name: tuple[str, str], *, from_record: bool = False) -> Interval | None:
         """A minus B. A metric that is no mean over examples gets an interval only `from_record`."""
         ours, theirs = (evaluations.outcome(self._db, each, *name) for each in (a, b))
         if ours and theirs and not self.group and (interval := paired.difference(ours, theirs)):

@@ -173,10 +173,13 @@ def values_of(array: Any) -> np.ndarray:
     return values_of(array.values) if isinstance(array, Ragged | Sparse) else array
 
 
-def agree(expected: np.ndarray, found: np.ndarray, tolerance: float) -> bool:
-    """Returns whether two outputs are equal to within that share of the first one's spread."""
+def agree(expected: np.ndarray, found: np.ndarray, tolerance: float, share_of_size: float = 0.1) -> bool:
+    """Returns whether two outputs are equal to within that share of the first one's spread.
+
+    `share_of_size` says how much of its largest value is added to that spread, which may be 0.
+    """
     if expected.shape != found.shape or expected.dtype.kind != "f":
         return np.array_equal(expected, found)
     finite = expected[np.isfinite(expected)]
-    scale = np.ptp(finite) + np.abs(finite).max() / 10 if finite.size else 0
+    scale = np.ptp(finite) + share_of_size * np.abs(finite).max() if finite.size else 0
     return np.allclose(expected, found, rtol=0, atol=tolerance * scale, equal_nan=True)

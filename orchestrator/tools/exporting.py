@@ -30,7 +30,7 @@ from orchestrator.core.files import own_files
 from orchestrator.core.files.outputs import require_outside_copies
 from orchestrator.core.files.own_files import Proof
 from orchestrator.core.formatting import counted, metric_label, timestamp
-from orchestrator.core.paths import absolute, is_in_bucket, is_url, shown
+from orchestrator.core.paths import absolute, is_url, shown
 from orchestrator.core.secrets import hide_in_text
 from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.protocol.messages import Result
@@ -71,7 +71,7 @@ def _identity_of(source: str, config: Config) -> dict[str, Any]:
 def _has_copied(checkpoint: SavedCheckpoint, place: Path, folder: Path, *, with_all_extras: bool) -> bool:
     """Copies the files from there, and returns whether they are the very ones that were scored."""
     candidate, origin = checkpoint.candidate, sources.locate(place)
-    if not is_in_bucket(place) and own_files.is_damaged(place, names_in_copy(candidate), Proof.CONTENT):
+    if not sources.traits_of(place).is_remote and own_files.is_damaged(place, names_in_copy(candidate), Proof.CONTENT):
         return False
     origin.source.refresh()
     needed = set(candidate.files if with_all_extras else candidate.essentials)
@@ -82,7 +82,7 @@ def _has_copied(checkpoint: SavedCheckpoint, place: Path, folder: Path, *, with_
     with suppress(Changed):
         digest = make_copy(origin, now, checkpoint.metadata, folder)
         (folder / RECEIPT).unlink(missing_ok=True)
-        is_own_download = candidate.is_in_bucket and not now.is_in_bucket
+        is_own_download = candidate.has_exact_versions and not now.has_exact_versions
         return (digest_of_copy(origin, candidate) if is_own_download else digest) == checkpoint.digest
     return False
 

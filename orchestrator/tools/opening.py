@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.backends import load_backend
 from orchestrator.backends.interface import Contents
+from orchestrator.backends.registry import load_backend
 from orchestrator.checkpoints.copies.copying import snapshot
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.checkpoints.steps import resolve_step

@@ -16,7 +16,7 @@ from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.listing import format_claiming
 from orchestrator.checkpoints.watch.overlooked import unknown_format_note
 from orchestrator.core.errors import OrchestratorError, short_list
-from orchestrator.core.paths import is_in_bucket, run_name, shown
+from orchestrator.core.paths import run_name, shown
 from orchestrator.protocol.hyperparameters import DEFAULT_FILES, PARAMETERS
 from orchestrator.tools.opening import open_checkpoint, plain_job
 from orchestrator.tools.survey import newest_checkpoint
@@ -78,7 +78,9 @@ def _run_of(folder: Path, base: Path, with_checkpoints: Collection[Path]) -> Pat
     if not _SUBFOLDER.fullmatch(folder.name) or base.is_relative_to(parent):
         return folder
     has_more = (
-        parent in with_checkpoints or any((parent / name).exists() for name in DEFAULT_FILES) or is_in_bucket(parent)
+        parent in with_checkpoints
+        or any((parent / name).exists() for name in DEFAULT_FILES)
+        or sources.traits_of(parent).is_remote
     )
     has_siblings = any(other != folder and other.name == folder.name for other in with_checkpoints)
     return parent if has_more or has_siblings or parent.parent != base else folder
@@ -149,7 +151,7 @@ def _add_data(draft: Draft, files: list[Path], base: Path, *, has_labels: bool =
         f"check this choice among {short_list(path.name for path in found)}" if not named and len(found) > 1 else None
     )
     draft.set("data", run_name(chosen, base), doubt)
-    if chosen.suffix in (".csv", ".tsv") and has_labels and not is_in_bucket(chosen):
+    if chosen.suffix in (".csv", ".tsv") and has_labels and not sources.traits_of(chosen).is_remote:
         from orchestrator.evaluation.data.files.csv_layout import find_layout
 
         header = []

@@ -8,7 +8,7 @@ import pytest
 from orchestrator.checkpoints import formats
 from orchestrator.checkpoints.copies import copying
 from orchestrator.checkpoints.copies.fetching import fetch
-from orchestrator.checkpoints.copies.pins import ARRIVAL, Holder, Pins, Use
+from orchestrator.checkpoints.copies.pins import ARRIVAL, Holder, PinPolicy, Pins, Use
 from orchestrator.checkpoints.copies.space import Space
 from orchestrator.checkpoints.watch.events import Abandoned, Arrived, Missed, Scanned
 from orchestrator.checkpoints.watch.watcher import RunWatcher
@@ -168,8 +168,8 @@ def test_a_pin_goes_when_its_last_holder_lets_go(rig):
     ("use", "is_due_soon", "stays"), [(Use.QUEUED, True, True), (Use.QUEUED, False, False), (Use.RUNNING, False, True)]
 )
 def test_a_pin_past_the_budget_stays_only_for_what_is_about_to_need_it(tmp_path, use, is_due_soon, stays):
-    rig = Rig(tmp_path, budget=1)
-    rig.pins.is_due_soon = lambda _: is_due_soon
+    policy = PinPolicy(is_due_soon=lambda _: is_due_soon)
+    rig = Rig(tmp_path, pins=Pins(StateDir(tmp_path, tmp_path), 1, Space(tmp_path), policy))
     rig.save(1)
     checkpoint = rig.scan()[0].checkpoint
     rig.pins.hold(checkpoint.key, Holder(use, 1))
@@ -180,7 +180,9 @@ def test_a_pin_past_the_budget_stays_only_for_what_is_about_to_need_it(tmp_path,
 @pytest.mark.parametrize("budget", [0, None])
 def test_stopping_ends_a_copy_and_reads_no_more(tmp_path, budget):
     asked = []
-    pins = Pins(StateDir(tmp_path, tmp_path), budget, Space(tmp_path), lambda: asked.append(1) or len(asked) > 1)
+    pins = Pins(
+        StateDir(tmp_path, tmp_path), budget, Space(tmp_path), PinPolicy(lambda: asked.append(1) or len(asked) > 1)
+    )
     rig = Rig(tmp_path, pins=pins)
     rig.save(1, size=50_000_000)
     before = psutil.Process().io_counters().read_chars

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from orchestrator.checkpoints.copies.fetching import fetch
-from orchestrator.checkpoints.copies.pins import Pins
+from orchestrator.checkpoints.copies.pins import PinPolicy, Pins
 from orchestrator.checkpoints.copies.space import Space
 from orchestrator.checkpoints.watch.events import Arrived
 from orchestrator.checkpoints.watch.watcher import RunWatcher
@@ -77,7 +77,11 @@ class Machine(RuleBasedStateMachine):
         self.db = Database(self.config.state.database, print)
         recover(self.db, self.config, print)
         self.space._reserved.clear()
-        self.pins = Pins(self.config.state, self.config.settings.pin_budget, self.space)
+        policy = PinPolicy(
+            is_due_soon=lambda key: self.daemon.planner.is_due_soon(key),
+            able_jobs=lambda run: self.daemon.planner.able_jobs(run),
+        )
+        self.pins = Pins(self.config.state, self.config.settings.pin_budget, self.space, policy)
         self.fetches, self.requests, self.inbox = [], [], []
         around = Services(
             clock=lambda: self.now,

@@ -1,6 +1,7 @@
 """The planner by itself: it has no clock, files or database."""
 
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -35,7 +36,7 @@ def job(**keys):
 
 
 def pending(step, track_id=1, seen_at=0):
-    checkpoint = SimpleNamespace(name=f"c{step}", candidate=SimpleNamespace(is_in_bucket=False))
+    checkpoint = SimpleNamespace(name=f"c{step}", directory=Path("run"))
     return Pending(step, track_id, checkpoint.name, checkpoint, (1, step, 0, step), step, seen_at=seen_at)
 
 

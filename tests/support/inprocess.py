@@ -6,8 +6,8 @@ from textwrap import dedent
 
 import numpy as np
 
-from orchestrator.backends import load_backend
 from orchestrator.backends.diagnostics import diagnose
+from orchestrator.backends.registry import load_backend
 from orchestrator.checkpoints.copies.copying import snapshot
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.config.loading import parse_job

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.backends import JAX
+from orchestrator.backends.registry import JAX
 from orchestrator.checkpoints.formats.base import TORCH
 from orchestrator.core.usercode import load_callable
 from orchestrator.execution.worker.frameworks import keep_others_from

@@ -12,7 +12,8 @@ from flax import nnx
 from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, SampleInputs
 from orchestrator.backends.jax import restoring
 from orchestrator.backends.model import Model, Prediction, digest_of
-from orchestrator.backends.shared.eager import Builder, EagerModel
+from orchestrator.backends.shared.builder import Builder
+from orchestrator.backends.shared.eager import EagerModel
 from orchestrator.backends.shared.inputs import ImageShape, Port
 from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.backends.shared.probe import Probe, WeightsProbe

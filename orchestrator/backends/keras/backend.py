@@ -17,7 +17,7 @@ from orchestrator.backends.keras.loss_hints import hint_of, loss_for
 from orchestrator.backends.keras.weights import KerasWeights
 from orchestrator.backends.model import Ending, LossHint, Model, Output, OwnFigure, Prediction, digest_of
 from orchestrator.backends.shared import formats
-from orchestrator.backends.shared.eager import NO_ARCHITECTURE, Builder
+from orchestrator.backends.shared.builder import NO_ARCHITECTURE, Builder
 from orchestrator.backends.shared.inputs import Port, arrange, fit, port_of
 from orchestrator.backends.shared.outputs import flat, index_of, outputs_in
 from orchestrator.backends.shared.probe import Probe, WeightsProbe

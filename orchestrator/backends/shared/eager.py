@@ -11,47 +11,10 @@ from orchestrator.backends.model import Model, Output, Prediction
 from orchestrator.backends.shared.inputs import Port
 from orchestrator.backends.shared.outputs import flat, index_of, outputs_in
 from orchestrator.config.jobs import PredictingJob
-from orchestrator.core.errors import EvaluationError, JobError, short_list
-from orchestrator.core.usercode import import_module, load_callable, located, module_of
-from orchestrator.protocol.hyperparameters import with_hyperparameters
-from orchestrator.protocol.messages import CheckpointCopy
+from orchestrator.core.errors import EvaluationError, short_list
 from orchestrator.runtime.arrays import dense, is_text, mapped
 
-NO_ARCHITECTURE = 'the checkpoint holds weights but no architecture; add model = "file.py:build" to the job'
 _MODE_SWITCHES = {"train": False, "training": False, "is_training": False, "deterministic": True}
-
-
-class Builder:
-    """The job's `model`, after its `imports`."""
-
-    def __init__(self, job: PredictingJob, base: Any) -> None:
-        self.modules = [import_module(module_of(name), base) for name in job.imports]
-        self._name, self.function = job.builder, load_callable(job.builder, base) if job.builder else None
-
-    def __bool__(self) -> bool:
-        return self.function is not None
-
-    def key(self, checkpoint: CheckpointCopy) -> str:
-        """Equal for the checkpoints that get the same model."""
-        found = checkpoint.hyperparameters
-        is_same_for_all = self.function is None or with_hyperparameters(self.function, found) is self.function
-        return "" if is_same_for_all or found is None else found.to_json()
-
-    def build(self, checkpoint: CheckpointCopy, kind: type, kind_name: str, arguments: Mapping[str, Any] = {}) -> Any:
-        if self.function is None:
-            raise EvaluationError(NO_ARCHITECTURE)
-        function = with_hyperparameters(self.function, checkpoint.hyperparameters)
-        try:
-            built = function(**arguments)
-        except Exception as error:
-            # With a run's own hyperparameters, the other runs may fare better.
-            fault = JobError if function is self.function and not arguments else EvaluationError
-            raise fault(f"{self._name} failed: {located(error)}") from error
-        if not isinstance(built, kind):
-            raise EvaluationError(
-                f"{self._name} returned a {type(built).__name__}, but this checkpoint needs {kind_name}"
-            )
-        return built
 
 
 class EagerModel(Model):

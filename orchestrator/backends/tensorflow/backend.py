@@ -1,5 +1,6 @@
 """The back end for everything that TensorFlow and Keras write."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,9 @@ from orchestrator.backends.interface import Backend, Contents, ModelLoader, Rest
 from orchestrator.backends.shared.probe import Probe
 from orchestrator.backends.tensorflow.loader import TensorFlowLoader
 from orchestrator.backends.tensorflow.objects.restoring import restorer_for
+from orchestrator.backends.tensorflow.randomness import reset_global_generators
 from orchestrator.backends.tensorflow.tensors import digest_of_weights
-from orchestrator.config.jobs import ModelJob, PredictingJob, RestoringJob
+from orchestrator.config.jobs import GraphJob, ModelJob, PredictingJob, RestoringJob
 from orchestrator.protocol.messages import CheckpointCopy
 from orchestrator.runtime.attempt import Attempt
 
@@ -38,6 +40,24 @@ class TensorFlow(Backend):
         from orchestrator.backends.tensorflow.contents import read_contents
 
         return read_contents(checkpoint, job, base, lacks_graph=lacks_graph)
+
+    def graph_runner(self, job: GraphJob, base: Path) -> Callable[[Attempt], dict[str, Any]]:
+        from orchestrator.backends.tensorflow.graphs.job import graph_runner
+
+        return graph_runner(job, base)
+
+    def image_decoder(self) -> Any:
+        from orchestrator.backends.tensorflow import images
+
+        return images
+
+    def record_reader(self) -> Any:
+        from orchestrator.backends.tensorflow import records
+
+        return records
+
+    def reset_generators(self, seed: int) -> None:
+        reset_global_generators(seed)
 
 
 BACKEND = TensorFlow()

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 import xxhash
 
@@ -15,8 +14,8 @@ from orchestrator.backends.keras import layers, whole_models
 from orchestrator.backends.keras.files import KerasFile, open_keras_file
 from orchestrator.backends.model import Model
 from orchestrator.backends.shared import formats
+from orchestrator.backends.shared.builder import NO_ARCHITECTURE, Builder
 from orchestrator.backends.shared.differences import NO_AVERAGES, DoesNotFit
-from orchestrator.backends.shared.eager import NO_ARCHITECTURE
 from orchestrator.backends.tensorflow.graphs import protos, safety, switches
 from orchestrator.backends.tensorflow.graphs.endpoints import signatures
 from orchestrator.backends.tensorflow.graphs.model import GraphModel
@@ -25,28 +24,16 @@ from orchestrator.backends.tensorflow.objects.model import CallableModel
 from orchestrator.backends.tensorflow.objects.restoring import Restorer
 from orchestrator.config.jobs import ModelJob, PredictingJob
 from orchestrator.core.errors import EvaluationError, JobError
-from orchestrator.core.usercode import import_module, load_callable, located, module_of
-from orchestrator.protocol.hyperparameters import with_hyperparameters
 from orchestrator.protocol.messages import CheckpointCopy
+from orchestrator.runtime.arrays import agree
 
 _WARM_ARCHITECTURES = 4
-
-
-def _agree(stored: np.ndarray, built: np.ndarray, *, is_rough: bool) -> bool:
-    """To within a share of the outputs' own spread, which may be tiny, as under a softmax of many classes."""
-    if stored.shape != built.shape or stored.dtype.kind != "f":
-        return stored.shape == built.shape
-    finite = stored[np.isfinite(stored)]
-    spread, largest = (np.ptp(finite), np.abs(finite).max()) if finite.size else (0, 0)
-    tolerance = 5e-2 * spread + 2e-2 * largest if is_rough else 1e-2 * spread + 1e-5 * largest
-    return np.allclose(stored, built, rtol=0, atol=tolerance, equal_nan=True)
 
 
 class GraphLoader:
     def __init__(self, job: ModelJob, base: Path) -> None:
         self._graph_keys = job
-        self._modules = [import_module(module_of(name), base) for name in job.imports]
-        self._builder = load_callable(job.builder, base) if job.builder else None
+        self._builder = Builder(job, base)
         self._warm: dict[str, Any] = {}
 
     def _cached(self, key: str, create: Callable[[], Any]) -> Any:
@@ -56,15 +43,9 @@ class GraphLoader:
             del self._warm[next(iter(self._warm))]
         return entry
 
-    def _builder_for(self, checkpoint: CheckpointCopy) -> tuple[str, Callable[[], Any]]:
-        """With a key that is equal for the checkpoints that get the same model from it."""
-        assert self._builder is not None
-        builder, found = with_hyperparameters(self._builder, checkpoint.hyperparameters), checkpoint.hyperparameters
-        return "" if builder is self._builder or found is None else found.to_json(), builder
-
     def graph(self, checkpoint: CheckpointCopy, seed: int) -> StoredGraph:
         if self._builder and checkpoint.format != formats.SAVED_MODEL:
-            key, builder = self._builder_for(checkpoint)
+            key, builder = self._builder.key(checkpoint), self._builder.function_for(checkpoint)
             return self._cached(f"graph {seed} {key}", lambda: StoredGraph.build(builder, self._graph_keys, seed))
         digest = xxhash.xxh3_128_hexdigest(protos.graph_file(checkpoint).read_bytes())
         return self._cached(f"{digest} {seed}", lambda: StoredGraph.read(checkpoint, self._graph_keys, seed))
@@ -73,15 +54,15 @@ class GraphLoader:
 class TensorFlowLoader(GraphLoader):
     def __init__(self, job: PredictingJob, base: Path) -> None:
         super().__init__(job, base)
-        self._job, self._custom = job, whole_models.custom_objects(self._modules)
+        self._job, self._custom = job, whole_models.custom_objects(self._builder.modules)
         self._incomparable: set[str] = set()
 
     def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         if checkpoint.format in formats.GRAPHS:
             model = self._from_graph(checkpoint, sample, seed, log)
         elif self._builder:
-            key, builder = self._builder_for(checkpoint)
-            model, restorer = self._cached(f"built {key}", lambda: self._build(builder, sample, log))
+            key = f"built {self._builder.key(checkpoint)}"
+            model, restorer = self._cached(key, lambda: self._build(checkpoint, sample, log))
             if restorer.restore(checkpoint):
                 model.recompile()
             layers.require_vocabularies(model.object)
@@ -97,13 +78,8 @@ class TensorFlowLoader(GraphLoader):
         model.begin(seed)
         return model
 
-    def _build(self, builder: Callable[[], Any], sample: SampleInputs, log: Log) -> tuple[CallableModel, Restorer]:
-        try:
-            built = builder()
-        except Exception as error:
-            # With a run's own hyperparameters, the other runs may fare better.
-            kind = JobError if builder is self._builder else EvaluationError
-            raise kind(f"{self._job.builder} failed: {located(error)}") from error
+    def _build(self, checkpoint: CheckpointCopy, sample: SampleInputs, log: Log) -> tuple[CallableModel, Restorer]:
+        built = self._builder.call(checkpoint)
         if not callable(built):
             raise JobError(f"{self._job.builder} returned {built!r:.60}; it must return the model")
         model = CallableModel(built, self._job, sample, log)
@@ -136,7 +112,11 @@ class TensorFlowLoader(GraphLoader):
                 self._warm.pop(key, None)
                 return
         is_rough = theirs.has_half_precision or built.has_half_precision
-        if theirs.is_pure and built.is_pure and not all(map(partial(_agree, is_rough=is_rough), *outputs)):
+        # Under a softmax of many classes, the outputs' spread is tiny beside their size.
+        tolerance, share_of_size = (5e-2, 0.4) if is_rough else (1e-2, 1e-3)
+        pairs = [(first, second) for first, second in zip(*outputs, strict=False) if first.dtype.kind == "f"]
+        is_same = all(agree(first, second, tolerance, share_of_size) for first, second in pairs)
+        if theirs.is_pure and built.is_pure and not is_same:
             raise EvaluationError(
                 f"the architecture in the file gives other outputs than {self._job.builder} with "
                 "the same weights; remove `model` to use the file's own"

@@ -13,7 +13,7 @@ from torch import nn
 
 from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, Restorer, SampleInputs
 from orchestrator.backends.model import Model
-from orchestrator.backends.shared.eager import Builder
+from orchestrator.backends.shared.builder import Builder
 from orchestrator.backends.shared.inputs import Port
 from orchestrator.backends.shared.probe import Probe
 from orchestrator.backends.torch import lightning, restoring
@@ -27,7 +27,7 @@ from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.checkpoints.parsers.pickles import has_stand_in
 from orchestrator.config.jobs import ModelJob, PredictingJob, RestoringJob
 from orchestrator.core.errors import EvaluationError
-from orchestrator.protocol.hyperparameters import Hyperparameters, parameter_for_them
+from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.protocol.messages import CheckpointCopy
 from orchestrator.runtime.attempt import Attempt
 
@@ -102,7 +102,7 @@ class TorchLoader:
         names = names_that_differ(module, validation.saved)
         model = LightningModel(validation.started(module), self.job, validation)
         model.examine(sample(model), log)
-        if names and self.builder.function and not parameter_for_them(self.builder.function):
+        if names and self.builder and not self.builder.takes_hyperparameters:
             try:
                 kind: Any = type(module)
                 as_trained = partial(kind, **arguments_for(kind, validation.saved))

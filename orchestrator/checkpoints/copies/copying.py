@@ -113,7 +113,7 @@ def read_through(
 
     A hard link would be no copy: Keras truncates and rewrites the same inode.
     """
-    if candidate.is_in_bucket and not candidate.is_unchanged(directory):
+    if candidate.has_exact_versions and not candidate.is_unchanged(directory):
         raise Changed
     digest, identifying = xxhash.xxh3_128(), set(formats.identifying_files(candidate))
     for file in candidate.files:
@@ -139,7 +139,7 @@ def read_through(
             if file.name not in (candidate.extras or ()):
                 raise Changed from None
     # A bucket gives the version that was asked for or nothing, so what has happened there since does not matter.
-    if not candidate.is_in_bucket and not candidate.is_unchanged(directory):
+    if not candidate.has_exact_versions and not candidate.is_unchanged(directory):
         raise Changed
     return digest.hexdigest()
 
@@ -156,7 +156,7 @@ def make_copy(
 ) -> str:
     """Returns the checkpoint's digest. `held` has those of its files that need no download."""
     content = read_through(directory, candidate, target, held)
-    if not candidate.is_in_bucket:
+    if not candidate.has_exact_versions:
         return content
     digest = digest_of_versions(candidate, metadata)
     sizes = {file.name: file.size for file in candidate.files}
@@ -166,7 +166,7 @@ def make_copy(
 
 def _sizes(folder: SourcePath, candidate: Candidate) -> dict[str, int]:
     """Of the essential files. In a bucket, a checkpoint may have gained a file since it was copied."""
-    if candidate.is_in_bucket:
+    if candidate.has_exact_versions:
         sizes = json.loads((folder / RECEIPT).read_bytes())["sizes"]
         return {name: size for name, size in sizes.items() if name not in (candidate.extras or ())}
     return {file.name: file.size for file in candidate.essentials}
@@ -186,7 +186,7 @@ def digest_of_copy(folder: SourcePath, candidate: Candidate) -> str | None:
     try:
         files = tuple((folder / name).state() for name in _sizes(folder, candidate))
         content = read_through(folder, replace(candidate, files=files), None)
-        if not candidate.is_in_bucket:
+        if not candidate.has_exact_versions:
             return content
         receipt = json.loads((folder / RECEIPT).read_bytes())
         return receipt["digest"] if receipt["content"] == content else None

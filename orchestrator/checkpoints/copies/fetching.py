@@ -30,7 +30,7 @@ def fetch(pins: Pins, checkpoint: SavedCheckpoint, *, forced: bool) -> Fetched:
     try:
         if pins.is_ready(checkpoint.key) or pins.verify_survivor(checkpoint.key):
             return Fetched(checkpoint, forced)
-        if candidate.is_in_bucket and not candidate.is_unchanged(directory):
+        if candidate.has_exact_versions and not candidate.is_unchanged(directory):
             directory.source.refresh()
         if not candidate.is_unchanged(directory):
             name = candidate.name

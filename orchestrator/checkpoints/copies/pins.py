@@ -72,25 +72,36 @@ class _Pin:
     forced: bool = False
 
 
+@dataclass(frozen=True)
+class PinPolicy:
+    """What the pins must ask of the daemon. The defaults are for use without one."""
+
+    # Whether the daemon is stopping, so that a long copy is to be given up.
+    is_stopping: Callable[[], bool] = lambda: False
+    # Whether the turn of the queued checkpoint with that key is near.
+    is_due_soon: Callable[[str], bool] = lambda _: True
+    # The jobs that are neither held nor paused: all of them, or those that watch a run.
+    able_jobs: Callable[[str | None], set[str]] = lambda _: set()
+    # If set, it is given the last letting go of each pin, to do when the database is safe.
+    put_off: Callable[[Callable[[], None]], None] | None = None
+
+
 class Pins:
-    def __init__(
-        self, state: StateDir, budget: int | None, space: Space, stopping: Callable[[], bool] = lambda: False
-    ) -> None:
-        self._state, self._root, self.space, self._stopping = state, state.pins, space, stopping
+    def __init__(self, state: StateDir, budget: int | None, space: Space, policy: PinPolicy | None = None) -> None:
+        self._state, self._root, self.space = state, state.pins, space
+        self._policy = policy or PinPolicy()
         self._lock = threading.Lock()
         self._pins: dict[str, _Pin] = {}
         self._holders: dict[str, Counter[Holder]] = defaultdict(Counter)
         self._used = self._copying = 0
-        # Whether a queued checkpoint's turn is near. The planner knows.
-        self.is_due_soon: Callable[[str], bool] = lambda _: True
-        # The jobs that are neither held nor paused: all of them, or those that watch a run.
-        self.able_jobs: Callable[[str | None], set[str]] = lambda _: set()
-        # If set, it is given the last letting go of each pin, to do when the database is safe.
-        self.put_off: Callable[[Callable[[], None]], None] | None = None
         self._root.mkdir(parents=True, exist_ok=True)
         self._adopt_survivors()
         self._default_budget = int((space.free + self._used) * _DEFAULT_SHARE_OF_DISK)
-        self.budget = budget
+        self._budget = budget
+
+    def set_limits(self, budget: int | None, min_free: int | None) -> None:
+        """Takes the config's `pin_budget` and `min_free`. None stands for the default."""
+        self._budget, self.space.configured = budget, min_free
 
     def _adopt_survivors(self) -> None:
         drafts.discard_all(self._root)
@@ -149,9 +160,9 @@ class Pins:
 
     def let_go(self, key: str, holder: Holder) -> None:
         # Even the arrival counts, since its row may be in no snapshot.
-        if self.put_off and holder.use not in (Use.UNPUBLISHED, Use.REBUILD) and self.has(key):
+        if self._policy.put_off and holder.use not in (Use.UNPUBLISHED, Use.REBUILD) and self.has(key):
             self.hold(key, unpublished := Holder(Use.UNPUBLISHED))
-            self.put_off(lambda: self.let_go(key, unpublished))
+            self._policy.put_off(lambda: self.let_go(key, unpublished))
         with self._lock:
             holders = self._holders[key]
             holders[holder] -= 1
@@ -166,7 +177,7 @@ class Pins:
         """A copy made past the budget does not stay for a job that is far behind. That one copies it again."""
         is_over_budget = self._pins[key].forced and self._used > self._limit
         is_only_queued = is_over_budget and all(holder.use is Use.QUEUED for holder in self._holders[key])
-        return is_only_queued and not self.is_due_soon(key)
+        return is_only_queued and not self._policy.is_due_soon(key)
 
     @contextmanager
     def all_held(self) -> Iterator[None]:
@@ -184,7 +195,7 @@ class Pins:
 
     @property
     def _limit(self) -> int:
-        return self._default_budget if self.budget is None else self.budget
+        return self._default_budget if self._budget is None else self._budget
 
     def _waiting(self, idle: tuple[Use, ...] = _IDLE) -> list[_Pin]:
         """Those that nothing is using now, the oldest first. It needs the lock."""
@@ -192,11 +203,11 @@ class Pins:
 
     def _behind(self, run: str) -> list[_Pin]:
         """The pins that only jobs wait for which are further behind than one of this run's. It needs the lock."""
-        able, backlogs, waiters = self.able_jobs(None), Counter[str](), {}
+        able, backlogs, waiters = self._policy.able_jobs(None), Counter[str](), {}
         for key, pin in self._pins.items():
             waiters[key] = {holder.job for holder in self._holders.get(key, ()) if holder.use is Use.QUEUED} & able
             backlogs.update(dict.fromkeys(waiters[key], pin.checkpoint.candidate.size))
-        least = min((backlogs[job] for job in self.able_jobs(run)), default=None)
+        least = min((backlogs[job] for job in self._policy.able_jobs(run)), default=None)
         return [
             pin
             for pin in (self._waiting() if least is not None else ())
@@ -222,7 +233,7 @@ class Pins:
 
     def free_room_for(self, count: int, job: str, key: str) -> None:
         """For an evaluation of that pin, and only if it makes enough room. Other jobs keep their live runs' pins."""
-        others = self.able_jobs(None) - {job}
+        others = self._policy.able_jobs(None) - {job}
         with self._lock:
             waiting = [pin for pin in self._waiting() if pin.checkpoint.key != key]
             holders = {pin: {each.job for each in self._holders.get(pin.checkpoint.key, ())} for pin in waiting}
@@ -269,7 +280,7 @@ class Pins:
     def _downloaded(self, run: str, candidate: Candidate) -> dict[str, Path]:
         """Those of its files that a pin has already, as when another has come late."""
         with self._lock:
-            pins = list(self._pins.values()) if candidate.is_in_bucket else []
+            pins = list(self._pins.values()) if candidate.has_exact_versions else []
         earlier = (pin.checkpoint for pin in pins if (pin.checkpoint.run, pin.checkpoint.name) == (run, candidate.name))
         return {
             file.name: self.files(each.key) / file.name
@@ -286,8 +297,10 @@ class Pins:
         draft = drafts.draft_in(self._root)
         try:
             held = self._downloaded(run, candidate)
-            digest = make_copy(until_stopped(directory, self._stopping), candidate, metadata, draft / "files", held)
-            metadata.format.verify(until_stopped(draft / "files", self._stopping), candidate)
+            digest = make_copy(
+                until_stopped(directory, self._policy.is_stopping), candidate, metadata, draft / "files", held
+            )
+            metadata.format.verify(until_stopped(draft / "files", self._policy.is_stopping), candidate)
             checkpoint = SavedCheckpoint(run, directory, candidate, metadata, digest)
             (draft / "found.json").write_text(checkpoint.to_json())
             own_files.record(draft / "files")
@@ -300,9 +313,9 @@ class Pins:
 
     def digest(self, directory: Path, candidate: Candidate, metadata: Metadata) -> str:
         """For one that is not copied now."""
-        if candidate.is_in_bucket:
+        if candidate.has_exact_versions:
             return digest_of_versions(candidate, metadata)
-        return read_through(until_stopped(directory, self._stopping), candidate, None)
+        return read_through(until_stopped(directory, self._policy.is_stopping), candidate, None)
 
     def has_same_files(self, checkpoint: SavedCheckpoint) -> bool:
         """Of one in a bucket, which may have been uploaded again."""
@@ -347,7 +360,7 @@ class Pins:
         """Pins are not synced to disk, so one that outlived its daemon may have outlived a power cut too."""
         if (pin := self._pins.get(key)) is None:
             return False
-        copy = until_stopped(self.files(key), self._stopping)
+        copy = until_stopped(self.files(key), self._policy.is_stopping)
         pin.verified = digest_of_copy(copy, pin.checkpoint.candidate) == pin.checkpoint.digest
         if not pin.verified:
             with self._lock:

@@ -92,7 +92,7 @@ def examine(directory: SourcePath, candidate: Candidate, *, accept_foreign: bool
         if not accept_foreign:
             raise
         metadata = _FOREIGN.examine(directory, candidate)
-    if candidate.is_in_bucket:
+    if candidate.has_exact_versions:
         # The files of a folder may be uploaded in any order, and some of these formats do not list them all.
         return replace(metadata, must_settle=metadata.must_settle or candidate.grouping == FOLDER)
     # Where times are whole seconds, a rewrite within that second would look like no change.

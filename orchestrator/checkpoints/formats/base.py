@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 TENSORFLOW = "orchestrator.backends.tensorflow.backend"
 TORCH = "orchestrator.backends.torch.backend"
-KERAS_ON = {"torch": "orchestrator.backends.keras.on_torch", "jax": "orchestrator.backends.keras.on_jax"}
 # What people call the step where no library does it for them.
 STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter", "iter_num", "num_updates")
 # The files in which PyTorch's trainers keep what only they need.

@@ -147,7 +147,7 @@ class KerasHdf5(Format):
         if candidate.grouping != FILE or path.read_bytes(len(MAGIC)) != MAGIC:
             return None
         second = directory / candidate.name.replace("_00000.weights.h5", "_00001.weights.h5")
-        if candidate.is_in_bucket and _is_later_shard(second):
+        if candidate.has_exact_versions and _is_later_shard(second):
             raise Incomplete("it is a shard, and its .weights.json is missing")
         # A first shard looks like a whole file until its `.weights.json` follows.
         return Metadata(self, *read_state(path), must_settle=path.name.endswith("_00000.weights.h5"))

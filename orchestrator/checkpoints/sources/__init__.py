@@ -3,9 +3,12 @@
 from functools import cache
 from pathlib import Path
 
-from orchestrator.checkpoints.sources.base import Source, SourcePath
+from orchestrator.checkpoints.sources.base import Source, SourcePath, Traits
 from orchestrator.checkpoints.sources.local import LocalSource
 from orchestrator.core.paths import is_in_bucket
+
+DISK = Traits()
+BUCKET = Traits(is_remote=True, share_of_the_quiet=0.1, longest_pause=60.0)
 
 
 @cache
@@ -14,6 +17,11 @@ def _bucket(directory: Path) -> Source:
     from orchestrator.checkpoints.sources.bucket import BucketSource
 
     return BucketSource(directory)
+
+
+def traits_of(directory: Path) -> Traits:
+    """Returns what the source of that directory is like, without connecting to it."""
+    return BUCKET if is_in_bucket(directory) else DISK
 
 
 def locate(directory: Path) -> SourcePath:

@@ -37,6 +37,22 @@ class Permissions(NamedTuple):
     group: int | None = None
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What a kind of source is like. Everything outside `sources/` goes by these, and never by the kind itself."""
+
+    # Whether each read costs money or may hang. Such a source is never asked on the daemon's own thread, its files
+    # are copied only when they are likely to be scored, and they cannot be opened by their paths.
+    is_remote: bool = False
+    # The pause between two scans is this share of the time for which nothing has changed, up to the longest pause.
+    # A source that is cheap to list has 0, and is scanned at `scan_interval`.
+    share_of_the_quiet: float = 0.0
+    longest_pause: float = 0.0
+
+    def pause_after(self, quiet_seconds: float, least: float) -> float:
+        return max(least, min(quiet_seconds * self.share_of_the_quiet, self.longest_pause))
+
+
 class Source(Protocol):
     """One run's directory. Names are relative to it, with slashes. Any thread may call it, and faults are OSErrors."""
 

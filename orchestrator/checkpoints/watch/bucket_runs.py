@@ -5,20 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from orchestrator.checkpoints import sources
 from orchestrator.core.paths import absolute
 
-# The pause between two listings is this share of the time for which nothing has changed.
-_SHARE_OF_THE_QUIET = 0.1
-_LONGEST_PAUSE_FOR_A_RUN = 60.0
-_LONGEST_PAUSE_FOR_NEW_RUNS = 30.0
-
-
-def pause_after(quiet_seconds: float, least: float, most: float = _LONGEST_PAUSE_FOR_A_RUN) -> float:
-    """Each listing costs money."""
-    return max(least, min(quiet_seconds * _SHARE_OF_THE_QUIET, most))
+# New runs are looked for more often than a quiet run is scanned.
+_SEARCHES = replace(sources.BUCKET, longest_pause=30.0)
 
 
 @dataclass
@@ -59,6 +53,6 @@ class BucketRuns:
         now, is_news = time.monotonic(), (folders, problem, True) != (search.folders, search.problem, search.has_answer)
         search.folders, search.problem, search.has_answer = folders, problem, True
         search.changed_at = now if is_news else search.changed_at
-        search.due_at = now + pause_after(now - search.changed_at, least_pause, _LONGEST_PAUSE_FOR_NEW_RUNS)
+        search.due_at = now + _SEARCHES.pause_after(now - search.changed_at, least_pause)
         if is_news:
             self._on_change()

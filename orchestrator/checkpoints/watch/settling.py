@@ -99,7 +99,7 @@ class Settling(Generic[T]):
         # File times are coarse, so the write that closes a file can leave no trace in its version.
         soon = (
             now + max(_SOONEST_RECHECK_SECONDS, waited)
-            if waited < SETTLE_SECONDS and not candidate.is_in_bucket
+            if waited < SETTLE_SECONDS and not candidate.has_exact_versions
             else math.inf
         )
         unfinished.recheck_at = min(soon, unfinished.since + self.incomplete_timeout)

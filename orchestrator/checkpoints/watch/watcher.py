@@ -33,7 +33,6 @@ from orchestrator.checkpoints.watch.settling import Settling
 from orchestrator.config.jobs import Job
 from orchestrator.core.errors import describe
 from orchestrator.core.formatting import duration
-from orchestrator.core.paths import is_in_bucket
 
 _LIVE_SECONDS = 600.0
 _GROUP_SIZE = 200
@@ -48,7 +47,7 @@ def _may_mix_two_saves(candidate: Candidate, earlier: Candidate) -> bool:
     if len({(file.name, file.size, file.mtime_ns) in before for file in shards}) < 2:
         return False
     indexed_at = max((file.mtime_ns for file in candidate.files if file.name.endswith(_INDEXES)), default=0)
-    return candidate.is_in_bucket or indexed_at < max(file.mtime_ns for file in shards)
+    return candidate.has_exact_versions or indexed_at < max(file.mtime_ns for file in shards)
 
 
 class Unreadable(Exception):
@@ -133,7 +132,7 @@ class RunWatcher:
             if candidate.grouping == FOLDER and (earlier := self.known.get(name) or self._just_left.get(name)):
                 listing[name] = candidate.identified_like(earlier)
         self.entries = sum(len(candidate.files) for candidate in listing.values())
-        if self.first_scan and is_in_bucket(self.directory) and listing:
+        if self.first_scan and sources.traits_of(self.directory).is_remote and listing:
             self.quiet_since = seen_at - min(map(self._age, listing.values()))
         self._compare(listing, seen_at)
         self._read_settings()
@@ -292,7 +291,7 @@ class RunWatcher:
         self._require_source()
         if self._is_refused(candidate, seen_at):
             return
-        if candidate.is_in_bucket and not candidate.is_unchanged(self._place):
+        if candidate.has_exact_versions and not candidate.is_unchanged(self._place):
             self._settling.changed_while_copied(candidate)
             return
         if self._settling.is_unseen(candidate.name):
@@ -308,7 +307,7 @@ class RunWatcher:
             digest = self.pins.digest(self.directory, candidate, metadata)
             return SavedCheckpoint(self.run, self.directory, candidate, metadata, digest)
 
-        if candidate.is_in_bucket:
+        if sources.traits_of(self.directory).is_remote:
             jobs = (job for job in self.jobs if wants(job, candidate.name, is_foreign=metadata.is_foreign))
             may_be_skipped = all(job.skips_some for job in jobs) and not self.pins.has(named().key)
             if may_be_skipped or self.pins.has_same_files(named()):

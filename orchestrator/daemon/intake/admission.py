@@ -126,7 +126,7 @@ class Admission:
 
         ids, before = self.db.transaction(record)
         queued = self.queues.enqueue(ids, -math.inf if event.at_start else event.seen_at)
-        self.queues.pin_in_background([pending for pending in queued if pending.is_in_bucket])
+        self.queues.pin_in_background([pending for pending in queued if pending.is_remote])
         for track in tracks:
             self.lines.outdate(track)
         if before:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.candidate import Candidate
 from orchestrator.checkpoints.copies.fetching import Fetched, fetch
 from orchestrator.checkpoints.copies.pins import Pins
@@ -26,13 +27,13 @@ from orchestrator.checkpoints.runs import (
 )
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.checkpoints.sources import stores
-from orchestrator.checkpoints.watch.bucket_runs import BucketRuns, pause_after
+from orchestrator.checkpoints.watch.bucket_runs import BucketRuns
 from orchestrator.checkpoints.watch.events import Scanned
 from orchestrator.checkpoints.watch.file_events import FileEvents
 from orchestrator.checkpoints.watch.watcher import RunWatcher
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import describe
-from orchestrator.core.paths import is_in_bucket, is_url
+from orchestrator.core.paths import is_url
 
 _ONCE_INCOMPLETE_SECONDS = 5.0
 _CHANGING_SECONDS = 60.0
@@ -89,7 +90,7 @@ class _Watched:
 
 
 def _is_still_its(directory: Path, config: Config, job: str) -> bool:
-    return not is_in_bucket(directory) or is_watched(directory, config.jobs[job], config.base)
+    return not sources.traits_of(directory).is_remote or is_watched(directory, config.jobs[job], config.base)
 
 
 class Scanner:
@@ -116,10 +117,10 @@ class Scanner:
         self._bucket_runs = BucketRuns(self._look_for_runs)
         # A backlog of large files must not keep a live run's next checkpoint waiting, nor a bucket a local run.
         self._lanes = {
-            in_bucket: _Lanes(
+            is_remote: _Lanes(
                 ThreadPoolExecutor(4, "live"), ThreadPoolExecutor(2, "backlog"), ThreadPoolExecutor(2, "due")
             )
-            for in_bucket in (False, True)
+            for is_remote in (False, True)
         }
         stores.giving_up.clear()
         self._thread = threading.Thread(target=self._schedule, daemon=True)
@@ -147,7 +148,7 @@ class Scanner:
             self._changed.notify()
 
     def _lanes_for(self, directory: Path) -> _Lanes:
-        return self._lanes[is_in_bucket(directory)]
+        return self._lanes[sources.traits_of(directory).is_remote]
 
     def _drop(self, name: str) -> None:
         if (run := self._runs.pop(name, None)) and not run.busy:
@@ -301,8 +302,10 @@ class Scanner:
         due_at, interval = run.watcher.due_at, self._config.settings.scan_interval
         if self._once and due_at is None:
             return math.inf
-        if is_in_bucket(run.watcher.directory):
-            interval = pause_after(run.scanned_at - (run.watcher.last_change or run.watcher.quiet_since), interval)
+        if (traits := sources.traits_of(run.watcher.directory)).longest_pause:
+            interval = traits.pause_after(
+                run.scanned_at - (run.watcher.last_change or run.watcher.quiet_since), interval
+            )
         elif run.scanned_at - (run.watcher.last_change or -math.inf) > _CHANGING_SECONDS:
             # Runs that have not been scanned yet are taken to be like this one.
             files = sum(run.watcher.entries if o.watcher.first_scan else o.watcher.entries for o in self._runs.values())

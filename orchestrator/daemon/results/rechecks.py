@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.copies.pins import ARRIVAL, Pins
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.scheduling.journal import Journal
@@ -82,7 +83,7 @@ class Rechecks:
     def _may_exist(self, survivor: Survivor) -> bool:
         checkpoint = checkpoints.of_evaluation(self.db, survivor.evaluation_id).saved
         assert checkpoint is not None
-        if survivor.kept_as or checkpoint.candidate.is_in_bucket:
+        if survivor.kept_as or sources.traits_of(checkpoint.directory).is_remote:
             return True
         return all(os.path.exists(checkpoint.directory / file.name) for file in checkpoint.candidate.files)
 

@@ -81,6 +81,6 @@ class JobStatusWriter:
         return sum(
             pending.seen_at > -math.inf
             and not self._pins.has(pending.key)
-            and not (pending.is_in_bucket and job.config.skips_some)
+            and not (pending.is_remote and job.config.skips_some)
             for pending in recent
         )

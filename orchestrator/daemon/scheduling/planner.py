@@ -30,9 +30,6 @@ _ASIDE_SECONDS = 2.0
 class Holds(Protocol):
     """What the planner needs of the pins."""
 
-    is_due_soon: Callable[[str], bool]
-    able_jobs: Callable[[str | None], set[str]]
-
     def hold(self, key: str, holder: Holder) -> None: ...
 
     def let_go(self, key: str, holder: Holder) -> None: ...
@@ -67,7 +64,6 @@ class Planner:
         # The evaluations that have failed since this daemon started.
         self.failures: set[int] = set()
         self._pins, self._retry_held_jobs = pins, retry_held_jobs
-        pins.is_due_soon, pins.able_jobs = self._is_due_soon, self._able_jobs
         self._staged: set[Pending] = set()
         # While the queues are rebuilt, what was in them, so that it keeps its history.
         self._earlier: dict[int, Pending] = {}
@@ -214,13 +210,13 @@ class Planner:
     def _active_tracks(self) -> Iterator[Track]:
         return (t for job in self.jobs.values() if not job.paused and not job.held for t in job.tracks.values())
 
-    def _able_jobs(self, run: str | None) -> set[str]:
+    def able_jobs(self, run: str | None) -> set[str]:
         """Other threads call this."""
         able = {name for name, job in list(self.jobs.items()) if not job.paused and not job.held}
         watched = self.runs.get(run) if run else None
         return able.intersection(watched.jobs) if watched else able
 
-    def _is_due_soon(self, key: str) -> bool:
+    def is_due_soon(self, key: str) -> bool:
         """Whether a checkpoint is next for a job that can run."""
         is_next = any(track.queue and track.queue[0].key == key for track in self._active_tracks())
         return is_next or any(pending.key == key for pending in self._staged)
@@ -340,7 +336,7 @@ class Planner:
                     continue
                 elif is_pinned(step.key):
                     return Start(step)
-                elif sum(p.is_in_bucket == step.is_in_bucket for p in self._staged - {step}) < capacity:
+                elif sum(p.is_remote == step.is_remote for p in self._staged - {step}) < capacity:
                     return Fetch(step)
         return None
 
@@ -381,7 +377,7 @@ class Planner:
         if track.done + len(running) >= (config.max_evaluations or math.inf):
             return None
         # Downloads may take longer than the trainer's pauses, and then no newest would ever be scored.
-        if config.select == "latest" and not (pending.is_in_bucket and pending in self._staged):
+        if config.select == "latest" and not (pending.is_remote and pending in self._staged):
             if track.run in self.arriving:
                 return None
             *older, newest = (p for p in track.queue if self._is_released(job, p) and not p.requested)
@@ -397,9 +393,9 @@ class Planner:
 
     def worth_a_download(self, pendings: list[Pending]) -> list[Pending]:
         """Before their turn. Those on a disk always are, and those in a bucket unless they are likely to be skipped."""
-        tracks = {pending.track_id for pending in pendings if pending.is_in_bucket}
+        tracks = {pending.track_id for pending in pendings if pending.is_remote}
         likely = {each.id for track_id in tracks for each in self._likely_to_run(self.tracks[track_id])}
-        return [pending for pending in pendings if not pending.is_in_bucket or pending.id in likely]
+        return [pending for pending in pendings if not pending.is_remote or pending.id in likely]
 
     def _likely_to_run(self, track: Track) -> list[Pending]:
         config, likely, last = self.job_of(track).config, [], track.done_step

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.jobs import Job
 from orchestrator.config.versions import Version
@@ -37,8 +38,8 @@ class Pending:
     abandoned: bool = False
 
     @property
-    def is_in_bucket(self) -> bool:
-        return self.checkpoint.candidate.is_in_bucket
+    def is_remote(self) -> bool:
+        return sources.traits_of(self.checkpoint.directory).is_remote
 
 
 @dataclass(eq=False)

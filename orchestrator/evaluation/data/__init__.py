@@ -6,7 +6,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from orchestrator.backends import seed_libraries
+from orchestrator.backends.registry import seed_libraries
 from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.config.versions import expand

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.backends import load_backend
 from orchestrator.backends.interface import Backend
 from orchestrator.backends.model import Model, Output, Prediction
+from orchestrator.backends.registry import load_backend
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError
 from orchestrator.evaluation import data_checks, guesses

@@ -9,9 +9,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from orchestrator.backends import load_backend
 from orchestrator.backends.interface import Backend
 from orchestrator.backends.model import Model
+from orchestrator.backends.registry import load_backend
 from orchestrator.config.jobs import EpisodesJob
 from orchestrator.core import limits
 from orchestrator.core.errors import EvaluationError, JobError, describe

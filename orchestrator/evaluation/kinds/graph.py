@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.backends.tensorflow.graphs.job import graph_runner
+from orchestrator.backends.registry import TENSORFLOW, load_backend
 from orchestrator.config.jobs import GraphJob
 from orchestrator.evaluation.kinds import Evaluator
 from orchestrator.evaluation.returned import add_scores
@@ -26,5 +26,5 @@ def _record(attempt: Attempt, values: dict[str, Any]) -> None:
 
 
 def factory(job: GraphJob, base: Path, _backend: str) -> Evaluator:
-    run = graph_runner(job, base)
+    run = load_backend(TENSORFLOW).graph_runner(job, base)
     return lambda attempt: _record(attempt, run(attempt))

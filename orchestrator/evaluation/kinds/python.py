@@ -6,8 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from orchestrator.backends import backend_for
 from orchestrator.backends.interface import Restorer
+from orchestrator.backends.registry import TENSORFLOW, backend_for, load_backend
 from orchestrator.config.jobs import PythonJob
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.core.usercode import import_module, load_callable, module_of
@@ -39,9 +39,7 @@ def factory(job: PythonJob, base: Path, _backend: str) -> Evaluator:
 
     def evaluate(attempt: Attempt) -> None:
         if {"keras", "tensorflow"} <= sys.modules.keys() and sys.modules["keras"].backend.backend() == "tensorflow":
-            from orchestrator.backends.tensorflow.randomness import reset_global_generators
-
-            reset_global_generators(attempt.request.seed)
+            load_backend(TENSORFLOW).reset_generators(attempt.request.seed)
         metrics, result = run(Context(attempt, partial(restore, attempt))), attempt.result
         if result.episodes:
             summarise_episodes(result)

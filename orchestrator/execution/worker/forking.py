@@ -16,13 +16,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from orchestrator.checkpoints.formats import DEFAULT_BACKEND
+from orchestrator.backends.registry import registration_of
 from orchestrator.core.processes import end_group, go_first_when_memory_runs_out
 from orchestrator.execution.worker import frameworks, serving
 
 _PRELOADED = ("orchestrator.evaluation.kinds.dataset", "orchestrator.evaluation.kinds.episodes")
-# Keras imports these if it can, for features that no evaluation uses. Jobs may still import them.
-_POSTPONED = ("matplotlib", "sklearn", "jax")
 
 
 def _yield_to_training(nice: int) -> None:
@@ -48,7 +46,7 @@ def _preload(control: socket.socket, backend: str) -> None:
     guard.start()
     gc.disable()
     frameworks.keep_others_from(backend)
-    postponed = _POSTPONED if backend == DEFAULT_BACKEND else ()
+    postponed = registration_of(backend).postponed
     sys.modules.update(dict.fromkeys(postponed))  # type: ignore[arg-type]
     # A worker meets the same error again, and has a way to report it.
     with suppress(Exception):

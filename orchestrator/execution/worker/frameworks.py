@@ -8,12 +8,11 @@ from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, ClassVar
 
-from orchestrator.backends import KERAS_ON, runs_on_torch
+from orchestrator.backends.registry import backend_of, keras_on, registration_of
 from orchestrator.backends.shared import formats
 from orchestrator.checkpoints.formats import DEFAULT_BACKEND
 from orchestrator.core.errors import JobError
 from orchestrator.core.usercode import import_module, module_of
-from orchestrator.execution.backends import backend_of
 from orchestrator.protocol.messages import Request
 
 KERAS_ADVICE = '; if its layers need PyTorch or JAX, set keras_backend = "torch" or "jax"'
@@ -30,25 +29,20 @@ class _Hiding(PathFinder):
         return None if name in cls.hidden else super().find_spec(name, path, target)
 
 
-def _hide(*packages: str) -> None:
-    _Hiding.hidden.update(packages)
-    sys.meta_path[:] = [_Hiding if finder is PathFinder else finder for finder in sys.meta_path]
-
-
 def keep_others_from(backend: str) -> None:
-    """Before any import."""
-    if runs_on_torch(backend):
-        _hide("tensorflow", "tf_keras")
-        os.environ["KERAS_BACKEND"] = "torch"
-    elif backend == KERAS_ON["jax"]:
-        os.environ["KERAS_BACKEND"] = "jax"
+    """Sets this process up as that back end's record says. It must come before any framework is imported."""
+    record = registration_of(backend)
+    os.environ.update(record.environment)
+    if record.hidden:
+        _Hiding.hidden.update(record.hidden)
+        sys.meta_path[:] = [_Hiding if finder is PathFinder else finder for finder in sys.meta_path]
 
 
 def isolate(request: Request) -> None:
     if request.job.loads_models:
         keep_others_from(backend_of(request))
     elif name := getattr(request.job, "keras_backend", None):
-        keep_others_from(KERAS_ON[name])
+        keep_others_from(keras_on(name))
 
 
 def keras_backend_in_use() -> str:
@@ -61,7 +55,7 @@ def lacks_keras_backend(reason: str, request: Request) -> bool:
     is_keras_file = request.checkpoint.format in ("", *formats.KERAS_FILES)
     if not (request.job.loads_models and is_keras_file and backend_of(request) == DEFAULT_BACKEND):
         return False
-    is_set_by_its_code = os.environ.get("KERAS_BACKEND") in KERAS_ON
+    is_set_by_its_code = keras_on(os.environ.get("KERAS_BACKEND")) != DEFAULT_BACKEND
     return is_set_by_its_code or bool(_OTHER_FRAMEWORK.search(reason)) or _imports_another_framework(request)
 
 

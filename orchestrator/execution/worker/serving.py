@@ -15,8 +15,8 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 
-from orchestrator.backends import backend_for, load_backend, runs_on_torch
 from orchestrator.backends.model import Model
+from orchestrator.backends.registry import backend_for, backend_of, load_backend, registration_of
 from orchestrator.backends.shared import onednn
 from orchestrator.backends.shared.activations import require_named_activations
 from orchestrator.backends.shared.differences import DoesNotFit
@@ -32,7 +32,6 @@ from orchestrator.core.secrets import hide_in_text
 from orchestrator.core.usercode import import_module, load_callable, located, module_of
 from orchestrator.evaluation.data.source import DOWNLOADED
 from orchestrator.evaluation.kinds import Evaluator, create_evaluator
-from orchestrator.execution.backends import backend_of
 from orchestrator.execution.worker import frameworks
 from orchestrator.execution.worker.confining import files_up_to, with_private_copy
 from orchestrator.protocol.hyperparameters import Hyperparameters, parameter_for_them, require_same_choices
@@ -57,7 +56,7 @@ def _end_with_the_daemon(descriptor: int) -> None:
 def _settle_in(request: Request) -> None:
     hide_accelerators()
     frameworks.isolate(request)
-    if request.plain_kernels:
+    if request.start.plain_kernels:
         os.environ[onednn.SWITCH] = "0"
     sys.dont_write_bytecode = True
     sys.argv = [request.job_name]
@@ -65,7 +64,7 @@ def _settle_in(request: Request) -> None:
     os.chdir(request.base)
     # A killed worker cannot clean up, so its temporary files go where the daemon does.
     folder = temporary_folder(request.scratch, os.getpid())
-    has_no_processes = request.job.loads_models and not runs_on_torch(backend_of(request))
+    has_no_processes = request.job.loads_models and not registration_of(backend_of(request)).starts_processes
     if has_no_processes or len(str(folder)) < _LONGEST_TEMPORARY_PATH:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.tempdir = str(folder)
@@ -167,7 +166,8 @@ class Server:
                         return Failure(Fault.STALE, f"{url} keeps changing, and the job's scores depend on it")
                     is_in_time = _import_users_code(request)
                     if not is_in_time:
-                        return Failure(Fault.INTERRUPTED, "it needs a fresh process", must_import_first=True)
+                        start = replace(request.start, imports_first=True)
+                        return Failure(Fault.INTERRUPTED, "it needs a fresh process", needs_start=start)
                     self._evaluator = create_evaluator(request.job, request.base, backend_of(request))
             if tempfile.tempdir:
                 os.makedirs(tempfile.tempdir, exist_ok=True)  # Someone may have cleared the state directory.
@@ -184,7 +184,7 @@ class Server:
             if function:
                 require_same_choices(function, found)
             seed_everything(request.seed)
-            onednn.begin(may_move=not request.plain_kernels)
+            onednn.begin(may_move=not request.start.plain_kernels)
             with attempt.phase("evaluate"):
                 self._evaluator(attempt)
             onednn.begin(may_move=False)
@@ -193,7 +193,8 @@ class Server:
             with attempt.phase("save"):
                 attempt.list_artifacts()
         except onednn.NeedsPlainKernels:
-            return Failure(Fault.INTERRUPTED, "it needs a worker without oneDNN", needs_plain_kernels=True)
+            start = replace(request.start, plain_kernels=True)
+            return Failure(Fault.INTERRUPTED, "it needs a worker without oneDNN", needs_start=start)
         except (Exception, SystemExit) as error:
             return _failure(error, request, in_setup=self._evaluator is None)
         examples = attempt.result.examples

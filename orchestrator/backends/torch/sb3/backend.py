@@ -11,7 +11,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from orchestrator.backends.interface import Contents, Log, ModelLoader, SampleInputs
 from orchestrator.backends.model import Model, Output, Prediction
-from orchestrator.backends.shared.eager import Builder
+from orchestrator.backends.shared.builder import Builder
 from orchestrator.backends.torch import backend, restoring
 from orchestrator.backends.torch.files import load_saved
 from orchestrator.backends.torch.sb3.stored import Agent, ObservationStatistics

@@ -4,16 +4,17 @@ import os
 import sys
 from collections.abc import Iterator
 from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from orchestrator.backends.registry import TENSORFLOW, load_backend
 from orchestrator.backends.shared.inputs import ImageShape
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError, short_list
 from orchestrator.core.formatting import counted
+from orchestrator.evaluation.data.files import pillow_images
 from orchestrator.evaluation.data.sampling import chosen_rows
 from orchestrator.evaluation.data.source import DataSource, DependsOnModel, Needs, Opener, Parts, batch_size
 from orchestrator.protocol.records import IMAGE_PATH
@@ -53,7 +54,7 @@ def _shape(job: DatasetJob, needs: Needs) -> ImageShape:
 def _decoder(shape: ImageShape) -> Any:
     """TensorFlow's own where it is in use, since JPEG decoders differ in their last bit."""
     is_in_use = "tensorflow" in sys.modules and not shape.is_antialiased
-    return import_module("orchestrator.backends.tensorflow.images" if is_in_use else f"{__package__}.pillow_images")
+    return load_backend(TENSORFLOW).image_decoder() if is_in_use else pillow_images
 
 
 def opener(folder: Path, job: DatasetJob) -> Opener:

@@ -12,6 +12,7 @@ from typing import Any
 
 import google_crc32c
 
+from orchestrator.backends.registry import TENSORFLOW, load_backend
 from orchestrator.checkpoints.parsers.wire import masked
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError
@@ -67,8 +68,7 @@ def _source(paths: list[Path], job: DatasetJob, needs: Needs) -> DataSource:
         raise JobError(
             "TFRecord files need TensorFlow, which never runs beside PyTorch; save the data as .npz or Parquet"
         )
-    from orchestrator.backends.tensorflow import records  # Only now, so that other data needs no TensorFlow.
-
+    records = load_backend(TENSORFLOW).record_reader()
     if not isinstance(job.features, dict) or not job.features:
         raise JobError(f"TFRecord data needs `features`, as in {_EXAMPLE}")
     features = {name: records.Feature(*_kind_and_shape(name, spec)) for name, spec in job.features.items()}

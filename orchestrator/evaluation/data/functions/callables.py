@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.backends import seed_libraries
+from orchestrator.backends.registry import seed_libraries
 from orchestrator.backends.shared.pipelines import without_the_wait
 from orchestrator.backends.torch.lightning import data_modules
 from orchestrator.config.jobs import DatasetJob
