@@ -104,7 +104,7 @@ def _progress(run: RunStatus, glance: Glance, width: int) -> Text:
 
 
 def job_line(job: JobStatus, metric: str, marker: Text, width: int) -> Text:
-    facts = [metric or job.summary["kind"]]
+    facts = [metric or job.summary.kind]
     if job.next_tick_in is not None and "next tick" not in (job.waiting_for or ""):
         facts.append(f"next tick {duration(max(1, round(job.next_tick_in)))}")
     if job.waiting_for and job.state != "held":

@@ -1,26 +1,12 @@
 """What a job makes of its scores: the keys `best`, `early_stop` and `on`."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Annotated
 
 from pydantic import Field
 
 from orchestrator.config.metric_names import Mode
 from orchestrator.config.values import AnyCase, ConfigTable, Count, Hook
-
-_FOR_CHOOSING = re.compile(r"valid|validation|val|dev|eval", re.IGNORECASE)
-_NOT_FOR_CHOOSING = re.compile(r"train|test", re.IGNORECASE)
-
-
-def set_to_rank_by(names: Sequence[str]) -> str:
-    """Choosing by the training set rewards memorising, and choosing by the test set spoils it."""
-    usual = filter(_FOR_CHOOSING.fullmatch, names)
-    others = (name for name in names if not _NOT_FOR_CHOOSING.search(name))
-    unseen = (name for name in names if "train" not in name.lower())
-    return next(chain(usual, others, unseen, names))
 
 
 class Best(ConfigTable):

@@ -8,8 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from orchestrator.config import metric_names
-from orchestrator.config.goals import Best, EarlyStopKeys, Goal, Hooks, set_to_rank_by
+from orchestrator.config.goals import Best, EarlyStopKeys, Goal, Hooks
 from orchestrator.config.metric_names import MetricEntry, Mode
+from orchestrator.config.ranking import Ranking, set_to_rank_by
 from orchestrator.config.values import (
     AnyCase,
     Classes,
@@ -146,11 +147,12 @@ class Job(ConfigTable):
         return Goal(self.best.dataset or set_to_rank_by(self.dataset_names), self.best.metric, mode, self.best.keep)
 
     @property
-    def ranking(self) -> Goal | None:
+    def ranking(self) -> Ranking | None:
         """What its runs are ranked by: `best`, or else its first metric if that has a known direction."""
+        if goal := self.goal:
+            return Ranking(goal.dataset, goal.metric, goal.mode)
         mode = self._natural_mode(self.metric_names[0]) if self.metric_names else None
-        dataset = set_to_rank_by(self.dataset_names)
-        return self.goal or (Goal(dataset, self.metric_names[0], mode, 0) if mode else None)
+        return Ranking(set_to_rank_by(self.dataset_names), self.metric_names[0], mode) if mode else None
 
     @property
     def description_keys(self) -> dict[str, Any]:

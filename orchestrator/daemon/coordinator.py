@@ -23,10 +23,13 @@ from orchestrator.daemon.intake.admission import Admission
 from orchestrator.daemon.intake.job_edits import register_jobs
 from orchestrator.daemon.intake.scanner import Discovered
 from orchestrator.daemon.lost_files import LostFiles
+from orchestrator.daemon.messages import Message
 from orchestrator.daemon.results.best import BestCopies
+from orchestrator.daemon.results.checks import Checks
 from orchestrator.daemon.results.commit import Committer
 from orchestrator.daemon.results.disk_budget import DiskBudget
 from orchestrator.daemon.results.dispatch import Dispatcher
+from orchestrator.daemon.results.failures import Failures
 from orchestrator.daemon.results.rechecks import Rechecks
 from orchestrator.daemon.scheduling.job_status import JobStatusWriter
 from orchestrator.daemon.scheduling.journal import Journal
@@ -42,16 +45,12 @@ from orchestrator.store.write import examples
 from orchestrator.store.write.commands import CommandReply
 
 
-class VersionReplaced:
-    """A job's version has a successor, which is to take its place."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Services:
     """All that the coordinator asks of other threads and processes."""
 
     clock: Callable[[], float]
-    post: Callable[[object], None]
+    post: Callable[[Message], None]
     say: Callable[[str], None]
     fetch: Fetcher
     submit: Callable[[Request], None]
@@ -93,27 +92,35 @@ class Coordinator:
         self._disk = DiskBudget(**shared, pins=pins, journal=journal, actions=actions, cancel=around.cancel)
         self._upkeep = LostFiles(**shared, actions=actions, clock=around.clock)
         self._rechecks = Rechecks(**shared, pins=pins, queues=self._queues, journal=journal)
-        committer = Committer(
-            **shared,
-            journal=journal,
-            lines=lines,
-            best=self._best,
-            rechecks=self._rechecks,
-            actions=actions,
-            clock=around.clock,
-            on_succeeded=lambda: around.post(VersionReplaced()),
+        failures = Failures(
+            db=db, planner=planner, journal=journal, rechecks=self._rechecks, actions=actions, clock=around.clock
         )
         self._dispatcher = Dispatcher(
             **shared,
             base=config.base,
             pins=pins,
             disk=self._disk,
-            committer=committer,
+            failures=failures,
             best=self._best,
             fetch=around.fetch,
             submit=around.submit,
             capacity=around.capacity,
             clock=around.clock,
+        )
+        self._committer = Committer(
+            db=db,
+            planner=planner,
+            disk=self._disk,
+            dispatcher=self._dispatcher,
+            checks=Checks(
+                **shared, pins=pins, disk=self._disk, journal=journal, rechecks=self._rechecks, post=around.post
+            ),
+            failures=failures,
+            best=self._best,
+            rechecks=self._rechecks,
+            lines=lines,
+            journal=journal,
+            actions=actions,
         )
         self._survivors = pins.pinned()
         self._unlisted: tuple[str, ...] = ()
@@ -166,10 +173,10 @@ class Coordinator:
             for action in self._actions:
                 action.configured(name)
 
-    def handle(self, message: object) -> None:
+    def handle(self, message: Message) -> None:
         match message:
             case Report():
-                self._dispatcher.report(message, start_next=not self.is_stopping)
+                self._committer.take_report(message, start_next=not self.is_stopping)
             case Arrived():
                 self._admission.arrived(message)
             case Listed():
@@ -179,9 +186,7 @@ class Coordinator:
             case StandingsReady(job, ranking, rows):
                 examples.set_standings(self._db, job, ranking, rows)
             case SlicesReady(scores, signature):
-                self._db.transaction(
-                    lambda: [examples.set_slices(self._db, *each, signature) for each in scores.items()]
-                )
+                examples.replace_slices(self._db, scores, signature)
             case StatisticsProblem(job, note):
                 self.waiting.remarks[job] = note
             case Scanned():

@@ -20,11 +20,13 @@ from orchestrator.daemon.actions.hooks import HookRunner
 from orchestrator.daemon.actions.mlflow import MlflowExport, MlflowProblem
 from orchestrator.daemon.actions.statistics import StatisticsUpdater
 from orchestrator.daemon.actions.tensorboard import TensorBoardExport, TensorBoardProblem
-from orchestrator.daemon.coordinator import Coordinator, Services, VersionReplaced
+from orchestrator.daemon.coordinator import Coordinator, Services
 from orchestrator.daemon.intake.job_edits import add_missing_parts
 from orchestrator.daemon.intake.reloader import Reloaded, Reloader
 from orchestrator.daemon.intake.scanner import Discovered, Scanner, StoredCheckpoints
+from orchestrator.daemon.messages import Message
 from orchestrator.daemon.publisher import Published, Publisher
+from orchestrator.daemon.results.checks import VersionReplaced
 from orchestrator.daemon.scheduling.planner import Planner
 from orchestrator.daemon.scheduling.ticks import Tick, Ticks
 from orchestrator.execution import Executor, create_executor, executor_settings
@@ -58,7 +60,7 @@ class Mode:
 class Daemon:
     def __init__(self, config: Config, mode: Mode, say: Callable[[str], None]) -> None:
         self._config, self._mode, self._say = config, mode, say
-        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._stop_requested = False
         self._active_at = self._pruned_at = time.monotonic()
         self._pins: Pins | None = None
@@ -267,7 +269,7 @@ class Daemon:
             self._published(event := self._publisher.now())
             self._lock.last_word = event.problem or self._lock.last_word
 
-    def _handle(self, message: object) -> None:
+    def _handle(self, message: Message) -> None:
         match message:
             case Reloaded():
                 self._configure(message)

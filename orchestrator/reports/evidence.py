@@ -13,7 +13,8 @@ from orchestrator.analysis.measures import Measure, sample_of
 from orchestrator.analysis.slices import group_numbers
 from orchestrator.protocol.messages import Outcomes
 from orchestrator.store.connection.reader import Reader
-from orchestrator.store.read import evaluations, example_records, jobs
+from orchestrator.store.read import evaluations, example_records
+from orchestrator.store.read.job_summary import summary_of
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,10 @@ class ScoreStatistics:
     """For one snapshot of the database."""
 
     def __init__(self, db: Reader, job: str) -> None:
-        self._db, summary = db, jobs.summary(db, job) or {}
-        self.id, self.slices, self.group = summary.get("id"), summary.get("slices", []), summary.get("group")
-        self.measures = {name: Measure(*each) for name, each in summary.get("measures", {}).items()}
-        self.hyperparameter_file: str | None = summary.get("hyperparameters")
+        self._db, summary = db, summary_of(db, job)
+        self.id, self.slices, self.group = summary.id, summary.slices, summary.group
+        self.measures = {name: Measure(*each) for name, each in summary.measures.items()}
+        self.hyperparameter_file = summary.hyperparameters
         self._columns: dict[tuple[str, str], np.ndarray | None] = {}
         self._groups: dict[tuple[int, str], np.ndarray | None] = {}
 

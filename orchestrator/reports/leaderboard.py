@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from orchestrator.analysis.selection import Contest, bundled
+from orchestrator.config.ranking import Ranking
 from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import counted, metric_label
 from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.store.connection.reader import Reader
+from orchestrator.store.read import hyperparameters
 from orchestrator.store.read import leaderboard as leaders
-from orchestrator.store.read.leaderboard import Leader, Ranking, Rival
-from orchestrator.store.write import hyperparameters
+from orchestrator.store.read.leaderboard import Leader, Rival
 
 # Besides each run's best, the examples of so many checkpoints are read: of the whole job, and of each run.
 _BEST_OF_ALL = 100

@@ -96,7 +96,7 @@ class _Section:
     def curves(self) -> tuple[list[Markup], int]:
         """With the number of those that were left out."""
         recorded = report.latest_metrics(self._db, self.job.name)
-        metrics = [name for name in dict.fromkeys([*self.job.summary["metrics"], *recorded]) if name in recorded]
+        metrics = [name for name in dict.fromkeys([*self.job.summary.metrics, *recorded]) if name in recorded]
         found = []
         for metric in metrics[:_MOST_METRICS]:
             with suppress(OrchestratorError):

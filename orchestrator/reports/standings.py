@@ -3,8 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
+from orchestrator.config.ranking import Ranking
 from orchestrator.store.connection.reader import Reader
-from orchestrator.store.read.leaderboard import Ranking, has_examples, ranking_of
+from orchestrator.store.read.leaderboard import has_examples, ranking_of
 
 
 def standings_of(db: Reader, job: str) -> tuple[Ranking | None, list[dict[str, Any]]]:

@@ -115,7 +115,7 @@ class Ownership:
                 # It is a backup. From here on it goes another way than the database that it was taken of.
                 identity = uuid.uuid4().hex[:12]
         self.identity = identity
-        db.transaction(lambda: home.write(db, replace(ours, identity=identity)), durable=True)
+        home.write_durably(db, replace(ours, identity=identity))
         if state.snapshot:
             snapshots.try_to_publish(state, is_ours)
         self._record = identity, ours.changes

@@ -13,7 +13,7 @@ from orchestrator.core.formatting import storable
 from orchestrator.core.paths import StateDir, absolute, run_name
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.read import jobs
-from orchestrator.store.write import identity, registration
+from orchestrator.store.write import identity, run_names
 from orchestrator.store.write.identity import Identity
 
 
@@ -54,10 +54,4 @@ def follow_the_project(db: Database, config: Config) -> None:
     for old, (new, _) in moved.items():
         if new != old:
             move_files(state, old, new, jobs.job_names(db, with_removed=True))
-
-    def record() -> None:
-        for old, (new, directory) in moved.items():
-            registration.move_run(db, old, new, directory)
-        identity.write(db, replace(stored, path=str(state.root), base=str(config.base)))
-
-    db.transaction(record)
+    run_names.move_project(db, moved, replace(stored, path=str(state.root), base=str(config.base)))

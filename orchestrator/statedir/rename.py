@@ -13,7 +13,7 @@ from orchestrator.statedir.relocate import move_files
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.read import jobs
-from orchestrator.store.write import identity, merge_runs, registration
+from orchestrator.store.write import identity, run_names
 
 
 def _base(db: Reader, state: StateDir) -> Path:
@@ -41,13 +41,7 @@ def rename(db: Database, state: StateDir, old: str, new: str) -> str:
     add_missing_lists(db, state)
     move_pins(state.pins, {old: (new, directory)})
     move_files(state, old, new, names)
-
-    def record() -> list[int]:
-        doubles = merge_runs.merge_into(db, old, new)
-        registration.move_run(db, old, new, directory)
-        return doubles
-
-    for evaluation_id in db.transaction(record, durable=True):
+    for evaluation_id in run_names.rename_run(db, old, new, directory):
         for folder in (state.kept, state.artifacts):
             own_files.remove(folder / str(evaluation_id))
     for job in names:

@@ -38,10 +38,10 @@ from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.reports.leaderboard import leaderboard
 from orchestrator.statedir import controls
 from orchestrator.store.connection.reader import Reader, open_database
-from orchestrator.store.read import evaluations, example_records, jobs
+from orchestrator.store.read import evaluations, example_records, hyperparameters, jobs
 from orchestrator.store.read import leaderboard as leaders
 from orchestrator.store.read.evaluations import Evaluation
-from orchestrator.store.write import files, hyperparameters
+from orchestrator.store.write import files
 from orchestrator.tools import export_folder
 from orchestrator.tools.export_folder import sha256
 from orchestrator.tools.oneoff import run_once, scores_of, with_data, worker_pool

@@ -29,9 +29,9 @@ from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.protocol.messages import CheckpointCopy, Failure, Report, Request, Result
 from orchestrator.protocol.task import Settled
 from orchestrator.store.connection.reader import open_database
+from orchestrator.store.read import hyperparameters as stored_hyperparameters
 from orchestrator.store.read.jobs import job_record
 from orchestrator.store.write import files
-from orchestrator.store.write import hyperparameters as stored_hyperparameters
 
 
 @contextmanager

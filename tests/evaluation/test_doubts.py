@@ -8,7 +8,7 @@ import tf_keras
 from keras import layers
 from PIL import Image
 
-from orchestrator.config.goals import set_to_rank_by
+from orchestrator.config.ranking import set_to_rank_by
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.protocol.hyperparameters import Hyperparameters, may_change_the_model, require_same_choices
 from tests.support.inprocess import Scorer

@@ -1,13 +1,13 @@
 """Sends results to MLflow from the database, on a thread of its own, so that an outage delays nothing else."""
 
 import re
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from orchestrator.config.schema import Config, Mlflow
 from orchestrator.core.errors import missing_extra
 from orchestrator.daemon.actions import Action, Scored
+from orchestrator.daemon.actions.background import Background
 from orchestrator.daemon.actions.mlflow_runs import Mirror
 from orchestrator.daemon.scheduling.state import Track
 from orchestrator.store.connection.reader import open_database
@@ -45,31 +45,25 @@ class MlflowExport(Action):
     def __init__(self, config: Config, post: Callable[[MlflowProblem], None]) -> None:
         self._state, self._post = config.state, post
         self._settings: Mlflow | None = None
-        self._changed = threading.Condition()
-        # None stands for all tracks.
-        self._outdated: set[int | None] = set()
-        self._closed = self._is_abandoned = False
-        self._thread = threading.Thread(target=self._follow, daemon=True)
-        self._thread.start()
+        self._mirror: Mirror | None = None
+        self._problem: str | None = None
+        self._is_abandoned = False
+        # Its items are tracks, and None stands for all of them.
+        self._background = Background[int | None](self._export, _GATHER_SECONDS)
 
     def configure(self, settings: Mlflow | None) -> None:
         """Whatever was edited, steps or versions may have changed."""
         self._settings = settings
-        self.update(None)
+        self._background.add(None)
 
     def enrolled(self, track: Track) -> None:
-        self.update(track.id)
+        self._background.add(track.id)
 
     def described(self, track: Track) -> None:
-        self.update(track.id)
+        self._background.add(track.id)
 
     def scored(self, event: Scored) -> None:
-        self.update(event.track.id)
-
-    def update(self, track_id: int | None) -> None:
-        with self._changed:
-            self._outdated.add(track_id)
-            self._changed.notify()
+        self._background.add(event.track.id)
 
     def _send(self, mirror: Mirror, outdated: set[int | None]) -> None:
         """Takes each out of `outdated` once it is through."""
@@ -84,31 +78,23 @@ class MlflowExport(Action):
                 mirror.update(track)
             outdated.remove(track_id)
 
-    def _follow(self) -> None:
-        mirror, pause, is_last = None, _GATHER_SECONDS, False
-        problem: str | None = None
-        while not is_last:
-            with self._changed:
-                self._changed.wait_for(lambda: self._outdated or self._closed)
-                self._changed.wait_for(lambda: self._closed, pause)
-                outdated, self._outdated, is_last = self._outdated, set(), self._closed
-            earlier, problem = problem, None
-            try:
-                if (settings := self._settings) and outdated:
-                    mirror = mirror if mirror and mirror.settings == settings else Mirror(settings)
-                    self._send(mirror, outdated)
-                pause = _GATHER_SECONDS
-            except Exception as error:
-                mirror, problem, pause = None, _explained(error), min(pause * 2, _LONGEST_PAUSE_SECONDS)
-                with self._changed:
-                    self._outdated |= outdated
-            if problem != earlier:
-                self._post(MlflowProblem(problem))
+    def _export(self, outdated: set[int | None]) -> None:
+        background, settings, problem = self._background, self._settings, None
+        try:
+            if settings:
+                if self._mirror is None or self._mirror.settings != settings:
+                    self._mirror = Mirror(settings)
+                self._send(self._mirror, outdated)
+            background.pause = _GATHER_SECONDS
+        except Exception as error:
+            self._mirror, problem = None, _explained(error)
+            background.pause = min(background.pause * 2, _LONGEST_PAUSE_SECONDS)
+            background.add(*outdated)
+        if problem != self._problem:
+            self._problem = problem
+            self._post(MlflowProblem(problem))
 
     def close(self, *, in_a_hurry: bool = True) -> None:
-        """It tries once more. What is left goes at the next start."""
-        with self._changed:
-            was_closed, self._closed = self._closed, True
-            self._changed.notify()
-        self._thread.join(0 if was_closed else _PATIENCE_WHEN_STOPPED if in_a_hurry else _PATIENCE_WHEN_FINISHED)
+        """Tries once more to send what is left. Whatever is still left then goes at the next start."""
+        self._background.close(_PATIENCE_WHEN_STOPPED if in_a_hurry else _PATIENCE_WHEN_FINISHED)
         self._is_abandoned = True

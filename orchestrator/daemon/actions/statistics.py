@@ -1,21 +1,22 @@
 """Works out the leaderboard's intervals and ties, and slices that were added later, on a thread of its own."""
 
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.checkpoints.copies.space import Space
+from orchestrator.config.ranking import Ranking
 from orchestrator.core.errors import describe, short_list
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action, Scored
+from orchestrator.daemon.actions.background import Background
 from orchestrator.daemon.scheduling.state import Track
 from orchestrator.protocol.records import SliceScore, slicing_signature
 from orchestrator.reports.standings import standings_of
 from orchestrator.store.connection.reader import Reader, open_database
-from orchestrator.store.read import evaluations, example_records, jobs
-from orchestrator.store.read.leaderboard import Ranking
+from orchestrator.store.read import evaluations, example_records
+from orchestrator.store.read.job_summary import summary_of
 
 _GATHER_SECONDS = 0.3
 # While results keep coming, it takes no more of a core than this.
@@ -68,27 +69,20 @@ def _slice_again(db: Reader, job: str, wanted: list[tuple[int, str]], signature:
 
 
 class StatisticsUpdater(Action):
-    def __init__(self, state: StateDir, space: Space, post: Callable[[object], None]) -> None:
+    def __init__(
+        self, state: StateDir, space: Space, post: Callable[[StandingsReady | SlicesReady | StatisticsProblem], None]
+    ) -> None:
         self._state, self._space, self._post = state, space, post
-        self._changed = threading.Condition()
-        self._to_rank: set[str] = set()
-        self._to_slice: set[str] = set()
         self._lacking_columns: set[str] = set()
-        self._closed = self._is_hurried = False
-        self._thread = threading.Thread(target=self._follow, daemon=True)
-        self._thread.start()
+        self._is_hurried = False
+        # Each item is a job, and whether its slices are out of date as well as its ranks.
+        self._background = Background[tuple[str, bool]](self._update, _GATHER_SECONDS)
 
     def configured(self, job: str) -> None:
-        with self._changed:
-            self._to_rank.add(job)
-            self._to_slice.add(job)
-            self._changed.notify()
+        self._background.add((job, True))
 
     def enrolled(self, track: Track) -> None:
-        with self._changed:
-            if not self._to_rank:
-                self._changed.notify()
-            self._to_rank.add(track.job)
+        self._background.add((track.job, False))
 
     def scored(self, event: Scored) -> None:
         if event.track.job in self._lacking_columns or event.has_outdated_slices:
@@ -102,8 +96,8 @@ class StatisticsUpdater(Action):
 
     def _slice(self, job: str) -> None:
         with open_database(self._state) as db:
-            summary = jobs.summary(db, job) or {}
-            signature = slicing_signature(summary.get("slices", []), summary.get("group"))
+            summary = summary_of(db, job)
+            signature = slicing_signature(summary.slices, summary.group)
             wanted = example_records.sliced_otherwise(db, job, signature) if signature else []
         missing: set[str] = set()
         for start in range(0, len(wanted), _RECORDS_AT_ONCE):
@@ -118,30 +112,20 @@ class StatisticsUpdater(Action):
         note = f"some results have no slices by {short_list(sorted(missing))}: their examples lack that column"
         self._post(StatisticsProblem(job, note if missing else None))
 
-    def _follow(self) -> None:
-        pause = _GATHER_SECONDS
-        while not self._closed or self._to_rank:
-            with self._changed:
-                self._changed.wait_for(lambda: self._to_rank or self._closed)
-                self._changed.wait_for(lambda: self._closed, pause)
-                to_rank, to_slice, self._to_rank, self._to_slice = self._to_rank, self._to_slice, set(), set()
-            began = time.thread_time()
-            for job in to_rank:
-                try:
-                    self._rank(job)
-                    pause = max(_GATHER_SECONDS, min(time.thread_time() - began, 1) / _SHARE_OF_TIME)
-                    if job in to_slice:
-                        self._slice(job)
-                except Exception as error:
-                    self._post(
-                        StatisticsProblem(
-                            job, f"cannot work out its intervals or slices: {describe(error)}; the scores are safe"
-                        )
-                    )
+    def _update(self, outdated: set[tuple[str, bool]]) -> None:
+        began = time.thread_time()
+        for job in {job for job, _ in outdated}:
+            try:
+                self._rank(job)
+                seconds = min(time.thread_time() - began, 1)
+                self._background.pause = max(_GATHER_SECONDS, seconds / _SHARE_OF_TIME)
+                if (job, True) in outdated:
+                    self._slice(job)
+            except Exception as error:
+                note = f"cannot work out its intervals or slices: {describe(error)}; the scores are safe"
+                self._post(StatisticsProblem(job, note))
 
     def close(self, *, in_a_hurry: bool = True) -> None:
-        """The leaderboard is always brought up to date. Slices that are left wait for the next start."""
-        with self._changed:
-            self._closed, self._is_hurried = True, in_a_hurry
-            self._changed.notify()
-        self._thread.join()
+        """Brings the leaderboard up to date. In a hurry, the slices that are left wait for the next start."""
+        self._is_hurried = in_a_hurry
+        self._background.close()

@@ -7,7 +7,6 @@ replaced when one does not.
 
 import json
 import struct
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -26,10 +25,12 @@ from orchestrator.core.files.drafts import write_atomically
 from orchestrator.core.formatting import epoch_seconds
 from orchestrator.core.paths import StateDir, path_part
 from orchestrator.daemon.actions import Action, Scored
+from orchestrator.daemon.actions.background import Background
 from orchestrator.daemon.scheduling.state import Track
 from orchestrator.store.connection.reader import Reader, open_database
 from orchestrator.store.read import evaluations, jobs
 from orchestrator.store.read.evaluations import Evaluation, saved_images
+from orchestrator.store.read.job_summary import summary_of
 
 _GATHER_SECONDS = 1.0
 _MOST_IMAGES = 20
@@ -99,7 +100,7 @@ def _events(db: Reader, root: Path, step: int, row: Evaluation, with_metrics: bo
 def export(state: StateDir, track_id: int, space: Space) -> None:
     with open_database(state) as db:
         for track in jobs.current_tracks(db, track_id=track_id):
-            if not (summaries := (jobs.summary(db, track.job) or {}).get("summaries")):
+            if not (summaries := summary_of(db, track.job).summaries):
                 return
             rows = [
                 row for row in evaluations.of_track(db, track_id, "done") if not row.repeat and not row.is_abandoned
@@ -159,51 +160,33 @@ class TensorBoardExport(Action):
     def __init__(self, state: StateDir, space: Space, post: Callable[[TensorBoardProblem], None]) -> None:
         self._state, self._space, self._post = state, space, post
         self._without_room: set[int] = set()
-        self._changed = threading.Condition()
-        self._outdated: set[int] = set()
-        self._closed = self._failing = False
-        self._thread = threading.Thread(target=self._follow, daemon=True)
-        self._thread.start()
+        self._is_failing = False
+        self._background = Background(self._export, _GATHER_SECONDS)
 
     def enrolled(self, track: Track) -> None:
-        self._update(track.id)
+        self._background.add(track.id)
 
     reordered = files_changed = enrolled
 
     def beat(self) -> None:
         while self._without_room and self._space.spare > 0:
-            self._update(self._without_room.pop())
+            self._background.add(self._without_room.pop())
 
     def scored(self, event: Scored) -> None:
-        self._update(event.track.id)
+        self._background.add(event.track.id)
 
-    def _update(self, track_id: int) -> None:
-        with self._changed:
-            if not self._outdated:
-                self._changed.notify()
-            self._outdated.add(track_id)
-
-    def _follow(self) -> None:
-        while not self._closed or self._outdated:
-            with self._changed:
-                self._changed.wait_for(lambda: self._outdated or self._closed)
-                self._changed.wait_for(lambda: self._closed, _GATHER_SECONDS)
-                outdated, self._outdated = self._outdated, set()
-            for track_id in outdated:
-                try:
-                    export(self._state, track_id, self._space)
-                    problem = None
-                except NoRoom:
-                    problem = None
-                    self._without_room.add(track_id)
-                except Exception as error:
-                    problem = f"cannot write TensorBoard's files: {describe(error)}; the scores are safe in SQL"
-                if problem or self._failing:
-                    self._failing = bool(problem)
-                    self._post(TensorBoardProblem(problem))
+    def _export(self, track_ids: set[int]) -> None:
+        for track_id in track_ids:
+            problem = None
+            try:
+                export(self._state, track_id, self._space)
+            except NoRoom:
+                self._without_room.add(track_id)
+            except Exception as error:
+                problem = f"cannot write TensorBoard's files: {describe(error)}; the scores are safe in SQL"
+            if problem or self._is_failing:
+                self._is_failing = bool(problem)
+                self._post(TensorBoardProblem(problem))
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-        self._thread.join()
+        self._background.close()

@@ -19,12 +19,12 @@ from orchestrator.daemon.scheduling.journal import Journal
 from orchestrator.daemon.scheduling.lineage import Lineage
 from orchestrator.daemon.scheduling.planner import Planner
 from orchestrator.daemon.scheduling.queues import Queues
-from orchestrator.daemon.scheduling.state import Track
+from orchestrator.daemon.scheduling.state import Pending, Track
 from orchestrator.statedir.reconcile import check_kept_copies, renew_extras
 from orchestrator.store.connection.writer import Database
-from orchestrator.store.read import evaluations
-from orchestrator.store.tables import Cause
-from orchestrator.store.write import checkpoints, files, hyperparameters, queue, registration
+from orchestrator.store.read import hyperparameters
+from orchestrator.store.write import arrivals, checkpoints, files
+from orchestrator.store.write.arrivals import Claim, Unread
 from orchestrator.store.write.checkpoints import CheckpointRecord, Departed
 
 
@@ -55,8 +55,11 @@ class Admission:
         """A pin still exists, even if its original does not."""
         is_unwatched = checkpoint.run not in self.planner.runs and os.path.isdir(checkpoint.directory)
         if not is_unwatched and (record := checkpoints.find(self.db, checkpoint)):
-            tracks = self.queues.tracks_of(checkpoint.run)
-            self.queues.enqueue(self.db.transaction(lambda: [self.queues.admit(t, record, checkpoint) for t in tracks]))
+            self._admit_known(self.queues.tracks_of(checkpoint.run), [(record, checkpoint)])
+
+    def _admit_known(self, tracks: list[Track], known: list[tuple[CheckpointRecord, SavedCheckpoint]]) -> list[Pending]:
+        wanted = [(claim, record) for record, saved in known for claim in self.queues.claims(tracks, saved)]
+        return self.queues.enqueue(arrivals.admit_known(self.db, wanted))
 
     def adopt(self, survivors: list[SavedCheckpoint]) -> None:
         """The last daemon may have died between making a pin and recording it."""
@@ -85,10 +88,8 @@ class Admission:
 
     def _enrol(self, track: Track) -> None:
         records = checkpoints.unknown_to(self.db, track.id)
-        ids = self.db.transaction(
-            lambda: [self.queues.admit(track, each, each.saved) for each in records if each.saved]
-        )
-        self.queues.pin_in_background(self.queues.enqueue(ids))
+        queued = self._admit_known([track], [(each, each.saved) for each in records if each.saved])
+        self.queues.pin_in_background(queued)
         for departed in checkpoints.departed_before(self.db, track.id):
             self._inherit(track, departed)
         self.planner.enrol(track)
@@ -99,32 +100,20 @@ class Admission:
 
     def _inherit(self, track: Track, departed: Departed) -> None:
         """Of the checkpoints that only earlier versions saw, kept ones still exist, and unscored ones get a row."""
-        checkpoint, reason = departed.record.saved, "it was gone before this version of the job could evaluate it"
+        record, checkpoint = departed.record, departed.record.saved
         assert checkpoint is not None
-        exists = bool(departed.kept_as) and self.pins.pin_own_copy(checkpoint, self.state.kept / str(departed.kept_as))
-
-        def admit() -> int | None:
-            if not exists and queue.row_state(self.db, track.id, departed.record.id):
-                return None
-            if (queued := self.queues.admit(track, departed.record, checkpoint)) and not exists:
-                queue.close(self.db, [queued], "skipped", reason, Cause.GONE)
-            return queued if exists else None
-
-        self.queues.enqueue([self.db.transaction(admit)])
-        if exists:
+        if departed.kept_as and self.pins.pin_own_copy(checkpoint, self.state.kept / str(departed.kept_as)):
+            self._admit_known([track], [(record, checkpoint)])
             self.pins.let_go(checkpoint.key, ARRIVAL)
+            return
+        for claim in self.queues.claims([track], checkpoint):
+            arrivals.admit_departed(self.db, claim, record)
 
     def arrived(self, event: Arrived, *, is_present: bool = True) -> None:
         checkpoint = event.checkpoint
         tracks, scan = self.queues.tracks_of(checkpoint.run), self._scan_number(checkpoint.run, event.seen_at)
-
-        def record() -> tuple[list[int | None], CheckpointRecord | None]:
-            now, before = checkpoints.record_whole(self.db, checkpoint, scan, is_present=is_present)
-            # The same content, but a companion such as a graph has come or changed.
-            has_changed = bool(before and before.saved and before.saved.candidate.size != checkpoint.candidate.size)
-            return [self.queues.admit(t, now, checkpoint, has_changed=has_changed) for t in tracks], before
-
-        ids, before = self.db.transaction(record)
+        claims = self.queues.claims(tracks, checkpoint)
+        ids, before = arrivals.add_arrival(self.db, checkpoint, scan, claims, is_present=is_present)
         queued = self.queues.enqueue(ids, -math.inf if event.at_start else event.seen_at)
         self.queues.pin_in_background([pending for pending in queued if pending.is_remote])
         for track in tracks:
@@ -159,20 +148,13 @@ class Admission:
         digest = f"{state}-{xxhash.xxh3_64_hexdigest(json.dumps(look).encode())}"
         scan, modified = self._scan_number(event.run, event.seen_at), event.candidate.modified
         steps = {t: resolve_step(watching[t].step, name, event.stored_step) for t in tracks}
-
-        def record() -> tuple[dict[Track, int], list[int]]:
-            row = checkpoints.record_unread(
-                self.db, event.run, name, digest, stored_step=event.stored_step, scan=scan, modified=modified
-            )
-            known = {track: queue.row_state(self.db, track.id, row.id) for track in tracks}
-            added = {track: queue.add(self.db, track.id, row, steps[track]) for track in tracks if not known[track]}
-            queue.close(self.db, added.values(), state, event.reason)
-            return added, [each.id for each in known.values() if each]
-
-        added, known_ids = self.db.transaction(record)
+        unread = Unread(event.run, name, digest, event.stored_step, scan, modified)
+        claims = [Claim(track.id, step) for track, step in steps.items()]
+        added, known_ids = arrivals.add_unread(self.db, unread, claims, state, event.reason)
         if event.damaged:
             self.planner.note_failures([*known_ids, *added.values()])
-        for track, evaluation_id in added.items():
+        for track_id, evaluation_id in added.items():
+            track = self.planner.tracks[track_id]
             self.lines.outdate(track)
             self.journal.about(state, track, name, steps[track].number, event.reason)
             for action in self.actions if event.damaged else ():
@@ -195,18 +177,10 @@ class Admission:
             return
         jobs = {track: self.planner.job_of(track).config for track in self.queues.tracks_of(event.run)}
         tracks = [track for track, job in jobs.items() if job.builder and (job.hyperparameters or "") == event.key]
-
-        def record() -> list[int]:
-            hyperparameters.record(
-                self.db, registration.ensure_run(self.db, event.run), event.key, event.found, event.modified
-            )
-            failed = [
-                each.id for t in tracks for each in evaluations.of_track(self.db, t.id, "failed") if each.is_present
-            ]
-            queue.reopen(self.db, failed, Cause.REQUESTED)
-            return failed
-
-        self.queues.enqueue(self.db.transaction(record))
+        ids = [track.id for track in tracks]
+        self.queues.enqueue(
+            arrivals.add_hyperparameters(self.db, event.run, event.key, event.found, event.modified, ids)
+        )
         for track in jobs:
             for action in self.actions:
                 action.described(track)

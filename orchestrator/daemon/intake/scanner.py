@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from orchestrator.checkpoints import sources
@@ -99,7 +99,7 @@ class Scanner:
         config: Config,
         pins: Pins,
         known: dict[str, StoredCheckpoints],
-        post: Callable[[object], None],
+        post: Callable[[Any], None],
         *,
         once: bool,
         unread: Callable[[], int],

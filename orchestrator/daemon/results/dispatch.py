@@ -1,6 +1,7 @@
-"""Starts evaluations, and takes their reports."""
+"""Starts evaluations, once their pins are ready and the disk has room for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,16 +12,18 @@ from orchestrator.core.files import drafts
 from orchestrator.core.formatting import timestamp
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.results.best import BestCopies
-from orchestrator.daemon.results.commit import Committer
 from orchestrator.daemon.results.disk_budget import DiskBudget
+from orchestrator.daemon.results.failures import Failures
 from orchestrator.daemon.scheduling.planner import Fetch, Planner, Start
 from orchestrator.daemon.scheduling.queues import Fetcher
 from orchestrator.daemon.scheduling.state import Pending
-from orchestrator.protocol.messages import Failure, Fault, Report, Request, Result
+from orchestrator.protocol.messages import Request
 from orchestrator.protocol.task import Settled
 from orchestrator.store.connection.writer import Database
+from orchestrator.store.read import hyperparameters
 from orchestrator.store.tables import Cause
-from orchestrator.store.write import hyperparameters, results
+from orchestrator.store.write import results
+from orchestrator.store.write.results import Started
 
 
 def _private_copy_beside(draft: Path) -> Path:
@@ -35,7 +38,7 @@ class Dispatcher:
     planner: Planner
     pins: Pins
     disk: DiskBudget
-    committer: Committer
+    failures: Failures
     best: BestCopies
     fetch: Fetcher
     submit: Callable[[Request], None]
@@ -46,20 +49,21 @@ class Dispatcher:
         self._drafts: dict[int, Path] = {}
 
     def fill(self) -> None:
-        self._mark_running(self._start_what_fits())
+        self.mark_running(self.start_what_fits())
 
-    def _start_what_fits(self) -> list[tuple[Pending, str]]:
+    def start_what_fits(self) -> list[Started]:
+        """Hands evaluations to the executor until it is full. Their rows change only with `mark_running`."""
         started = []
         while step := self.planner.next_step(self.clock(), self.capacity(), self.pins.is_ready):
             if isinstance(step, Start):
                 started_at = timestamp()
                 if self.pins.take(step.pending.key) and self._start(step.pending):
-                    started.append((step.pending, started_at))
+                    started.append(Started(step.pending.id, started_at, step.pending.attempts > 1))
             elif isinstance(step, Fetch):
                 self.planner.stage(step.pending)
                 self.fetch(step.pending.checkpoint, True)
             else:
-                self.committer.close_queued(step.pendings, "skipped", step.reason, Cause.POLICY)
+                self.failures.close_queued(step.pendings, "skipped", step.reason, Cause.POLICY)
         return started
 
     def _start(self, pending: Pending) -> bool:
@@ -103,13 +107,17 @@ class Dispatcher:
         )
         return True
 
-    def _mark_running(self, started: list[tuple[Pending, str]]) -> None:
-        def mark() -> None:
-            for pending, started_at in started:
-                results.mark_running(self.db, pending.id, started_at, again=pending.attempts > 1)
-
+    def mark_running(self, started: list[Started]) -> None:
         if started:
-            self.db.transaction(mark)
+            results.mark_running(self.db, started)
+
+    @contextmanager
+    def draft_of(self, pending: Pending) -> Iterator[Path]:
+        """Gives the folder into which an evaluation that has ended wrote, and then deletes what is left of it."""
+        draft = self._drafts.pop(pending.id)
+        drafts.discard(_private_copy_beside(draft))
+        yield draft
+        drafts.discard(draft)
 
     def fetched(self, event: Fetched) -> None:
         if event.forced:
@@ -119,42 +127,9 @@ class Dispatcher:
                 no_room = None
             waiting = self.planner.fetch_ended(key, no_room, self.clock())
             if event.damaged:
-                self.committer.close_queued(waiting, "failed", f"it is damaged: {event.damaged}", None)
+                self.failures.close_queued(waiting, "failed", f"it is damaged: {event.damaged}", None)
             elif event.gone:
-                self.committer.close_queued(waiting, "skipped", event.gone, Cause.GONE)
+                self.failures.close_queued(waiting, "skipped", event.gone, Cause.GONE)
             self.best.copy_is_ready(event.checkpoint)
         if event.new_pin:
             self.pins.let_go(event.new_pin, ARRIVAL)
-
-    def report(self, report: Report, *, start_next: bool = True) -> None:
-        pending = self.planner.running.get(report.evaluation_id)
-        if pending is None:
-            return
-        if report.outcome is None:
-            if report.phase not in ("start", "data"):
-                self.disk.has_loaded(pending)
-            if not pending.abandoned:
-                results.add_progress(self.db, report)
-            return
-        finished_at, draft = timestamp(), self._drafts.pop(pending.id)
-        drafts.discard(_private_copy_beside(draft))
-        outcome = self._checked(pending, None if pending.abandoned else report.outcome, draft)
-        if report.was_pushed_out:
-            self.planner.give_long_turn(pending)
-        self.planner.finish(pending, outcome if isinstance(outcome, Result) else None, report.seconds * report.warm)
-        drafts.discard(draft)
-        if isinstance(outcome, Result):
-            # The next evaluation runs while this one is committed.
-            started = self._start_what_fits() if start_next else []
-            self.committer.commit(pending, report, outcome, finished_at)
-            self._mark_running(started)
-        elif outcome:
-            self.committer.fail(pending, report, outcome)
-        self.planner.let_go(pending)
-
-    def _checked(self, pending: Pending, outcome: Result | Failure | None, draft: Path) -> Result | Failure | None:
-        if self.disk.ran_out(pending, outcome):
-            return Failure(Fault.INTERRUPTED, "the disk had no room for what it writes")
-        if isinstance(outcome, Failure) and not self.pins.take(pending.key):
-            return Failure(Fault.INTERRUPTED, "someone deleted our copy of it")
-        return outcome and self.committer.checked(pending, outcome, draft)

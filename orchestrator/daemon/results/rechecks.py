@@ -13,6 +13,7 @@ from enum import Enum, auto
 
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.copies.pins import ARRIVAL, Pins
+from orchestrator.config.ranking import Ranking
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.scheduling.journal import Journal
 from orchestrator.daemon.scheduling.planner import Planner
@@ -21,7 +22,6 @@ from orchestrator.daemon.scheduling.state import Pending
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.read import evaluations, leaderboard, unchecked
 from orchestrator.store.read.evaluations import Scores
-from orchestrator.store.read.leaderboard import Ranking
 from orchestrator.store.write import checkpoints, queue, rechecks
 from orchestrator.store.write.rechecks import Survivor
 

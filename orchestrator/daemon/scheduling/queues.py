@@ -12,9 +12,8 @@ from orchestrator.daemon.scheduling.state import Pending, Track
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.read import jobs
 from orchestrator.store.read.jobs import TrackRecord
-from orchestrator.store.tables import Cause
 from orchestrator.store.write import checkpoints, queue, registration
-from orchestrator.store.write.checkpoints import CheckpointRecord
+from orchestrator.store.write.arrivals import Claim
 from orchestrator.store.write.queue import QueueEntry
 
 # Asks for a pin in the background; `True` lets it pass the budget. The answer is a `Fetched`.
@@ -87,22 +86,14 @@ class Queues:
             self._load_track(jobs.current_tracks(self._db, track_id=track_id)[0])
         return job.tracks[run]
 
-    def admit(
-        self, track: Track, record: CheckpointRecord, checkpoint: SavedCheckpoint, *, has_changed: bool = False
-    ) -> int | None:
-        """Returns the id of the row that this queued, if any. It changes only rows, as a transaction needs."""
-        job = self._planner.job_of(track).config
-        if not wants(job, checkpoint.name, is_foreign=checkpoint.metadata.is_foreign):
-            return None
-        step = resolve_step(job.step, checkpoint.name, checkpoint.metadata.stored_step)
-        if (known := queue.row_state(self._db, track.id, record.id)) is None:
-            return queue.add(self._db, track.id, record, step)
-        if known.state == "done":
-            return queue.add_completion(self._db, track.id, record, step) if known.is_partial else None
-        if known.cause in (Cause.GONE, Cause.SUPERSEDED) or (has_changed and known.state == "failed"):
-            queue.reopen(self._db, [known.id])
-            return known.id
-        return None
+    def claims(self, tracks: list[Track], checkpoint: SavedCheckpoint) -> list[Claim]:
+        """Returns those of the tracks whose jobs want the checkpoint, each with the step that it has for that job."""
+        found = []
+        for track in tracks:
+            job = self._planner.job_of(track).config
+            if wants(job, checkpoint.name, is_foreign=checkpoint.metadata.is_foreign):
+                found.append(Claim(track.id, resolve_step(job.step, checkpoint.name, checkpoint.metadata.stored_step)))
+        return found
 
     def enqueue(self, ids: Iterable[int | None], seen_at: float = -math.inf) -> list[Pending]:
         pendings = [_pending(queue.entry(self._db, queued), seen_at) for queued in ids if queued]

@@ -6,12 +6,11 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.config.metric_names import natural_mode
 from orchestrator.core.formatting import epoch_seconds, metric_label
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.fragments import NEWEST_FIRST, ON_THE_LINE
 from orchestrator.store.read.evaluations import phase_costs
-from orchestrator.store.read.leaderboard import Ranking, leader_of
+from orchestrator.store.read.leaderboard import leader_of, ranking_of
 from orchestrator.store.read.status import JobStatus, RunStatus, newest
 
 _TREND_POINTS = 40
@@ -49,18 +48,14 @@ class Detail:
     log: list[tuple[str, str, str]]
 
 
-def _headline(db: Reader, job: JobStatus, evaluation_id: int) -> tuple[str, str, str | None] | None:
-    if goal := job.summary.get("ranking") or job.summary["goal"]:
-        return goal["dataset"], goal["metric"], goal["mode"]
-    query = "SELECT dataset, metric FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 1"
-    first = next(iter(db.rows(query, evaluation_id)), None)
-    return (first["dataset"], first["metric"], natural_mode(first["metric"])) if first else None
-
-
 def _add_scores(db: Reader, job: JobStatus, run: RunStatus, evaluation_id: int, glance: Glance) -> None:
-    if (headline := _headline(db, job, evaluation_id)) is None:
+    """Shows the metric that ranks the job, or else the first that the evaluation has."""
+    ranking = ranking_of(db, job.name)
+    query = "SELECT dataset, metric FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 1"
+    names = [ranking[:2]] if ranking else db.rows(query, evaluation_id)
+    if not names:
         return
-    dataset, metric, mode = headline
+    dataset, metric = names[0]
     glance.metric = metric_label(dataset, metric)
     rows = db.rows(
         f"""SELECT s.value FROM (SELECT id, position FROM _evaluations e
@@ -73,7 +68,7 @@ def _add_scores(db: Reader, job: JobStatus, run: RunStatus, evaluation_id: int, 
         metric,
     )
     glance.trend = [math.nan if value is None else value for (value,) in rows][::-1]
-    if mode and (best := leader_of(db, run.track_id, Ranking(dataset, metric, mode))):
+    if ranking and (best := leader_of(db, run.track_id, ranking)):
         glance.best, glance.best_step = best.value, best.step
 
 

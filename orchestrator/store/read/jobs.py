@@ -48,11 +48,6 @@ def jobs_of_run(db: Reader, run: str) -> list[str]:
     return db.column("SELECT DISTINCT job FROM _tracks t JOIN _runs r ON r.id = t.run_id WHERE r.name = ?", run)
 
 
-def summary(db: Reader, job: str) -> dict[str, Any] | None:
-    """What readers need to know of a job's keys."""
-    return json.loads(db.value("SELECT summary FROM _jobs WHERE name = ?", job) or "null")
-
-
 def current_tracks(db: Reader, *, job: str | None = None, track_id: int | None = None) -> list[TrackRecord]:
     wanted, value = ("t.job", job) if track_id is None else ("t.id", track_id)
     query = f"""SELECT t.id, t.job, r.name, t.done, t.version

@@ -1,25 +1,14 @@
 """Reads each run's best checkpoint, and the scores that it was picked from."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from orchestrator.config.metric_names import natural_mode
+from orchestrator.config.ranking import Ranking, by_first_metric
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.fragments import CURRENT_VERSION
 from orchestrator.store.read.jobs import job_names
-
-
-class Ranking(NamedTuple):
-    """What a job's runs are ranked by."""
-
-    dataset: str
-    metric: str
-    mode: str
-
-    def merit(self, value: float) -> float:
-        return value if self.mode == "max" else -value
 
 
 class Leader(NamedTuple):
@@ -45,13 +34,6 @@ def ranking_of(db: Reader, job: str) -> Ranking | None:
         SELECT e.id FROM _tracks t {CURRENT_VERSION} JOIN _evaluations e ON e.track_id = t.id AND e.state = 'done'
         WHERE t.job = ? LIMIT 1) ORDER BY rowid LIMIT 1"""
     return by_first_metric(map(tuple, db.rows(query, job)))
-
-
-def by_first_metric(names: Iterable[tuple[str, str]]) -> Ranking | None:
-    """`names` has the set and the metric of each score of one result."""
-    dataset, metric = next(iter(names), ("", ""))
-    mode = natural_mode(metric)
-    return Ranking(dataset, metric, mode) if mode else None
 
 
 def require_ranking(db: Reader, job: str) -> Ranking:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from orchestrator.store.connection.reader import Reader
-from orchestrator.store.read import jobs
-from orchestrator.store.write import hyperparameters
+from orchestrator.store.read import hyperparameters, jobs
+from orchestrator.store.read.job_summary import summary_of
 
 
 class Score(NamedTuple):
@@ -53,7 +53,7 @@ def tracked(db: Reader, track_id: int) -> Tracked | None:
     for track in jobs.current_tracks(db, track_id=track_id):
         query = """SELECT x.evaluation_id, x.dataset, x.metric, e.step, x.value, e.finished_at
             FROM _evaluations e JOIN _scores x ON x.evaluation_id = e.id WHERE e.track_id = ? ORDER BY e.id"""
-        found = hyperparameters.of_run(db, track.run, (jobs.summary(db, track.job) or {}).get("hyperparameters"))
+        found = hyperparameters.of_run(db, track.run, summary_of(db, track.job).hyperparameters)
         return Tracked(
             track.job,
             track.run,

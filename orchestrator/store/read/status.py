@@ -5,7 +5,7 @@ import re
 import sqlite3
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import duration, epoch_seconds
@@ -13,6 +13,7 @@ from orchestrator.protocol.task import Settled
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.fragments import CURRENT_VERSION, EVALUATIONS, NEWEST_FIRST
 from orchestrator.store.read import unchecked
+from orchestrator.store.read.job_summary import JobSummary
 from orchestrator.store.read.jobs import job_record
 
 COUNTED = ("queued", "running", "done", "failed", "skipped", "cancelled")
@@ -34,7 +35,7 @@ class JobStatus:
     name: str
     state: str
     waiting_for: str | None
-    summary: dict[str, Any] = field(default_factory=dict)
+    summary: JobSummary = field(default_factory=JobSummary)
     runs: list[RunStatus] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     next_tick_in: float | None = None
@@ -46,7 +47,7 @@ class JobStatus:
         return {state: sum(run.counts[state] for run in self.runs) for state in COUNTED}
 
     def is_finished(self, run: RunStatus) -> bool:
-        return run.counts["done"] >= (self.summary.get("max_evaluations") or float("inf"))
+        return run.counts["done"] >= (self.summary.max_evaluations or float("inf"))
 
 
 def _describe(job: JobStatus, row: sqlite3.Row, is_alive: bool, is_any_running: bool) -> tuple[str, str | None]:
@@ -111,7 +112,9 @@ def _warnings(db: Reader, runs: list[RunStatus]) -> list[str]:
 def read_jobs(db: Reader, *, is_alive: bool) -> list[JobStatus]:
     jobs, is_any_running = [], bool(db.value("SELECT 1 FROM _tracks WHERE running LIMIT 1"))
     for row in db.rows("SELECT * FROM _jobs WHERE position IS NOT NULL ORDER BY position"):
-        job = JobStatus(row["name"], "", None, json.loads(row["summary"]), notes=json.loads(row["notes"] or "[]"))
+        job = JobStatus(
+            row["name"], "", None, JobSummary.from_json(row["summary"]), notes=json.loads(row["notes"] or "[]")
+        )
         query = (
             "SELECT t.*, r.name, r.waiting_for FROM _tracks t JOIN _runs r ON "
             "r.id = t.run_id WHERE job = ? ORDER BY r.name"

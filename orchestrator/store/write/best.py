@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, astuple, dataclass
 from typing import NamedTuple
 
@@ -36,6 +36,25 @@ class Place(NamedTuple):
     evaluation_id: int
     value: float
     tied: bool | None
+
+
+@dataclass(frozen=True)
+class RankChange:
+    """A reason to rank a track's kept copies anew."""
+
+    track_id: int
+    # None for a job that keeps nothing.
+    goal: Goal | None
+    # Tells whether the second of two evaluations is tied with the first. None means that there is no test.
+    is_tied: Callable[[int, int], bool | None]
+    # An evaluation, and the path of its new copy.
+    newcomer: tuple[int, str] | None = None
+
+
+class Ranks(NamedTuple):
+    first: int | None
+    # The evaluations whose copies have lost their places and their rows, and are to be deleted.
+    displaced: list[int]
 
 
 @dataclass(frozen=True)
@@ -117,6 +136,25 @@ def set_ranks(db: Database, track_id: int, metric: str | None, places: list[Plac
     for rank, place in enumerate(places, start=1):
         values = {"rank": rank, "metric": metric, "value": place.value, "tied": place.tied}
         db.execute(update(kept).where(kept.c.evaluation_id == place.evaluation_id), values)
+
+
+@atomic
+def change_ranks(db: Database, change: RankChange) -> Ranks:
+    """Adds the newcomer, if there is one, and puts the track's kept copies in order."""
+    track_id, goal = change.track_id, change.goal
+    if change.newcomer:
+        add_kept_copy(db, track_id, *change.newcomer, goal)
+    if goal is None:
+        set_ranks(db, track_id, None, [])
+        return Ranks(None, [])
+    top, rest = in_order(kept_copies(db, track_id, goal), goal)
+    first = top[0].evaluation_id if top else None
+    places = [Place(each.evaluation_id, each.value, change.is_tied(first or 0, each.evaluation_id)) for each in top]
+    set_ranks(db, track_id, goal.metric, places)
+    # Only a better result deletes a copy, and only one that was kept for this very setting.
+    displaced = [copy.evaluation_id for copy in rest if change.newcomer and copy.is_for_goal]
+    drop_kept_copies(db, displaced)
+    return Ranks(first, displaced)
 
 
 def values(db: Database, track_id: int, goal: Goal) -> dict[int, float | None]:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+from orchestrator.config.ranking import Ranking
 from orchestrator.core import limits
 from orchestrator.core.formatting import storable, timestamp
 from orchestrator.protocol.records import POSITION, Record, SliceScore
 from orchestrator.store.connection.writer import Database, atomic
-from orchestrator.store.read.leaderboard import Ranking
 
 
 @atomic
@@ -47,6 +47,13 @@ def set_slices(db: Database, record_id: int, scores: Iterable[SliceScore], signa
                 "INSERT OR REPLACE INTO _slices VALUES (:id, :column, :slice, :metric, :value, :examples, :low, :high)",
                 {"id": record_id, **score._asdict()},
             )
+
+
+@atomic
+def replace_slices(db: Database, by_record: dict[int, list[SliceScore]], signature: str) -> None:
+    """Stores slices that were worked out later, from the records."""
+    for record_id, scores in by_record.items():
+        set_slices(db, record_id, scores, signature)
 
 
 @atomic

@@ -30,5 +30,10 @@ def write(db: Database, new: Identity) -> None:
     db.execute(insert(home), asdict(new) | {"path": storable(new.path), "base": new.base and storable(new.base)})
 
 
+def write_durably(db: Database, new: Identity) -> None:
+    """Stores it so that it survives a power cut, as it must before the state directory gets it too."""
+    db.transaction(lambda: write(db, new), durable=True)
+
+
 def count_change(db: Database) -> None:
     db.change("UPDATE _home SET changes = changes + 1", {})

@@ -6,10 +6,10 @@ A release that may score a kind of job differently sets `is_unchecked` on that k
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from orchestrator.config.ranking import Ranking
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.fragments import CURRENT_VERSION, EVALUATIONS, RECHECK
-from orchestrator.store.read.leaderboard import Ranking
 from orchestrator.store.read.unchecked import JOB_TRACKS, UNCHECKED
 
 _KEPT_AS = """(SELECT max(k.evaluation_id) FROM _evaluations o JOIN _kept k ON k.evaluation_id = o.id

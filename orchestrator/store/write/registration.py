@@ -10,9 +10,11 @@ from sqlalchemy import Table, delete, insert, select, update
 from sqlalchemy.dialects.sqlite import insert as upsert
 
 from orchestrator.checkpoints.saved import SavedCheckpoint
+from orchestrator.config.ranking import Ranking
 from orchestrator.core.formatting import storable
 from orchestrator.store.connection.writer import Database, atomic
 from orchestrator.store.fragments import EVALUATIONS
+from orchestrator.store.read.job_summary import JobSummary
 from orchestrator.store.tables import jobs, runs, tracks
 
 _FORGOTTEN_AT_ONCE = 50
@@ -44,9 +46,11 @@ def ensure_track(db: Database, job: str, version: str, run: str) -> int:
     return _ensure(db, tracks, job=job, version=version, run_id=ensure_run(db, run))
 
 
-def register_job(db: Database, name: str, version: str, position: int, summary: dict[str, Any]) -> None:
-    values = {"version": version, "position": position, "summary": json.dumps(summary)}
-    values["ranking"] = summary["ranking"] and json.dumps(summary["ranking"])
+def register_job(
+    db: Database, name: str, version: str, position: int, summary: JobSummary, ranking: Ranking | None
+) -> None:
+    values = {"version": version, "position": position, "summary": summary.to_json()}
+    values["ranking"] = json.dumps(ranking._asdict()) if ranking else None
     db.execute(upsert(jobs).values(name=name, **values).on_conflict_do_update(["name"], set_=values))
 
 

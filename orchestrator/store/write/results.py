@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Table, bindparam, delete, func, insert, select, update
 
@@ -20,17 +20,25 @@ _INSERT = {table: insert(table) for table in tables.metadata.tables.values()}
 _MEASURES = ("finished_at", "seconds", "cpu_seconds", "peak_rss_mb", "progress_done", "progress_total")
 
 
+class Started(NamedTuple):
+    evaluation_id: int
+    at: str
+    is_another_attempt: bool
+
+
 def _add(db: Database, table: Table, evaluation_id: int, rows: Iterable[dict[str, Any]]) -> None:
     if filled := [{"evaluation_id": evaluation_id, **row} for row in rows]:
         db.execute(_INSERT[table], filled)
 
 
 @atomic
-def mark_running(db: Database, evaluation_id: int, started_at: str, *, again: bool) -> None:
-    values = {"state": "running", "reason": None, "started_at": started_at, "phase": "start"}
-    db.execute(_START, {"which": evaluation_id, **dict.fromkeys(_MEASURES), **values})
-    for table in (tables.phases, tables.samples) if again else ():
-        db.execute(delete(table).where(table.c.evaluation_id == evaluation_id))
+def mark_running(db: Database, starts: list[Started]) -> None:
+    for start in starts:
+        values = {"state": "running", "reason": None, "started_at": start.at, "phase": "start"}
+        db.execute(_START, {"which": start.evaluation_id, **dict.fromkeys(_MEASURES), **values})
+        if start.is_another_attempt:
+            for table in (tables.phases, tables.samples):
+                db.execute(delete(table).where(table.c.evaluation_id == start.evaluation_id))
 
 
 @atomic
@@ -60,7 +68,7 @@ def add_usage(db: Database, report: Report, saving_seconds: float = 0.0, **value
 
 
 @atomic
-def _clear_partial_result(db: Database, evaluation_id: int, attempt_id: int) -> None:
+def clear_partial_result(db: Database, evaluation_id: int, attempt_id: int) -> None:
     """For the result of an evaluation that had a partial one. If another row made the attempt, that row goes."""
     if not db.value("SELECT is_partial FROM _evaluations WHERE id = ?", evaluation_id):
         return

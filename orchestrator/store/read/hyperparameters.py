@@ -1,13 +1,10 @@
-"""Each run's hyperparameters. A run that is started again may have others, so every state of its file is kept."""
+"""Reads each run's hyperparameters. A restarted run may have others, so every state of its file is kept."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.store.connection.reader import Reader
-
-if TYPE_CHECKING:
-    from orchestrator.store.connection.writer import Database
 
 _OF_RUN = "FROM _hyperparameters h JOIN _runs r ON r.id = h.run_id WHERE r.name = ? AND h.file = ?"
 # A trainer may write its first checkpoint a moment before its settings.
@@ -25,14 +22,3 @@ def of_run(db: Reader, run: str, file: str | None, at: float | None = None) -> H
 def shown_by_run(db: Reader, file: str | None) -> dict[str, dict[str, Any]]:
     query = "SELECT r.name, shown FROM _hyperparameters h JOIN _runs r ON r.id = h.run_id WHERE file = ? ORDER BY h.id"
     return {run: json.loads(text) for run, text in db.pairs(query, file or "").items()}
-
-
-def record(db: "Database", run_id: int, file: str, found: Hyperparameters, modified: float) -> None:
-    values = {
-        "run": run_id,
-        "file": file,
-        "since": modified,
-        "document": found.to_json(),
-        "shown": json.dumps(found.shown()),
-    }
-    db.change("INSERT INTO _hyperparameters VALUES (NULL, :run, :file, :since, :document, :shown)", values)

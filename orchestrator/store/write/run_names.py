@@ -1,7 +1,11 @@
-"""Joins a run with what the daemon has recorded of its folder under a new name."""
+"""Gives runs other names, and joins one with what the daemon has recorded of its folder under the new name."""
+
+from pathlib import Path
 
 from orchestrator.store.connection.writer import Database, atomic
 from orchestrator.store.tables import STATES
+from orchestrator.store.write import identity, registration
+from orchestrator.store.write.identity import Identity
 
 _RUN = "(SELECT id FROM _runs WHERE name = :{})"
 _OLD, _NEW = _RUN.format("old"), _RUN.format("new")
@@ -37,3 +41,22 @@ def merge_into(db: Database, old: str, new: str) -> list[int]:
     db.change(f"UPDATE _checkpoints SET run_id = {_OLD} WHERE run_id = {_NEW}", names)
     db.change("DELETE FROM _runs WHERE name = :new", names)
     return doubles
+
+
+def rename_run(db: Database, old: str, new: str, directory: Path) -> list[int]:
+    """Returns the evaluations that the run had twice, and whose rows are gone now."""
+
+    def store() -> list[int]:
+        doubles = merge_into(db, old, new)
+        registration.move_run(db, old, new, directory)
+        return doubles
+
+    return db.transaction(store, durable=True)
+
+
+@atomic
+def move_project(db: Database, moved: dict[str, tuple[str, Path]], place: Identity) -> None:
+    """Stores where the project now lies. `moved` has each run's new name and directory, by its old name."""
+    for old, (new, directory) in moved.items():
+        registration.move_run(db, old, new, directory)
+    identity.write(db, place)
