@@ -102,6 +102,8 @@ class Model(ABC):
     is_plain = False
     # Whether its loss comes from `loss_of_set`, and not with each batch.
     has_loss_of_set = False
+    # Whether its trainer's own code decides how it is evaluated, as a `test_step` or a `validation_step` does.
+    has_own_step = False
     # How many batches the second opinion runs. Three let two run side by side.
     batches_to_try = 3
     # What gives `own_figures`, as a user would call it.
@@ -248,6 +250,11 @@ class Model(ABC):
     @property
     def remembers_inputs(self) -> bool:
         return False
+
+    @property
+    def carries_batches_over(self) -> bool:
+        """Whether its outputs are known to depend on the batches before, so that none may be left out."""
+        return self.remembers_inputs
 
 
 def in_fixed_batches(run: Callable[[list[Any]], Prediction], arrays: Iterable[Any], size: int) -> Prediction:

@@ -153,6 +153,8 @@ class Failure:
     reason: str
     # Before the job was loaded, so no checkpoint can be to blame.
     in_setup: bool = False
+    # Whether we ourselves have refused to score a model that had loaded its job, as we do in doubt.
+    is_refusal: bool = False
     # Set where the evaluation must run again, in a worker that starts so.
     needs_start: WorkerStart | None = None
     # What the data gave, where that is not what the job's scores so far are of.

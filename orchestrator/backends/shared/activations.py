@@ -7,6 +7,7 @@ from orchestrator.core.errors import EvaluationError
 from orchestrator.protocol.hyperparameters import Hyperparameters
 
 _NAMES_ONE = re.compile(r"(^|[._])(activation|act|nonlinearity)(_?(fn|func\w*|type|name|\d+))?$", re.IGNORECASE)
+_OF_THE_OUTPUT = re.compile(r"final|out|last|head", re.IGNORECASE)
 # By activation: the ops or functions, in lower case and without underscores, of which a model with it must have one.
 _SIGNS = {
     "relu": {"relu", "relu6", "maximum", "clamp"},
@@ -29,12 +30,19 @@ def _plain(name: object) -> str:
 
 def require_named_activations(found: Hyperparameters, operations: Callable[[], set[str]]) -> None:
     """`operations` gives the names of all that the model runs, or none where they are not known."""
-    settings = found.shown().items()
-    named = {name: value for name, value in settings if _NAMES_ONE.search(name) and _plain(value) in _SIGNS}
-    used = set(map(_plain, operations())) if named else set()
-    for name, value in named.items():
-        if used and used.isdisjoint(_SIGNS[_plain(value)]):
-            raise EvaluationError(
-                f"the run trained with {name} = {value!r}, but the model that `model` builds has no such activation; "
-                "set `model` to a function that takes `hyperparameters` and passes them on"
-            )
+    named = {
+        name: value
+        for name, value in found.shown().items()
+        if _NAMES_ONE.search(name) and not _OF_THE_OUTPUT.search(name) and _plain(value) in _SIGNS
+    }
+    if not named:
+        return
+    used = set(map(_plain, operations()))
+    # A run may name several, such as an actor's and a critic's, and a sigmoid is usually the output's.
+    has_a_named_one = any(used & _SIGNS[_plain(value)] for value in named.values())
+    if not has_a_named_one and used & (_SIGNS.keys() - {"sigmoid"}):
+        name, value = next(iter(named.items()))
+        raise EvaluationError(
+            f"the run trained with {name} = {value!r}, but the model that `model` builds has another activation; "
+            "set `model` to a function that takes `hyperparameters` and passes them on"
+        )

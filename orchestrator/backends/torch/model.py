@@ -18,7 +18,7 @@ from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.config.jobs import PredictingJob
 from orchestrator.core.errors import EvaluationError, OrchestratorError
 from orchestrator.core.usercode import located
-from orchestrator.runtime.arrays import leaves, mapped, sliced
+from orchestrator.runtime.arrays import agree, leaves, mapped, sliced
 
 _TRIAL_ROWS = 4
 _ENDINGS: dict[str, Ending] = {"Softmax": "softmax", "LogSoftmax": "logarithm", "Sigmoid": "sigmoid"}
@@ -68,7 +68,7 @@ class TorchModel(EagerModel):
         self._casting, self._is_channels_last = "as given", False
         self._endings: dict[str, Ending] = {}
         self._ranks: dict[str, int] = {}
-        self._is_pure = self.is_examined = self.keeps_state = False
+        self._is_pure = self.is_examined = self.keeps_state = self._carries_over = False
         # Gives the module as it was restored, for one that keeps state.
         self.afresh: Callable[[], nn.Module] | None = None
 
@@ -144,6 +144,10 @@ class TorchModel(EagerModel):
         if self.job.wants_outputs:
             expected = self.prediction(returned)
             self._ranks = {key: each.ndim for key, each in expected.outputs.items()}
+            if self.keeps_state and not draws:
+                # Many modules only store their last features, for a plot or a loss.
+                again = self.run(self.stage(x)).outputs
+                self._carries_over = not all(agree(each, again[key], 1e-3) for key, each in expected.outputs.items())
             with torch.enable_grad():
                 self._endings = {key: _ending_of(each) for key, each in self.selected(self.call(self.stage(x))).items()}
             if self._is_pure and any(isinstance(each, nn.Conv2d) for each in self.module.modules()):
@@ -151,8 +155,10 @@ class TorchModel(EagerModel):
         self.is_examined = True
 
     def operations(self, x: Any) -> set[str]:
-        # Recurrent layers apply their activations inside one kernel.
-        if any(isinstance(each, nn.RNNBase | nn.RNNCellBase) for each in self.module.modules()):
+        # Recurrent layers and scripts apply their activations where we cannot see them.
+        if any(
+            isinstance(each, nn.RNNBase | nn.RNNCellBase | torch.jit.ScriptModule) for each in self.module.modules()
+        ):
             return set()
         with torch.no_grad(), _FunctionNames() as seen:
             self.call(self.stage(x))
@@ -165,6 +171,10 @@ class TorchModel(EagerModel):
     @property
     def remembers_inputs(self) -> bool:
         return self.keeps_state
+
+    @property
+    def carries_batches_over(self) -> bool:
+        return self._carries_over
 
     def reset_state(self) -> None:
         if self.keeps_state and self.afresh:

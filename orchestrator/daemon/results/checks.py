@@ -56,6 +56,9 @@ class Checks:
         job = self.planner.jobs[name]
         if (name, job.version.id) in self._replaced:
             return _OTHER_VERSION
+        if isinstance(outcome, Failure) and outcome.is_refusal and pending.is_recheck:
+            why = f"an earlier release scored {pending.checkpoint.name}, and this one refuses to"
+            return self._give_up_scores(name, why, failed_its_recheck=True)
         if isinstance(outcome, Failure):
             return self._met_other_examples(name, outcome) if outcome.other_examples else outcome
         if pending.is_recheck:
@@ -64,6 +67,8 @@ class Checks:
             return self._give_up_scores(name, "since the last edit, its outputs are taken to mean something else")
         if outcome.settled and job.settled.descriptions and job.settled != outcome.settled:
             return Failure(Fault.INTERRUPTED, "another worker settled first what the outputs mean")
+        if outcome.settled and outcome.settled.route == "fast" and job.settled.route == "plain":
+            return Failure(Fault.INTERRUPTED, "another worker found that our shortcuts change the job's scores")
         if not pending.repeat and outcome.examples | job.examples != job.examples | outcome.examples:
             return Failure(Fault.INTERRUPTED, "another worker's examples were scored first")
         if outcome.artifacts:

@@ -68,7 +68,7 @@ class _Scorer:
         outputs = tuple(name for output in model.outputs for name in output.names) if model else ()
         needs = Needs()
         if model:
-            needs = Needs(tuple(model.inputs), outputs, preparer=model.preparer, keeps_order=model.remembers_inputs)
+            needs = Needs(tuple(model.inputs), outputs, preparer=model.preparer, keeps_order=model.carries_batches_over)
         self._datasets.fit(needs)
         return self._datasets.first.first.head(FIXED_BATCH_SIZE).x
 

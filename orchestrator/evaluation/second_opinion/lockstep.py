@@ -10,7 +10,7 @@ STEPS_TO_COMPARE = 1000
 _VALUES_OF_A_STEP = 256
 # As shares of the values' size.
 _PLAIN_DIFFERENCE = 1e-2
-_DRIFT = 1e-5
+_ROUNDING = 1e-5
 
 
 class Trail:
@@ -28,11 +28,14 @@ class Trail:
 
     def follows(self, other: "Trail") -> bool:
         """Returns whether they are the same, or drift apart slowly, as rounding makes them do in a chaotic world."""
-        gap = 0.0
+        first_gap = gap = 0.0
         for ours, theirs in zip(self.steps, other.steps, strict=False):
             if ours.shape != theirs.shape:
                 return False
             earlier_gap, gap = gap, float((abs(ours - theirs) / (1 + abs(theirs))).max())
+            first_gap = first_gap or gap
+            if first_gap > _ROUNDING:
+                return False
             if gap > _PLAIN_DIFFERENCE:
-                return earlier_gap > _DRIFT
-        return len(self.steps) == len(other.steps) or gap > _DRIFT
+                return earlier_gap > _ROUNDING
+        return len(self.steps) == len(other.steps) or gap > _ROUNDING

@@ -12,7 +12,7 @@ from orchestrator.config.metric_names import MetricEntry
 from orchestrator.core.errors import JobError, OrchestratorError, describe
 from orchestrator.core.formatting import number
 from orchestrator.evaluation.data import Dataset
-from orchestrator.evaluation.metrics import MetricSet
+from orchestrator.evaluation.metrics import MetricSet, classification, regression
 from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.second_opinion.routes import are_same, rounding_of, start_afresh
 from orchestrator.protocol.messages import SecondOpinion
@@ -23,7 +23,9 @@ _AT_A_THRESHOLD = ("accuracy", "precision", "recall", "f1", "BinaryAccuracy", "P
 _BY_CLASS = ("precision", "recall", "f1", "auc")
 # Keras approximates these, or treats empty classes and constant labels in a way of its own.
 _DEFINED_OTHERWISE = ("auc", "f1", "mean_iou", "r2")
-_KEYS_OF_THE_TASK = ("task", "logits", "classes", "class_axis", "ignore_label")
+# Where a trainer's own step evaluates, these show whether it does what we do, even if the job does not ask for them.
+_WITNESSES = ("accuracy", "mae", "mse")
+_BUILT_IN = classification.METRICS | regression.METRICS
 
 
 def _has_other_labels(view: View) -> bool:
@@ -31,7 +33,19 @@ def _has_other_labels(view: View) -> bool:
     labels = view.seen.labels
     if labels is None or view.description.kind == "regression":
         return False
-    return labels.dtype.kind not in "biuf" or bool(((labels < 0) | (labels != np.round(labels))).any())
+    classes = view.description.classes
+    are_renumbered = classes != list(range(len(classes))) and not any(isinstance(each, str) for each in classes)
+    if labels.dtype.kind not in "biuf" or are_renumbered:
+        return True
+    return bool(((labels < 0) | (labels != np.round(labels))).any())
+
+
+def _is_mean_of_the_classes(value: float, view: View) -> bool:
+    """Returns whether the value is the mean recall, which Torchmetrics calls accuracy too."""
+    true, predicted = view.true_classes.ravel(), view.predicted_classes.ravel()
+    recalls = [np.mean(predicted[true == each] == each) for each in np.unique(true)]
+    counts = (len(recalls), len(np.union1d(true, predicted)), view.description.class_count or 1)
+    return any(math.isclose(value, sum(recalls) / count, rel_tol=1e-3) for count in counts)
 
 
 def _explanation(job: DatasetJob, entry: MetricEntry, theirs: OwnFigure, view: View | None) -> str | None:
@@ -47,8 +61,8 @@ def _explanation(job: DatasetJob, entry: MetricEntry, theirs: OwnFigure, view: V
         return "Keras gives sample weights only to `weighted_metrics`"
     if theirs.takes_one_hot and not has_one_hot_labels:
         return "Keras 2 reloads `accuracy` as the metric for one-hot labels, which these are not"
-    if task.ignored:
-        return "Keras's metrics count the ignored label"
+    if task.ignored or view.counted is not None:
+        return "its metric may count the positions that are masked or ignored"
     if has_logits and needs_probabilities and not theirs.takes_logits:
         return "Keras's metric takes these logits for probabilities"
     if has_threshold and task.threshold != DEFAULT_THRESHOLD:
@@ -69,8 +83,10 @@ def _explanation(job: DatasetJob, entry: MetricEntry, theirs: OwnFigure, view: V
         return "Keras's metric takes the labels for classes that count from 0"
     if entry.arguments or not theirs.is_standard:
         return "one of the two has settings or code of its own"
-    if keys := [key for key in _KEYS_OF_THE_TASK if job.for_output(key, entry.output) is not None]:
-        return f"the job's `{keys[0]}` says how to read the task"
+    if name == "accuracy" and _is_mean_of_the_classes(theirs.value, view):
+        return "its accuracy is the mean of the classes' recalls"
+    if job.for_output("task", entry.output) is not None:
+        return "the job's `task` confirms our reading"
     return None
 
 
@@ -88,9 +104,9 @@ def _our_figures(
 ) -> list[tuple[MetricEntry, float]]:
     """Leaves out those that one batch is too little for."""
     found = []
-    for entry, metric in metrics.start():
-        if entry not in wanted:
-            continue
+    own = metrics.start()
+    for entry in wanted:
+        metric = next((each for other, each in own if other == entry), None) or _BUILT_IN[entry.name]()
         if entry.name == "loss":
             found.append((entry, prediction.losses[entry.output]))
             continue
@@ -126,7 +142,11 @@ def require_agreement(
     except Exception as error:
         attempt.log(f"{model.judge} fails on {dataset.text}, so it gives no second opinion: {describe(error, 200)}")
         return
-    if not (wanted := [entry for entry in job.metric_entries if (entry.output, entry.name) in figures]):
+    entries = job.metric_entries
+    if model.has_own_step and job.wants_outputs:
+        witnesses = [MetricEntry(name, output) for output in job.scored_outputs for name in _WITNESSES]
+        entries += [each for each in witnesses if each not in entries]
+    if not (wanted := [entry for entry in entries if (entry.output, entry.name) in figures]):
         return
     # Rounding in a shortcut could tip an example over a threshold.
     was_plain, model.is_plain = model.is_plain, True

@@ -53,7 +53,8 @@ def keras_backend_in_use() -> str:
 def lacks_keras_backend(reason: str, request: Request) -> bool:
     """Returns whether a Keras model that failed on TensorFlow seems to need PyTorch or JAX."""
     is_keras_file = request.checkpoint.format in ("", *formats.KERAS_FILES)
-    if not (request.job.loads_models and is_keras_file and backend_of(request) == DEFAULT_BACKEND):
+    has_own_code = bool(request.job.code) or getattr(request.job, "trust", False)
+    if not (request.job.loads_models and is_keras_file and has_own_code and backend_of(request) == DEFAULT_BACKEND):
         return False
     is_set_by_its_code = keras_on(os.environ.get("KERAS_BACKEND")) != DEFAULT_BACKEND
     return is_set_by_its_code or bool(_OTHER_FRAMEWORK.search(reason)) or _imports_another_framework(request)

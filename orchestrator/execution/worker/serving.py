@@ -132,8 +132,10 @@ def _failure(error: BaseException, request: Request, *, in_setup: bool) -> Failu
     reason = hide_in_text(printable(describe(error) if is_expected else located(error))[:_REASON_CHARACTERS])
     if isinstance(error, DoesNotFit):
         return Failure(fault, reason + EXCLUDE_ADVICE)
-    # Our own refusals name their keys already.
-    if (not is_expected or error.__cause__) and frameworks.lacks_keras_backend(reason, request):
+    if is_expected and not error.__cause__:
+        return Failure(fault, reason, is_refusal=not in_setup and request.job.loads_models)
+    is_first_try = request.earlier.route is None and fault is not Fault.CRASH
+    if is_first_try and frameworks.lacks_keras_backend(reason, request):
         return Failure(Fault.JOB, reason + frameworks.KERAS_ADVICE)
     return Failure(fault, reason + frameworks.advice_on(reason))
 

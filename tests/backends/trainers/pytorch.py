@@ -491,6 +491,26 @@ def with_hyperparameters(run):
     return scores({"model.safetensors": own(model)}, model="trainer.py:sized")
 
 
+class KeepsItsFeatures(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+
+    def forward(self, x):
+        self.features = x * 1
+        return self.features
+
+
+def in_order():
+    return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.arange(2000.0)[:, None]), batch_size=16)
+
+
+@case
+def a_fair_sample_of_a_loader(run):
+    torch.save(KeepsItsFeatures().state_dict(), run / "m.pt")
+    keys = {"model": "trainer.py:KeepsItsFeatures", "data": "trainer.py:in_order", "metrics": ["mean"]}
+    return scores({"m.pt": {"mean": np.random.RandomState(0).permutation(2000)[:100].mean()}}, max_examples=100, **keys)
+
+
 def bending():
     return nn.Sequential(nn.Flatten(), nn.LazyLinear(8), nn.ReLU(), nn.Linear(8, 3))
 

@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MeanMetric
+from torchmetrics.functional.classification import multiclass_accuracy
 
 from cases import await_row, case, fails, scores, write_all
 
@@ -268,6 +269,53 @@ def built_with_another_hyperparameter(run):
 def built_with_another_that_changes_nothing(run):
     expected = own(train(run, module=Sharpened(1.0, "elsewhere")), "loss")
     return scores({"m.ckpt": expected}, model="trainer.py:blunt", metrics=["loss", "accuracy"])
+
+
+class TakesItsScaleInSetup(KeepsItsScale):
+    def setup(self, stage):
+        self.scale = 2.0 if stage == "fit" else self.trainer.datamodule.scale
+
+    on_load_checkpoint = LightningModule.on_load_checkpoint
+
+
+@case
+def a_hook_that_fails_before_it_sets_a_value(run):
+    train(run, module=TakesItsScaleInSetup())
+    return fails("Trainer.validate fails.*`model`", model="trainer.py:TakesItsScaleInSetup")
+
+
+class CountsItsData(Classifier):
+    def setup(self, stage):
+        self.count = 0 if stage == "fit" else len(self.trainer.datamodule.train_dataloader())
+
+
+@case
+def a_hook_that_fails_and_leaves_nothing_behind(run):
+    return scores({"m.ckpt": own(train(run, module=CountsItsData()))}, model="trainer.py:CountsItsData")
+
+
+class AddsAPrior(Classifier):
+    def validation_step(self, batch, index):
+        self.log("val_acc", ((self(batch[0]) + torch.tensor([9.0, 0, 0])).argmax(1) == batch[1]).float().mean())
+
+
+@case
+def a_step_that_changes_the_outputs(run):
+    train(run, module=AddsAPrior())
+    keys = {"model": "trainer.py:AddsAPrior", "data": "trainer.py:whole_set", "metrics": ["cross_entropy"]}
+    return fails("accuracy is .* in Lightning's validate", **keys)
+
+
+class LogsTheMeanRecall(Classifier):
+    def validation_step(self, batch, index):
+        self.log("val_acc", multiclass_accuracy(self(batch[0]), batch[1], 3))
+
+
+@case
+def another_measure_under_the_name_of_accuracy(run):
+    train(run, module=(module := LogsTheMeanRecall()))
+    accuracy = (module.eval()(DATA.tensors[0]).argmax(1) == DATA.tensors[1]).float().mean()
+    return scores({"m.ckpt": {"accuracy": accuracy}}, model="trainer.py:LogsTheMeanRecall")
 
 
 class FromAConfig(Classifier):

@@ -89,6 +89,7 @@ class CallableModel(Model):
         self._structure, inputs = _declared_inputs(model) or _inputs_like(sample(None), job.inputs)
         super().__init__(inputs, [])
         self._options = _inference_options(model)
+        self.has_own_step = bool(layers.family(model)) and keras_loss.has_own_test_step(model)
         # What the checkpoint says of how the model was compiled.
         self.stored_loss: Any = None
         self.compile_as_stored: Callable[[], None] | None = None

@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -21,7 +20,7 @@ from orchestrator.core.errors import EvaluationError, short_list
 from orchestrator.runtime.arrays import agree, leaves, mapped, sliced
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
-_ACCURACY = re.compile(r"((val|valid|validation)[_/ .-])?(acc|accuracy)([_/](val|valid|validation))?")
+_METRIC = re.compile(r"(?:val(?:id|idation)?[_/ .-])?(acc|accuracy|mae|mse|rmse)(?:[_/]val(?:id|idation)?)?")
 _TRIAL_ROWS = 4
 _ROUNDING = 1e-3
 
@@ -62,13 +61,12 @@ class _Trace:
 
 
 class LightningModel(TorchModel):
-    has_loss_of_set = True
+    has_loss_of_set = has_own_step = True
     judge = "Lightning's validate"
 
     def __init__(self, module: Any, job: PredictingJob, validation: Validation) -> None:
         super().__init__(module, job)
         self._validation, self.afresh = validation, validation.started
-        self._step_does_more = False
         # The module as `load_from_checkpoint` would build it, where `model` gives other hyperparameters.
         self._as_trained: tuple[Validation, list[str]] | None = None
 
@@ -108,12 +106,15 @@ class LightningModel(TorchModel):
             generator.append(torch.get_rng_state())
 
         arguments, options = self.stage(x)
-        # The labels are made up, so the step may well fail once the network has run.
-        with suppress(EvaluationError):
+        try:
             self._validation.over([_as_batch(arguments, options, _some_labels(arguments, options))], before_step)
+        except EvaluationError as error:
+            # The batch is made up, so the step may well fail on it. But it must not lack what prepares its inputs.
+            cause = error.__cause__
+            if not theirs.layers and isinstance(cause, AttributeError) and cause.obj is None:
+                raise
         if not (ours.layers and theirs.layers):
             return
-        self._step_does_more = theirs.layers != ours.layers
         only_ours, only_theirs = ours.states.keys() - theirs.states, theirs.states.keys() - ours.states
         if only_ours and only_theirs:
             raise EvaluationError(
@@ -169,14 +170,28 @@ class LightningModel(TorchModel):
         return loss
 
     def own_figures(self, x: Any, y: Any, weights: Any) -> dict[tuple[str, str], OwnFigure]:
-        """People mean many things by accuracy, so it is compared only where the step runs more than `forward`."""
-        if not self._step_does_more or weights is not None or y is None:
+        """Returns what the step logs under the usual names, unless it draws random numbers."""
+        if weights is not None or y is None or not overrides(self.module, "validation_step"):
             return {}
-        figures = self._validation.over(self._as_batches([(x, y, None)])).figures
-        for name in filter(_ACCURACY.fullmatch, figures):
-            value = float(figures[name])
-            return {("", "accuracy"): OwnFigure(name, value / 100 if value > 1 else value)}
-        return {}
+        rounds = []
+        for seed in (0, 1):
+            seed_library(seed)
+            figures = self._validation.over(self._as_batches([(x, y, None)])).figures
+            rounds.append({name: float(value) for name, value in figures.items() if _METRIC.fullmatch(name)})
+            if not rounds[0]:
+                return {}
+        # Torchmetrics has settings that give another measure under the same name.
+        is_standard = all(
+            getattr(each, "top_k", None) in (None, 1) and getattr(each, "threshold", 0.5) == 0.5
+            for each in self.module.modules()
+        )
+        found = {}
+        for name, value in rounds[0].items() if rounds[0] == rounds[1] else ():
+            ours = _METRIC.sub(r"\1", name)
+            if ours.startswith("acc"):
+                ours, value = "accuracy", value / 100 if value > 1 else value
+            found["", ours] = OwnFigure(name, value, is_standard=is_standard)
+        return found
 
 
 def other_hyperparameters(names: list[str]) -> EvaluationError:

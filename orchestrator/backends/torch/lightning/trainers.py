@@ -49,7 +49,8 @@ def make_trainer(
         # Otherwise it would take a Slurm job that the daemon runs in for its own.
         plugins=[import_module(f"{package}.plugins.environments").LightningEnvironment()],
         callbacks=[callback],
-        logger=False,
+        # It takes any call and does nothing, for the hooks that draw pictures.
+        logger=import_module(f"{package}.loggers.logger").DummyLogger(),
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -3,12 +3,16 @@
 Hooks that download data, or that follow the last figure, are left out: people save files in those.
 """
 
+import ast
 import re
 import tempfile
+import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import chdir, suppress
+from contextlib import ExitStack, chdir, suppress
 from dataclasses import dataclass, field
+from inspect import getsource, ismethod
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +32,6 @@ USE_THE_NETWORK = "do the same in `data` or `transform`, and have `model` return
 _LOSS = re.compile(r"((val|valid|validation)[_/ .-])?loss([_/](val|valid|validation))?")
 _OWN_ENTRIES = ["hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type"]
 _OWN_ENTRIES += ["callbacks", "loops", "optimizer_states", "lr_schedulers"]
-# These often need a logger or the trainer's data, which we lack, for something that has no bearing on a score.
-_MAY_FAIL = ("setup", "on_validation_start", "on_validation_epoch_start", "on_validation_batch_end")
 
 
 class _FarEnough(Exception):
@@ -71,21 +73,41 @@ def checkpoint_for(module: Any, saved: Any, path: Path, *, trust: bool) -> dict[
     return torch.load(path, "cpu", weights_only=False)
 
 
-def _forgive(module: Any, name: str) -> None:
-    """Lets that hook fail, unless it has begun to change the weights."""
-    hook = getattr(module, name)
+def _members_touched_by(hook: Any) -> set[str]:
+    """Returns the members of `self` that a hook assigns to, and the methods of `self` that it calls."""
+    found = set()
+    for node in ast.walk(ast.parse(textwrap.dedent(getsource(hook)))):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            found.add(ast.unparse(node))
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).count(".") == 1:
+            found.add(ast.unparse(node.func))
+    return {name.removeprefix("self.") for name in found if name.startswith("self.")}
 
-    def forgiving(*arguments: Any, **options: Any) -> None:
-        is_before_the_batches = name.endswith("_start")
-        before = restoring.digest_of_weights(module) if is_before_the_batches else None
+
+def _member(module: Any, name: str) -> Any:
+    with suppress(AttributeError):
+        return attrgetter(name)(module)
+    return None
+
+
+def _forgive_setup(module: Any) -> None:
+    """Lets `setup` fail, as it often does without the trainer's data, unless that leaves a value as it was before."""
+    setup = module.setup
+
+    def forgiving(stage: str) -> None:
+        before: dict[str, Any] | None = None
+        with suppress(OSError, TypeError, SyntaxError):
+            before = {name: _member(module, name) for name in _members_touched_by(setup)}
         try:
-            hook(*arguments, **options)
+            setup(stage=stage)
         except Exception:
-            if is_before_the_batches and restoring.digest_of_weights(module) != before:
+            if before is None or any(map(ismethod, before.values())):
+                raise
+            # A member that does not exist yet cannot be used by mistake.
+            if any(old is not None and _member(module, name) is old for name, old in before.items()):
                 raise
 
-    if overrides(module, name):
-        vars(module)[name] = forgiving
+    vars(module).update(setup=forgiving)
 
 
 @dataclass
@@ -114,13 +136,14 @@ def _loss_among(figures: Mapping[str, Any]) -> Any:
 class _Listener:
     """Notes what a module logs, on its way to the Trainer."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, cleanup: ExitStack) -> None:
         self.logged = Logged()
         self._in_this_step: dict[str, Any] = {}
         self._not_reduced: set[str] = set()
         self._has_logged_a_loss = False
-        self._log, self._end_of_the_set = module.log, module.on_validation_epoch_end
-        vars(module).update(log=self.log, on_validation_epoch_end=self.end_the_set)
+        self.has_seen_all_batches = False
+        self._cleanup, self._log = cleanup, module.log
+        vars(module).update(log=self.log)
 
     def log(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
         self._in_this_step[name] = value
@@ -138,16 +161,21 @@ class _Listener:
         size = len(leaves(tuple(batch) if isinstance(batch, list) else batch)[0])
         self.logged.losses.append((size, float(loss) if getattr(loss, "shape", None) == () else loss))
 
-    def end_the_set(self) -> None:
-        """The module's own hook runs only if the loss may come from it, and what it saves is thrown away."""
-        if not self._has_logged_a_loss:
-            with tempfile.TemporaryDirectory() as folder, chdir(folder), suppress(Exception):
-                self._end_of_the_set()
+    def after_last_step(self, trainer: Any, module: Any) -> None:
+        """The hooks for the end of the set run only if the loss may come from them, and in a temporary folder."""
+        self._note_figures(trainer)
+        self.has_seen_all_batches = True
+        if self._has_logged_a_loss:
+            raise _FarEnough
+        self._cleanup.enter_context(chdir(self._cleanup.enter_context(tempfile.TemporaryDirectory())))
 
     def finish(self, trainer: Any, _module: Any) -> None:
+        self._note_figures(trainer)
+        raise _FarEnough
+
+    def _note_figures(self, trainer: Any) -> None:
         reduced = trainer.callback_metrics.items()
         self.logged.figures = {name: value for name, value in reduced if name not in self._not_reduced}
-        raise _FarEnough
 
 
 @dataclass(frozen=True)
@@ -166,8 +194,8 @@ class Validation:
             if not self.is_restored:
                 restoring.restore(module, after_the_hook if checkpoint else self.saved, self.job)
 
-        for name in _MAY_FAIL:
-            _forgive(module, name)
+        if overrides(module, "setup"):
+            _forgive_setup(module)
         # Lightning 2 refuses a module that has the first release's hook for the end of a set.
         vars(module).update(prepare_data=_nothing, validation_epoch_end=None)
         if not checkpoint:
@@ -198,12 +226,18 @@ class Validation:
     def over(self, batches: Iterable[Any], before_step: Callable[[Any], None] = _nothing) -> Logged:
         """Validates a new module on these batches. `before_step` gets that module."""
         module = self.build()
-        listener = _Listener(module)
-        hooks: dict[str, Callable[..., None]] = {
-            "on_validation_batch_start": lambda *_: before_step(module),
-            "on_validation_batch_end": listener.after_step,
-            "on_validation_end": listener.finish,
-        }
-        # Lightning would take a list for several loaders.
-        self._run(module, iter(batches), hooks)
+        with ExitStack() as cleanup:
+            listener = _Listener(module, cleanup)
+            hooks: dict[str, Callable[..., None]] = {
+                "on_validation_batch_start": lambda *_: before_step(module),
+                "on_validation_batch_end": listener.after_step,
+                "on_validation_epoch_end": listener.after_last_step,
+                "on_validation_end": listener.finish,
+            }
+            try:
+                # Lightning would take a list for several loaders.
+                self._run(module, iter(batches), hooks)
+            except EvaluationError:
+                if not listener.has_seen_all_batches:
+                    raise
         return listener.logged

@@ -121,7 +121,10 @@ class _Inputs:
         """Leaves out what cannot be an input. A slice of numbers may well be one, and then only `features` tells."""
         table, job = self._table, self._job
         named = {name: index for name in job.example_columns if (index := table.find(name)) is not None}
-        described = {index for name, index in named.items() if name in (job.id, job.group) or table.is_text(index)}
+        takes_text = [port.dtype for port in self._ports.values()] == ["string"]
+        described = {
+            index for name, index in named.items() if name in (job.id, job.group) or takes_text or table.is_text(index)
+        }
         described -= set(map(table.find, self._ports))
         return [index for index in offered if index not in described]
 

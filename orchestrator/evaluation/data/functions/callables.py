@@ -71,6 +71,8 @@ def _columns_among(x: Any, job: DatasetJob, needs: Needs) -> tuple[Any, dict[str
     }
     if isinstance(x, dict):
         return {name: each for name, each in x.items() if name not in described}, found
+    if isinstance(job.features, list) and set(job.features) <= set(x.columns):
+        return x[job.features], found
     # A slice of numbers may well be an input too.
     return x.drop(columns=[name for name in described if name in (job.id, job.group) or _has_text(x[[name]])]), found
 
@@ -112,7 +114,9 @@ def _in_memory(returned: Any, job: DatasetJob, needs: Needs) -> DataSource:
     def read() -> Iterator[Parts]:
         return (sliced(tuple(parts), slice(start, start + step)) for start in range(0, count, step))
 
-    return DataSource(read, count, _names_of(tuple(parts)), read_columns=lambda: columns)
+    has_frames = any(map(_is_frame, leaves(returned)))
+    advice = "list the model's columns in `features`" if has_frames else None
+    return DataSource(read, count, _names_of(tuple(parts)), read_columns=lambda: columns, shape_advice=advice)
 
 
 def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
@@ -139,6 +143,7 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
     if not job.max_examples:
         endless.refuse_endless(first)
     has_length = endless.has_length(first)
+    is_sampled_by_index = job.max_examples is not None and has_length and torch_data.has_indices(first)
     has_frames, size = False, None
 
     def converted(batch: Any, needs: Needs) -> Parts:
@@ -152,6 +157,8 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
 
     def read(needs: Needs) -> Iterator[Parts]:
         batches: Any = unread.pop() if unread else call()
+        if is_sampled_by_index and not needs.keeps_order:
+            batches = torch_data.sample_of(batches, job)
         batches = torch_data.batches_of(batches, job, needs.batch_size) if is_of_examples else batches
         # Keras's PyDataset does not end by itself.
         is_indexed = hasattr(batches, "__getitem__") and hasattr(batches, "__len__")
@@ -165,15 +172,16 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
 
     def open_for(needs: Needs) -> DataSource:
         nonlocal size
-        if size is None and job.max_examples and has_length:
+        if size is None and job.max_examples and has_length and not is_sampled_by_index:
             # A fair sample needs the number of examples, which only reading tells of batches.
-            size = len(first) if is_of_examples else sum(common_length(*parts[:3]) for parts in read(needs))
+            size = sum(common_length(*parts[:3]) for parts in read(needs))
         return DataSource(
             partial(read, needs),
             size,
             plan=needs if has_frames else None,
             shape_advice=_BATCH_ADVICE,
-            has_own_batches=not is_of_examples,
+            # A sample of them is gathered into new batches.
+            has_own_batches=not is_of_examples and (size or 0) <= (job.max_examples or 0),
             warnings=warnings,
         )
 

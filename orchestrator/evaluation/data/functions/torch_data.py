@@ -1,6 +1,8 @@
 """PyTorch's `DataLoader` and `Dataset`, taken by what they have, so that nothing need be imported."""
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError
 from orchestrator.evaluation.data.batch import as_array
+from orchestrator.evaluation.data.sampling import chosen_rows
 from orchestrator.evaluation.data.source import batch_size
 from orchestrator.runtime.arrays import leaves
 
@@ -66,3 +69,35 @@ def batches_of(dataset: Any, job: DatasetJob, usual_size: int | None) -> Iterato
     for first in remaining:
         size = size or batch_size(job, sum(each.size for each in leaves(_collated([first]))), usual_size)
         yield _collated([first, *islice(remaining, size - 1)])
+
+
+def has_indices(source: Any) -> bool:
+    """Returns whether single examples can be picked from it without reading the others."""
+    return is_dataset(source) or (_is_torchs(source, "DataLoader") and source.batch_size is not None)
+
+
+def sample_of(source: Any, job: DatasetJob) -> Any:
+    """Returns the job's sample of a dataset as a list-like, or a loader like the given one over that sample."""
+    if is_dataset(source):
+        return _Picked(source, chosen_rows(len(source), job).tolist())
+    indices = list(source.sampler)
+    return sys.modules["torch.utils.data"].DataLoader(
+        source.dataset,
+        source.batch_size,
+        sampler=[indices[row] for row in chosen_rows(len(indices), job)],
+        collate_fn=source.collate_fn,
+        num_workers=source.num_workers,
+        worker_init_fn=source.worker_init_fn,
+    )
+
+
+@dataclass(frozen=True)
+class _Picked:
+    dataset: Any
+    indices: list[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, place: int) -> Any:
+        return self.dataset[self.indices[place]]
