@@ -7,13 +7,13 @@ from orchestrator.checkpoints.sources.base import FileState, SourcePath
 
 # The groupings that need no format's help.
 FILE, FOLDER = "file", "folder"
-# An extra that changes, such as a log, is copied again only once it has rested for this long.
+# An extra file that changes, such as a log, is copied again only once it has been unchanged for this long.
 _REST_SECONDS = 60.0
 
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
-    """Equal candidates have files that were not touched in between."""
+    """A named group of files, each with its version. Two candidates are equal if no file was touched in between."""
 
     name: str
     # FILE, FOLDER, or the word of the format that grouped its files.
@@ -27,7 +27,7 @@ class Candidate:
 
     @property
     def folder(self) -> str:
-        """The subfolder of its run that it lies in, if any."""
+        """The subfolder of its run that it lies in, or "" if there is none."""
         return self.name.rpartition("/")[0]
 
     @property
@@ -41,11 +41,12 @@ class Candidate:
 
     @property
     def modified(self) -> float:
+        """The latest modification time of its essential files, in seconds since the epoch."""
         return max((file.mtime_ns for file in self.essentials), default=0) / 1e9
 
     @property
     def changed(self) -> float:
-        """When it arrived, which a preserved modification time would hide."""
+        """The time at which it arrived, which a preserved modification time would hide."""
         return max((file.ctime_ns for file in self.essentials), default=0) / 1e9
 
     @property
@@ -57,24 +58,29 @@ class Candidate:
         return next((file for file in self.files if file.name == name), None)
 
     def identified_like(self, earlier: "Candidate") -> "Candidate":
-        """Lets each file count for the digest as it did before, so that the same checkpoint is never scored again."""
+        """Returns this candidate with its files divided into essentials and extras as they were in `earlier`.
+
+        Each file then counts for the digest as it did before, so that the same checkpoint is never scored again.
+        """
         if self.grouping != FOLDER or self.extras is None:
             return self
         known = {file.name for file in earlier.files}
         extras = earlier.extras
         if extras is None:
-            new = (file.name for file in self.files if file.name not in known)
-            extras = frozenset(name for name in new if "/" in name.removeprefix(f"{self.name}/"))
+            new_names = (file.name for file in self.files if file.name not in known)
+            extras = frozenset(name for name in new_names if "/" in name.removeprefix(f"{self.name}/"))
         # Earlier releases copied the training state too, for a job that named the folder in `include`.
         files = [*self.files, *(file for file in self.left_out if file.name in known)]
-        rested = (time.time() - _REST_SECONDS) * 1e9
-        restless = {file.name for file in files if file.name in extras & known and file.mtime_ns > rested}
-        files = [file for file in files if file.name not in restless]
-        files += [file for file in earlier.files if file.name in restless]
+        # An extra that is still being written keeps its earlier state.
+        rested_before_ns = (time.time() - _REST_SECONDS) * 1e9
+        changing = {file.name for file in files if file.name in extras & known and file.mtime_ns > rested_before_ns}
+        files = [file for file in files if file.name not in changing]
+        files += [file for file in earlier.files if file.name in changing]
         left_out = tuple(file for file in self.left_out if file.name not in known)
         return replace(self, files=tuple(sorted(files)), left_out=left_out, extras=(self.extras - known) | extras)
 
     def is_unchanged(self, directory: SourcePath) -> bool:
+        """Returns whether all its essential files are still there in the versions that were listed."""
         try:
             return all((directory / file.name).state() == file for file in self.essentials)
         except OSError:

@@ -20,27 +20,31 @@ from orchestrator.protocol.hyperparameters import DEFAULT_FILES, Hyperparameters
 
 @dataclass(frozen=True)
 class SettingsFile:
+    """One version of a run's file of hyperparameters, with what it holds or why it cannot be read."""
+
     state: FileState
     found: Hyperparameters | None
     problem: str | None = None
-    # The problem was in reading it, so it may go while the file stays the same.
+    # The problem was in reading the file, so it may clear while the file stays the same.
     may_clear: bool = False
 
 
 @cache
 def _yaml_loader() -> Any:
+    """Returns a safe YAML loader class that accepts any tag."""
     import yaml
 
     class Loader(yaml.SafeLoader):
-        """Lightning tags values with their Python classes. They are read as plain data, and nothing is called."""
+        """Reads tagged values as plain data, and calls nothing. Lightning tags values with their Python classes."""
 
-    def untagged(loader: Any, _tag: str, node: Any) -> Any:
+    def construct_untagged(loader: Any, tag: str, node: Any) -> Any:
         if isinstance(node, yaml.ScalarNode):
-            return loader.construct_scalar(node) or _tag.rpartition(":")[2]
-        is_table = isinstance(node, yaml.MappingNode)
-        return loader.construct_mapping(node, deep=True) if is_table else loader.construct_sequence(node, deep=True)
+            return loader.construct_scalar(node) or tag.rpartition(":")[2]
+        if isinstance(node, yaml.MappingNode):
+            return loader.construct_mapping(node, deep=True)
+        return loader.construct_sequence(node, deep=True)
 
-    Loader.add_multi_constructor("", untagged)
+    Loader.add_multi_constructor("", construct_untagged)
     # YAML 1.1 takes 1e-3 for text.
     Loader.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d[eE][-+]?\d+$"), list("-+.0123456789")
@@ -49,12 +53,17 @@ def _yaml_loader() -> Any:
 
 
 class _Budget:
-    """YAML's aliases let a small file stand for any amount, and a long name is stored with each value below it."""
+    """Limits how far a file may expand.
+
+    YAML's aliases let a small file stand for any amount, and a long name is stored with each value below it.
+    """
 
     def __init__(self) -> None:
-        self._values = self._characters = 0
+        self._values = 0
+        self._characters = 0
 
     def spend(self, characters: int, depth: int) -> None:
+        """Counts one value. Raises ValueError once a limit is passed."""
         self._values += 1
         self._characters += characters
         if depth > limits.HYPERPARAMETER_DEPTH:
@@ -66,39 +75,50 @@ class _Budget:
 
 
 def _measure_yaml(node: Any, budget: _Budget, depth: int = 0) -> None:
-    """Before any value is made, since merging tables with `<<` already expands them."""
-    is_scalar = isinstance(node.value, str)
-    budget.spend(len(node.value) if is_scalar else 0, depth)
-    for item in () if is_scalar else node.value:
-        for child in item if isinstance(item, tuple) else [item]:
+    """Charges a YAML node and all below it to the budget.
+
+    This comes before any value is constructed, since merging tables with `<<` already expands them.
+    """
+    if isinstance(node.value, str):
+        budget.spend(len(node.value), depth)
+        return
+    budget.spend(0, depth)
+    for item in node.value:
+        # A mapping's items are pairs of a key and a value.
+        children = item if isinstance(item, tuple) else [item]
+        for child in children:
             _measure_yaml(child, budget, depth + 1)
 
 
 def _parse(name: str, content: bytes) -> Any:
+    """Parses YAML, TOML or JSON, according to the file's suffix."""
     if name.lower().endswith((".yaml", ".yml")):
         loader = _yaml_loader()(content)
         if (root := loader.get_single_node()) is None:
             return None
         _measure_yaml(root, _Budget())
         return loader.construct_document(root)
-    return tomllib.loads(content.decode("utf-8-sig")) if name.lower().endswith(".toml") else json.loads(content)
+    if name.lower().endswith(".toml"):
+        return tomllib.loads(content.decode("utf-8-sig"))
+    return json.loads(content)
 
 
-def _plain(value: Any, budget: _Budget, name_length: int = 0, depth: int = 0) -> Any:
-    """Returns it as JSON can hold it."""
+def _as_json_value(value: Any, budget: _Budget, name_length: int = 0, depth: int = 0) -> Any:
+    """Returns the value in types that JSON can hold, and charges it to the budget."""
     if isinstance(value, dict):
         budget.spend(0, depth)
         named = {storable(str(key)): each for key, each in value.items()}
-        return {key: _plain(each, budget, name_length + len(key), depth + 1) for key, each in named.items()}
+        return {key: _as_json_value(each, budget, name_length + len(key), depth + 1) for key, each in named.items()}
     if isinstance(value, list | tuple):
         budget.spend(name_length, depth)
-        return [_plain(each, budget, 0, depth + 1) for each in value]
+        return [_as_json_value(each, budget, 0, depth + 1) for each in value]
     text = storable(str(value))
     budget.spend(name_length + len(text), depth)
     return value if value is None or isinstance(value, int | float) else text
 
 
 def _read(directory: SourcePath, state: FileState) -> SettingsFile:
+    """Reads and parses a file of hyperparameters. A problem is returned in the record, and not raised."""
     if state.size > limits.CONFIG_BYTES:
         return SettingsFile(state, None, f"it is over {size(limits.CONFIG_BYTES)}")
     try:
@@ -106,7 +126,7 @@ def _read(directory: SourcePath, state: FileState) -> SettingsFile:
     except OSError as error:
         return SettingsFile(state, None, str(error.strerror), may_clear=True)
     try:
-        document = _plain(_parse(state.name, content), _Budget())
+        document = _as_json_value(_parse(state.name, content), _Budget())
     except Exception as error:  # Each parser has errors of its own.
         return SettingsFile(state, None, hide_in_text(describe(error, 200).partition(' in "<')[0]))
     if not isinstance(document, dict):
@@ -115,22 +135,30 @@ def _read(directory: SourcePath, state: FileState) -> SettingsFile:
 
 
 def read_settings(directory: SourcePath, name: str | None, earlier: SettingsFile | None = None) -> SettingsFile | None:
-    """`name` is the job's key. A file that has not changed since `earlier` is not read again."""
-    for each in [name] if name else DEFAULT_FILES:
+    """Returns the run's file of hyperparameters, or None if it has none.
+
+    `name` is the job's `hyperparameters` key. A file that has not changed since `earlier` is not read again.
+    """
+    file_names = [name] if name else DEFAULT_FILES
+    for file_name in file_names:
         try:
-            state = (directory / each).state()
+            state = (directory / file_name).state()
         except OSError:
             continue
-        return earlier if earlier and earlier.state == state and not earlier.may_clear else _read(directory, state)
+        if earlier and earlier.state == state and not earlier.may_clear:
+            return earlier
+        return _read(directory, state)
     return None
 
 
 def restore_secrets(stored: Hyperparameters | None, directory: Path, name: str | None) -> Hyperparameters | None:
-    """Fills in what was not stored from the run's file as it is now. Without that file, they stay hidden."""
+    """Fills in the secrets that were not stored, from the run's current file. Without that file, they stay hidden."""
     if stored is None or not stored.lacks_secrets:
         return stored
     run = sources.locate(directory)
     with suppress(OSError):
         run.source.refresh()
-    now = read_settings(run, name)
-    return stored.with_secrets_of(now.found) if now and now.found else stored
+    current = read_settings(run, name)
+    if current and current.found:
+        return stored.with_secrets_of(current.found)
+    return stored

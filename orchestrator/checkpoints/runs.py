@@ -1,4 +1,4 @@
-"""Which directories a config watches."""
+"""Finds the directories that a config watches."""
 
 import errno
 import glob
@@ -17,17 +17,20 @@ from orchestrator.core.paths import absolute, is_url, run_name
 
 
 class Run(NamedTuple):
+    """A watched directory."""
+
     directory: Path
-    # Those that watch it.
+    # The names of the jobs that watch it.
     jobs: tuple[str, ...]
 
 
 Runs = dict[str, Run]
-# The folders that a pattern matches there.
-InBucket = Callable[[str], list[Path]]
+# A function that returns the folders which a pattern matches in a bucket.
+FolderFinder = Callable[[str], list[Path]]
 
 
-def _ask_the_bucket(pattern: str) -> list[Path]:
+def _list_bucket_folders(pattern: str) -> list[Path]:
+    """Returns the folders that a pattern matches in a bucket. Raises OrchestratorError if it cannot be listed."""
     from orchestrator.checkpoints.sources.bucket_globs import matching_folders
 
     try:
@@ -36,30 +39,36 @@ def _ask_the_bucket(pattern: str) -> list[Path]:
         raise OrchestratorError(f"{pattern} cannot be listed ({error})") from None
 
 
-def watched_directories(config: Config, job: str, in_bucket: InBucket = _ask_the_bucket) -> list[Path]:
-    """A directory that is named in full counts before it exists. One that is another's subfolder is part of that."""
+def watched_directories(config: Config, job: str, in_bucket: FolderFinder = _list_bucket_folders) -> list[Path]:
+    """Returns the directories that a job's `watch` matches.
+
+    A directory that is named in full counts before it exists. One that is another's subfolder is part of that run.
+    """
     found: list[Path] = []
     for pattern in config.jobs[job].watch:
         if is_url(pattern):
             found += in_bucket(pattern)
             continue
         matches = expand(pattern, config.base)
-        found += matches if matches == [absolute(pattern, config.base)] else filter(os.path.isdir, matches)
-    inside_state, parts = (
-        f"{config.state.root}/",
-        {path / folder for folder in config.jobs[job].subfolders for path in found},
-    )
-    return [path for path in dict.fromkeys(found) if not f"{path}/".startswith(inside_state) and path not in parts]
+        is_named_in_full = matches == [absolute(pattern, config.base)]
+        found += matches if is_named_in_full else filter(os.path.isdir, matches)
+    state_prefix = f"{config.state.root}/"
+    subfolders = {path / folder for folder in config.jobs[job].subfolders for path in found}
+    return [path for path in dict.fromkeys(found) if not f"{path}/".startswith(state_prefix) and path not in subfolders]
 
 
 def is_watched(directory: Path, job: Job, base: Path) -> bool:
-    """Whether or not it still exists."""
+    """Returns whether a job's `watch` matches the directory, whether or not it still exists."""
     for pattern in (absolute(each, base) for each in job.watch):
         fixed, stars, deeper = str(pattern).partition("**")
         # The config's own folder may have brackets in its name.
         shared = os.path.commonpath([pattern, directory])
-        rest, own = os.path.relpath(pattern, shared), Path(os.path.relpath(directory, shared))
-        if directory == pattern or (rest != "." and len(own.parts) == len(Path(rest).parts) and own.match(rest)):
+        pattern_rest = os.path.relpath(pattern, shared)
+        directory_rest = Path(os.path.relpath(directory, shared))
+        if directory == pattern:
+            return True
+        is_same_depth = len(directory_rest.parts) == len(Path(pattern_rest).parts)
+        if pattern_rest != "." and is_same_depth and directory_rest.match(pattern_rest):
             return True
         if stars and directory.is_relative_to(fixed.partition("*")[0]) and directory.match(f"*{deeper}"):
             return True
@@ -67,57 +76,62 @@ def is_watched(directory: Path, job: Job, base: Path) -> bool:
 
 
 def run_directory(checkpoint: Path, job: Job) -> Path:
-    def is_in(subfolder: str) -> bool:
-        return is_subfolder("/".join(checkpoint.parent.parts[-len(Path(subfolder).parts) :]), [subfolder])
+    """Returns the directory of the run that a checkpoint belongs to, which is above any of the job's `subfolders`."""
 
-    folder = next((each for each in job.subfolders if is_in(each)), "")
+    def lies_in(subfolder: str) -> bool:
+        depth = len(Path(subfolder).parts)
+        return is_subfolder("/".join(checkpoint.parent.parts[-depth:]), [subfolder])
+
+    folder = next((each for each in job.subfolders if lies_in(each)), "")
     return checkpoint.parents[len(Path(folder).parts)]
 
 
-def find_runs(config: Config, in_bucket: InBucket = _ask_the_bucket) -> Runs:
+def find_runs(config: Config, in_bucket: FolderFinder = _list_bucket_folders) -> Runs:
+    """Returns every run that any job watches, by its name."""
     runs: Runs = {}
     for job in config.jobs:
         for directory in watched_directories(config, job, in_bucket):
             name = run_name(directory, config.base)
-            runs[name] = Run(directory, (*runs[name].jobs, job) if name in runs else (job,))
+            earlier_jobs = runs[name].jobs if name in runs else ()
+            runs[name] = Run(directory, (*earlier_jobs, job))
     return runs
 
 
 def nearest_existing(pattern: str, base: Path) -> Path:
-    """Where a new run would first show."""
+    """Returns the deepest existing folder above a pattern, which is where a new run would first appear."""
     return next(path for path in absolute(pattern, base).parents if os.path.isdir(path))
 
 
 def unmatched(config: Config, job: str) -> str:
-    """What a job without runs waits for."""
+    """Describes what a job without runs waits for."""
     patterns = config.jobs[job].watch
-    files = [
-        path
-        for pattern in patterns
-        if not is_url(pattern)
-        for path in expand(pattern, config.base)
-        if os.path.isfile(path)
-    ]
+    files: list[Path] = []
+    for pattern in patterns:
+        if not is_url(pattern):
+            files += filter(os.path.isfile, expand(pattern, config.base))
     hint = f" (it matches only files, such as {files[0].name}; watch their directory)" if files else ""
     return f"a directory that matches {' or '.join(patterns)}{hint}"
 
 
 def unreadable_matches(config: Config, job: str) -> list[str]:
-    """Notes on what `watch` matches, or leads through, and cannot be looked at."""
+    """Returns a note on each path that `watch` matches or leads through, and that cannot be read."""
     problems = {}
-    for pattern in (each for each in config.jobs[job].watch if glob.has_magic(each) and not is_url(each)):
+    for pattern in config.jobs[job].watch:
+        if not glob.has_magic(pattern) or is_url(pattern):
+            continue
         for link in filter(os.path.islink, expand(pattern, config.base)):
             try:
                 link.stat()
             except OSError as error:
                 problems[link] = str(error.strerror)
-        if not os.access(parent := nearest_existing(pattern, config.base), os.R_OK | os.X_OK):
+        parent = nearest_existing(pattern, config.base)
+        if not os.access(parent, os.R_OK | os.X_OK):
             problems[parent] = os.strerror(errno.EACCES)
     return [unreadable_note(run_name(path, config.base), problem) for path, problem in problems.items()]
 
 
 def first_wait(config: Config, job: str) -> str:
-    """What a job waits for before any daemon has run."""
+    """Describes what a job waits for before any daemon has run."""
     if any(map(is_url, config.jobs[job].watch)):
         return "`orchestrator start`"
     directories = watched_directories(config, job)
@@ -126,8 +140,6 @@ def first_wait(config: Config, job: str) -> str:
     name = run_name(directories[0], config.base)
     if not directories[0].is_dir():
         return f"the directory {name} to appear"
-    return (
-        "`orchestrator start`"
-        if any(any(path.iterdir()) for path in directories)
-        else f"the first checkpoint in {name}"
-    )
+    if any(any(path.iterdir()) for path in directories):
+        return "`orchestrator start`"
+    return f"the first checkpoint in {name}"

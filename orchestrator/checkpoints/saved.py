@@ -15,12 +15,17 @@ from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.protocol.messages import CheckpointCopy
 
 # Each field of `Metadata`, by the key under which it is stored.
-_METADATA = {key: key for key in ("stored_step", "learning_rate", "must_settle")} | {"lacks_graph": "lacks_companion"}
+_METADATA_FIELDS = {
+    "stored_step": "stored_step",
+    "learning_rate": "learning_rate",
+    "must_settle": "must_settle",
+    "lacks_graph": "lacks_companion",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class SavedCheckpoint:
-    """Its identity is its run, its name and its content."""
+    """A complete checkpoint. Its identity is its run, its name and the digest of its content."""
 
     run: str
     directory: Path
@@ -34,6 +39,7 @@ class SavedCheckpoint:
 
     @property
     def key(self) -> str:
+        """A hash of its identity, which also names its pin."""
         return xxhash.xxh3_128_hexdigest(json.dumps([self.run, self.name, self.digest]).encode())
 
     @property
@@ -46,27 +52,28 @@ class SavedCheckpoint:
         files = {"grouping": self.candidate.grouping, "files": [file._asdict() for file in self.candidate.files]}
         if self.candidate.extras is not None:
             files["extras"] = sorted(self.candidate.extras)
-        metadata = {"format": self.metadata.format.name} | {
-            key: getattr(self.metadata, field) for key, field in _METADATA.items()
-        }
+        metadata = {"format": self.metadata.format.name}
+        metadata |= {key: getattr(self.metadata, field) for key, field in _METADATA_FIELDS.items()}
         return json.dumps(place | files | metadata, separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: str) -> Self:
+        """Reads a record that `to_json` wrote, in this release or in an earlier one."""
         record = json.loads(text)
-        record = _with_names(record) if isinstance(record, list) else record
+        if isinstance(record, list):
+            record = _from_positional_record(record)
         files = tuple(FileState(**file) for file in record["files"])
         lacks_subfolders = "extras" not in record and record["format"] in ("torch-folder", "transformers")
         extras = None if lacks_subfolders else frozenset(record.get("extras", ()))
         candidate = Candidate(record["name"], record["grouping"], files, extras=extras)
         metadata = Metadata(
-            formats.by_name(record["format"]), **{field: record[key] for key, field in _METADATA.items()}
+            formats.by_name(record["format"]), **{field: record[key] for key, field in _METADATA_FIELDS.items()}
         )
         return cls(record["run"], Path(record["directory"]), candidate, metadata, record["digest"])
 
 
-def _with_names(stored: list[Any]) -> dict[str, Any]:
-    """The first release stored the same by position."""
+def _from_positional_record(stored: list[Any]) -> dict[str, Any]:
+    """Converts a record of the first release, which stored its fields by position, to one with keys."""
     run, directory, candidate, metadata, digest = stored
     name, grouping, files = json.loads(candidate)
     states = [FileState(*file)._asdict() for file in files]
@@ -83,5 +90,7 @@ def _with_names(stored: list[Any]) -> dict[str, Any]:
 def copy_in(
     folder: Path, candidate: Candidate, metadata: Metadata, hyperparameters: Hyperparameters | None = None
 ) -> CheckpointCopy:
-    found = metadata.format
-    return CheckpointCopy(folder / candidate.name, found.name, found.backend, hyperparameters, candidate.modified)
+    """Describes the copy of a checkpoint in that folder, in the form that a worker is given."""
+    return CheckpointCopy(
+        folder / candidate.name, metadata.format.name, metadata.format.backend, hyperparameters, candidate.modified
+    )

@@ -1,16 +1,17 @@
-"""Which step a checkpoint belongs to."""
+"""Works out which step a checkpoint belongs to."""
 
 import re
 from typing import NamedTuple
 
 from orchestrator.checkpoints.formats.base import as_step
 
-# Raised when names come to be read otherwise, so that stored results are numbered anew.
+# Increase this when the rules for reading names change, so that stored results are numbered anew.
 NAMING_RULES = 3
 
 _SUFFIX = re.compile(r"(\.weights)?\.(h5|hdf5|keras|json|ckpt|pt|pth|bin|safetensors|pkl|npz|zip)$")
 _GAP = r"[-_=.: ]*"
-_START, _END = r"(?<![a-z])", r"(?![a-z\d])"
+_START = r"(?<![a-z])"
+_END = r"(?![a-z\d])"
 _DECIMAL = r"\d+\.\d+(e[-+]?\d+)?|\de-\d+"
 _COUNT = rf"(?P<count>\d+(\.\d+)?[km]{_END}|\d++)"
 _STEP_WORDS = rf"step|{_START}(iter(ation)?|itr|it|update)"
@@ -42,40 +43,54 @@ _NICKNAME = re.compile(r"best|final|last|latest")
 
 
 class Step(NamedTuple):
+    """A checkpoint's step, and where it was read from."""
+
     number: int | None
     # "stored", "name", "regex" or "none".
     source: str
 
 
-def _value(count: str) -> int | None:
+def _parse_count(count: str) -> int | None:
+    """Returns the step that a count such as `500` or `1.5k` stands for."""
     scale = {"k": 1000, "m": 1_000_000}.get(count[-1], 1)
-    return as_step(round(float(count[:-1]) * scale) if scale > 1 else int(count))
+    if scale == 1:
+        return as_step(int(count))
+    return as_step(round(float(count[:-1]) * scale))
 
 
-def _counted(text: str, words: str) -> str | None:
-    """The number in `step-100` or in `100_steps`. `epoch_07.0.91` has one, and `ckpt_0.91` has none."""
+def _count_beside(text: str, words: str) -> str | None:
+    """Returns the count beside one of the words, as in `step-100` or `100_steps`.
+
+    The name `epoch_07.0.91` has one, and `ckpt_0.91` has none.
+    """
     after = re.search(rf"({words})s?{_GAP}(?!0\.\d++(?!\.\d)){_COUNT}", text)
     before = re.search(rf"(?<![a-z\d.]){_COUNT}[-_ ]?({words})s?(?![a-z])", text)
-    is_claimed = after and before and _AMOUNTS.match(text, after.start("count"))
-    match = before if is_claimed else after or before
+    # In `100_steps_4layers`, the number after the word counts something else.
+    if after and before and _AMOUNTS.match(text, after.start("count")):
+        return before["count"]
+    match = after or before
     return match["count"] if match else None
 
 
 def _lone_number(text: str) -> str | None:
+    """Returns the text's only whole number, or of several the only one that is padded with zeros."""
     # In `net2.07-0.41`, the first dot only sets the name apart from the epoch.
     text = re.sub(r"(?<=[a-z])\d+(?=\.\d+-\d+\.\d)", "", text)
-    text = re.sub(_DECIMAL, "#", re.sub(r"(?<=\d)\.(?=0\.\d)", "-", text))
+    text = re.sub(r"(?<=\d)\.(?=0\.\d)", "-", text)
+    text = re.sub(_DECIMAL, "#", text)
     numbers = re.findall(rf"(?<![^\W_])\d+k?{_END}", text)
-    padded = [number for number in numbers if re.match(r"0\d", number)]
+    if len(numbers) == 1:
+        return numbers[0]
     if numbers:
-        return next((found[0] for found in (numbers, padded) if len(found) == 1), None)
+        padded = [number for number in numbers if re.match(r"0\d", number)]
+        return padded[0] if len(padded) == 1 else None
     # Joined to a word, a number counts only at the end, as in `agent200`.
     joined = re.search(r"(?:[^\W\d_]{3}|^[^\W\d_]+|[-_.]e)(\d+)$", text)
     return joined[1] if joined and not _NICKNAME.search(text) else None
 
 
 def step_in_name(name: str) -> int | None:
-    """None wherever the name leaves doubt, since no step is better than a wrong one."""
+    """Returns the step in a name, or None if the name leaves doubt, since no step is better than a wrong one."""
     text = _SUFFIX.sub("", name.lower())
     if text.isdecimal():
         return as_step(int(text))
@@ -83,29 +98,40 @@ def step_in_name(name: str) -> int | None:
     # Millions of steps may look like a date, but a file that is merely called a checkpoint often has one.
     undated = _DATE_OR_TIME.sub("#", text)
     count = (
-        _counted(text, _STEP_WORDS)
-        or _counted(undated, _EPOCH_WORDS)
-        or _counted(undated, _CHECKPOINT_WORDS)
+        _count_beside(text, _STEP_WORDS)
+        or _count_beside(undated, _EPOCH_WORDS)
+        or _count_beside(undated, _CHECKPOINT_WORDS)
         or _lone_number(_AMOUNTS.sub("#", undated))
     )
-    return _value(count) if count else None
+    return _parse_count(count) if count else None
 
 
 def resolve_step(rule: str, name: str, stored: int | None) -> Step:
-    """The step under a job's `step` key. A file with none of its own takes that of its subfolder."""
+    """Returns a checkpoint's step under a job's `step` key. A file with no step takes that of its subfolder."""
     *folders, own_name = name.split("/")
-    step = _own_step(rule, own_name, stored)
-    return _own_step(rule, folders[-1], None) if step.number is None and folders else step
+    step = _apply_rule(rule, own_name, stored)
+    if step.number is None and folders:
+        return _apply_rule(rule, folders[-1], None)
+    return step
 
 
-def _own_step(rule: str, name: str, stored: int | None) -> Step:
-    step, source = stored, "stored"
+def _apply_rule(rule: str, name: str, stored: int | None) -> Step:
+    """Applies the rule to one part of a path. A rule other than "stored", "name" or "auto" is a regex."""
+    if rule == "stored":
+        return _step_from(stored, "stored")
     if rule == "name":
-        step, source = step_in_name(name), "name"
-    elif rule == "auto":
-        if not stored and (named := step_in_name(name)) not in (None, stored):
-            step, source = named, "name"
-    elif rule != "stored":
-        match = re.search(rule, name)
-        step, source = as_step(int(match[1])) if match and (match[1] or "").isdecimal() else None, "regex"
-    return Step(step, "none" if step is None else source)
+        return _step_from(step_in_name(name), "name")
+    if rule == "auto":
+        if not stored:
+            named = step_in_name(name)
+            if named not in (None, stored):
+                return Step(named, "name")
+        return _step_from(stored, "stored")
+    match = re.search(rule, name)
+    if match and (match[1] or "").isdecimal():
+        return _step_from(as_step(int(match[1])), "regex")
+    return Step(None, "none")
+
+
+def _step_from(number: int | None, source: str) -> Step:
+    return Step(number, "none" if number is None else source)

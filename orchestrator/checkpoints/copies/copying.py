@@ -1,4 +1,4 @@
-"""Copies a checkpoint and names its content, in one pass."""
+"""Copies a checkpoint and computes the digest of its content, in one pass."""
 
 import io
 import json
@@ -30,16 +30,19 @@ RECEIPT = ".downloaded"
 
 
 class Changed(Exception):
-    """The files are no longer those of the candidate."""
+    """The files have changed since the candidate was listed."""
 
 
 class Stopped(Exception):
     """The daemon is stopping, and must not wait for a large file."""
 
 
-class _Interruptible(io.BufferedIOBase):
+class _InterruptibleFile(io.BufferedIOBase):
+    """A file whose `read` raises Stopped once the daemon is stopping."""
+
     def __init__(self, file: IO[bytes], stopping: Callable[[], bool]) -> None:
-        self._file, self._stopping = file, stopping
+        self._file = file
+        self._stopping = stopping
 
     def read(self, size: int | None = -1) -> bytes:
         if self._stopping():
@@ -58,24 +61,31 @@ class _Interruptible(io.BufferedIOBase):
 
 @dataclass(frozen=True)
 class _InterruptibleSource:
+    """A source that opens its files as `_InterruptibleFile` ones."""
+
     source: Source
     stopping: Callable[[], bool]
 
     def open(self, name: str) -> Any:
-        return _Interruptible(self.source.open(name), self.stopping)
+        return _InterruptibleFile(self.source.open(name), self.stopping)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.source, name)
 
 
 def until_stopped(directory: Path, stopping: Callable[[], bool]) -> SourcePath:
-    """Its files raise Stopped at the next read once `stopping` is true."""
+    """Returns the directory as a path whose files raise Stopped at the next read once `stopping` is true."""
     return SourcePath(_InterruptibleSource(sources.locate(directory).source, stopping))
 
 
 def _restrict(copy: Path, permissions: Permissions) -> None:
-    status, mode = copy.stat(), permissions.mode
-    if permissions.group not in (None, status.st_gid) and (mode >> 3 ^ mode) & stat.S_IRWXO:
+    """Removes any access to a copy that goes beyond the permissions."""
+    status = copy.stat()
+    mode = permissions.mode
+    has_other_group = permissions.group not in (None, status.st_gid)
+    # The group matters only where its members have other rights than everyone else.
+    group_matters = (mode >> 3 ^ mode) & stat.S_IRWXO
+    if has_other_group and group_matters:
         try:
             os.chown(copy, -1, permissions.group or 0)
         except OSError:
@@ -85,7 +95,7 @@ def _restrict(copy: Path, permissions: Permissions) -> None:
 
 
 def _create_copy(directory: SourcePath, name: str, target: Path) -> IO[bytes]:
-    """It is never more open than its original, not even while it is written."""
+    """Opens a new copy for writing. It is never more open than its original, not even while it is written."""
     copy = target / name
     permissions = directory.source.permissions((directory / name).relative, copy)
     os.close(os.open(copy, os.O_WRONLY | os.O_CREAT, permissions.mode))
@@ -94,7 +104,7 @@ def _create_copy(directory: SourcePath, name: str, target: Path) -> IO[bytes]:
 
 
 def restrict_to_originals(folder: Path, checkpoint: SavedCheckpoint) -> None:
-    """Closes a copy as far as its originals have been closed since it was made."""
+    """Removes any access to a copy that its originals have lost since it was made."""
     source = sources.locate(checkpoint.directory).source
     for file in checkpoint.candidate.files:
         with suppress(OSError):
@@ -103,19 +113,22 @@ def restrict_to_originals(folder: Path, checkpoint: SavedCheckpoint) -> None:
 
 
 def names_in_copy(candidate: Candidate) -> list[str]:
+    """Returns the names of all the files that a copy of the candidate may have."""
     return [*(file.name for file in candidate.files), RECEIPT]
 
 
 def read_through(
     directory: SourcePath, candidate: Candidate, target: Path | None, held: Mapping[str, Path] = {}
 ) -> str:
-    """Returns the content's digest, and leaves a copy in `target` if there is one.
+    """Reads a candidate's files, returns the digest of their content, and copies them into `target` if it is given.
 
-    A hard link would be no copy: Keras truncates and rewrites the same inode.
+    Raises Changed if the files have changed. A hard link would be no copy, since Keras truncates and rewrites the same
+    inode.
     """
     if candidate.has_exact_versions and not candidate.is_unchanged(directory):
         raise Changed
-    digest, identifying = xxhash.xxh3_128(), set(formats.identifying_files(candidate))
+    digest = xxhash.xxh3_128()
+    identifying = set(formats.identifying_files(candidate))
     for file in candidate.files:
         if file in identifying:
             digest.update(b"%b\0%d\0" % (os.fsencode(file.name.removeprefix(candidate.name)), file.size))
@@ -145,7 +158,7 @@ def read_through(
 
 
 def digest_of_versions(candidate: Candidate, metadata: Metadata) -> str:
-    """Names a checkpoint in a bucket without downloading it."""
+    """Returns the digest of a checkpoint in a bucket from its files' versions, without downloading it."""
     files = (file for file in formats.identifying_files(candidate) if metadata.format.tells_apart(file.name))
     versions = [(file.name.removeprefix(candidate.name), file.size, file.token) for file in files]
     return xxhash.xxh3_128_hexdigest(json.dumps(versions).encode())
@@ -154,7 +167,10 @@ def digest_of_versions(candidate: Candidate, metadata: Metadata) -> str:
 def make_copy(
     directory: SourcePath, candidate: Candidate, metadata: Metadata, target: Path, held: Mapping[str, Path] = {}
 ) -> str:
-    """Returns the checkpoint's digest. `held` has those of its files that need no download."""
+    """Copies a checkpoint into `target` and returns its digest.
+
+    `held` has local copies of files that need no download.
+    """
     content = read_through(directory, candidate, target, held)
     if not candidate.has_exact_versions:
         return content
@@ -164,8 +180,11 @@ def make_copy(
     return digest
 
 
-def _sizes(folder: SourcePath, candidate: Candidate) -> dict[str, int]:
-    """Of the essential files. In a bucket, a checkpoint may have gained a file since it was copied."""
+def _expected_sizes(folder: SourcePath, candidate: Candidate) -> dict[str, int]:
+    """Returns the size that each essential file of a copy should have.
+
+    For a copy from a bucket they come from its receipt, since the checkpoint may have gained a file since.
+    """
     if candidate.has_exact_versions:
         sizes = json.loads((folder / RECEIPT).read_bytes())["sizes"]
         return {name: size for name, size in sizes.items() if name not in (candidate.extras or ())}
@@ -173,18 +192,18 @@ def _sizes(folder: SourcePath, candidate: Candidate) -> dict[str, int]:
 
 
 def has_files_of(folder: Path, candidate: Candidate) -> bool:
-    """A quick look at a copy of ours."""
+    """Returns whether a copy has all the essential files at their right sizes. It does not read their content."""
     try:
-        sizes = _sizes(sources.locate(folder), candidate)
+        sizes = _expected_sizes(sources.locate(folder), candidate)
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
     except (OSError, ValueError):
         return False
 
 
 def digest_of_copy(folder: SourcePath, candidate: Candidate) -> str | None:
-    """None if some of it is missing."""
+    """Reads a copy and returns its digest, or None if a file is missing or does not match the receipt."""
     try:
-        files = tuple((folder / name).state() for name in _sizes(folder, candidate))
+        files = tuple((folder / name).state() for name in _expected_sizes(folder, candidate))
         content = read_through(folder, replace(candidate, files=files), None)
         if not candidate.has_exact_versions:
             return content
@@ -195,12 +214,14 @@ def digest_of_copy(folder: SourcePath, candidate: Candidate) -> str | None:
 
 
 def find_candidate(path: Path) -> Candidate:
-    """A checkpoint by its name, its prefix, or any of its files."""
+    """Finds a checkpoint by its name, its prefix, or any of its files. Raises OrchestratorError if there is none."""
     directory = sources.locate(path.parent)
     try:
         directory.source.refresh()
         candidates, folders, _ = list_candidates(directory)
-        inside = list_candidates(directory, folder=path.name)[0] if path.name in folders else None
+        inside = None
+        if path.name in folders:
+            inside = list_candidates(directory, folder=path.name).candidates
     except OSError as error:
         raise OrchestratorError(f"cannot read {shown(path.parent)}: {error.strerror}") from None
     owners = (candidate for candidate in candidates.values() if candidate.file(path.name))
@@ -216,11 +237,12 @@ def find_candidate(path: Path) -> Candidate:
 def snapshot(
     path: Path, *, accept_foreign: bool = False, parent: Path | None = None
 ) -> Iterator[tuple[CheckpointCopy, Candidate, Metadata]]:
-    """A checked copy of one checkpoint, for the commands that work without a daemon."""
+    """Yields a verified, temporary copy of one checkpoint, for the commands that work without a daemon."""
     path = absolute(path)
     if any(each.names_its_folder(path.name) for each in formats.FORMATS):
         path = path.parent
-    candidate, directory = find_candidate(path), sources.locate(path.parent)
+    candidate = find_candidate(path)
+    directory = sources.locate(path.parent)
     with tempfile.TemporaryDirectory(prefix="orchestrator-", dir=parent) as folder:
         try:
             metadata = formats.examine(directory, candidate, accept_foreign=accept_foreign)

@@ -24,8 +24,13 @@ class Fetched:
 
 
 def fetch(pins: Pins, checkpoint: SavedCheckpoint, *, forced: bool) -> Fetched:
-    """The original may have been touched, replaced or deleted since."""
-    candidate, metadata, directory = checkpoint.candidate, checkpoint.metadata, sources.locate(checkpoint.directory)
+    """Pins a checkpoint from its original, unless a sound pin is there, and returns how that went.
+
+    The original may have been touched, replaced or deleted since it was found.
+    """
+    candidate = checkpoint.candidate
+    metadata = checkpoint.metadata
+    directory = sources.locate(checkpoint.directory)
     fate = "overwritten"
     try:
         if pins.is_ready(checkpoint.key) or pins.verify_survivor(checkpoint.key):
@@ -34,11 +39,13 @@ def fetch(pins: Pins, checkpoint: SavedCheckpoint, *, forced: bool) -> Fetched:
             directory.source.refresh()
         if not candidate.is_unchanged(directory):
             name = candidate.name
-            candidate = list_candidates(directory, name.__eq__, candidate.folder).candidates[name]
+            listing = list_candidates(directory, lambda folder: folder == name, candidate.folder)
+            candidate = listing.candidates[name]
             candidate = candidate.identified_like(checkpoint.candidate)
             formats.examine(directory, candidate, accept_foreign=metadata.is_foreign)
         pinned = pins.pin(checkpoint.run, checkpoint.directory, candidate, metadata, live=forced, forced=forced)
-        return Fetched(checkpoint, forced, pinned.key, gone=None if pinned.key == checkpoint.key else _too_late(fate))
+        gone = None if pinned.key == checkpoint.key else _describe_loss(fate)
+        return Fetched(checkpoint, forced, pinned.key, gone=gone)
     except Incomplete as error:
         if failure := directory.source.failure:
             return Fetched(checkpoint, forced, no_room=f"{candidate.name} to be copied ({failure})")
@@ -50,8 +57,8 @@ def fetch(pins: Pins, checkpoint: SavedCheckpoint, *, forced: bool) -> Fetched:
         fate = "overwritten or deleted"
     except Exception as error:
         return Fetched(checkpoint, forced, no_room=f"{candidate.name} to be copied ({error})")
-    return Fetched(checkpoint, forced, gone=_too_late(fate))
+    return Fetched(checkpoint, forced, gone=_describe_loss(fate))
 
 
-def _too_late(fate: str) -> str:
+def _describe_loss(fate: str) -> str:
     return f"it was {fate} before its turn, and we had no copy of it (see pin_budget)"

@@ -1,10 +1,10 @@
-"""Copies of checkpoints that wait for their evaluations, within a budget.
+"""Keeps copies of the checkpoints that wait for their evaluations, within a budget.
 
 Each pin is a folder with the files and a record of what they are. It appears by one rename, so a
 crash leaves either a whole pin, which the next daemon adopts, or a draft, which it deletes.
 
-A pin has named holders, and goes when the last lets go. A holder may come before the pin, which may be
-made only just before its turn. Any thread may pin, but only the daemon's own holds and lets go.
+A pin has named holders, and is deleted when the last lets go. A holder may come before the pin, which may be
+made only just before its turn. Any thread may pin, but only the daemon's own thread holds and lets go.
 """
 
 import re
@@ -39,6 +39,8 @@ _KEY = re.compile(r"[0-9a-f]{32}")
 
 
 class Use(Enum):
+    """The reason for which a pin is held."""
+
     ARRIVAL = auto()  # It has been copied, and the daemon has yet to hear of it.
     QUEUED = auto()
     RUNNING = auto()
@@ -53,10 +55,12 @@ _IDLE = (Use.QUEUED, Use.UNDO, Use.REPEAT)
 
 
 class Holder(NamedTuple):
+    """Something that keeps a pin from being deleted."""
+
     use: Use
-    # The evaluation or the track.
+    # The id of the evaluation or of the track.
     id: int = 0
-    # Of one that is queued.
+    # The job of a queued evaluation.
     job: str = ""
 
 
@@ -65,11 +69,17 @@ ARRIVAL = Holder(Use.ARRIVAL)
 
 @dataclass(eq=False)
 class _Pin:
+    """The state of one pin, in memory."""
+
     checkpoint: SavedCheckpoint
     # A finished run's files stay where they are, so its pin may give way to a live run's.
     evictable: bool
     verified: bool = True
     forced: bool = False
+
+
+def _total_size(pins: list[_Pin]) -> int:
+    return sum(pin.checkpoint.candidate.size for pin in pins)
 
 
 @dataclass(frozen=True)
@@ -87,13 +97,19 @@ class PinPolicy:
 
 
 class Pins:
+    """Makes, holds and deletes the pins of one state directory. Each is known by its checkpoint's key."""
+
     def __init__(self, state: StateDir, budget: int | None, space: Space, policy: PinPolicy | None = None) -> None:
-        self._state, self._root, self.space = state, state.pins, space
+        self._state = state
+        self._root = state.pins
+        self.space = space
         self._policy = policy or PinPolicy()
         self._lock = threading.Lock()
         self._pins: dict[str, _Pin] = {}
         self._holders: dict[str, Counter[Holder]] = defaultdict(Counter)
-        self._used = self._copying = 0
+        # The bytes of all the pins, and of the copies that are under way.
+        self._used = 0
+        self._copying = 0
         self._root.mkdir(parents=True, exist_ok=True)
         self._adopt_survivors()
         self._default_budget = int((space.free + self._used) * _DEFAULT_SHARE_OF_DISK)
@@ -101,11 +117,15 @@ class Pins:
 
     def set_limits(self, budget: int | None, min_free: int | None) -> None:
         """Takes the config's `pin_budget` and `min_free`. None stands for the default."""
-        self._budget, self.space.configured = budget, min_free
+        self._budget = budget
+        self.space.configured = min_free
 
     def _adopt_survivors(self) -> None:
+        """Takes over the pins that the last daemon left, as unverified arrivals, and deletes drafts and broken pins."""
         drafts.discard_all(self._root)
-        for folder in (each for each in self._root.iterdir() if _KEY.fullmatch(each.name)):
+        for folder in self._root.iterdir():
+            if not _KEY.fullmatch(folder.name):
+                continue
             if (checkpoint := _read_record(folder)) is None:
                 remove_pin(folder)
                 continue
@@ -113,7 +133,7 @@ class Pins:
                 # `move_pins` may have been killed between the record and the name.
                 if folder.name != checkpoint.key:
                     folder.rename(self._root / checkpoint.key)
-                _list_files(self._root / checkpoint.key, checkpoint)
+                _ensure_file_list(self._root / checkpoint.key, checkpoint)
                 self._pins[checkpoint.key] = _Pin(checkpoint, evictable=False, verified=False)
                 self._holders[checkpoint.key][ARRIVAL] += 1
                 self._used += checkpoint.candidate.size
@@ -121,17 +141,20 @@ class Pins:
             remove_pin(folder)
 
     def pinned(self) -> list[SavedCheckpoint]:
-        """Oldest first. At the start these are what the last daemon left, each held as an arrival."""
+        """Returns the pinned checkpoints, oldest first.
+
+        At the start these are what the last daemon left, each held as an arrival.
+        """
         with self._lock:
-            return sorted(
-                (pin.checkpoint for pin in self._pins.values()), key=lambda checkpoint: checkpoint.candidate.changed
-            )
+            checkpoints = [pin.checkpoint for pin in self._pins.values()]
+            return sorted(checkpoints, key=lambda checkpoint: checkpoint.candidate.changed)
 
     def files(self, key: str) -> Path:
+        """Returns the folder that holds a pin's copied files."""
         return self._root / key / "files"
 
     def mark_whole(self, key: str) -> None:
-        """For one that had to settle, so that a daemon with another database knows that it did."""
+        """Marks a pin as having settled, so that a daemon with another database knows that it did."""
         with suppress(OSError):
             (self._root / key / "whole").touch()
 
@@ -142,11 +165,15 @@ class Pins:
         return key in self._pins
 
     def is_ready(self, key: str) -> bool:
+        """Returns whether the pin exists and has been verified."""
         pin = self._pins.get(key)
         return pin is not None and pin.verified
 
     def take(self, key: str) -> bool:
-        """Whether the pin is still ready, and its files are still there. From then on no other run pushes it out."""
+        """Claims a pin for use, and returns whether it is ready and its files are still there.
+
+        From then on, no other run pushes it out.
+        """
         with self._lock:
             if pin := self._pins.get(key):
                 pin.evictable = False
@@ -155,13 +182,16 @@ class Pins:
             return self.is_ready(key)
 
     def hold(self, key: str, holder: Holder) -> None:
+        """Adds a holder to a pin, which need not exist yet."""
         with self._lock:
             self._holders[key][holder] += 1
 
     def let_go(self, key: str, holder: Holder) -> None:
+        """Removes a holder from a pin, and deletes the pin if it has no holder left or is in the way."""
         # Even the arrival counts, since its row may be in no snapshot.
         if self._policy.put_off and holder.use not in (Use.UNPUBLISHED, Use.REBUILD) and self.has(key):
-            self.hold(key, unpublished := Holder(Use.UNPUBLISHED))
+            unpublished = Holder(Use.UNPUBLISHED)
+            self.hold(key, unpublished)
             self._policy.put_off(lambda: self.let_go(key, unpublished))
         with self._lock:
             holders = self._holders[key]
@@ -174,14 +204,17 @@ class Pins:
                 self._remove(key)
 
     def _is_in_the_way(self, key: str) -> bool:
-        """A copy made past the budget does not stay for a job that is far behind. That one copies it again."""
+        """Returns whether a pin was made past the budget, and is only queued for a turn that is far off.
+
+        Such a copy does not stay for a job that is far behind. That job copies it again.
+        """
         is_over_budget = self._pins[key].forced and self._used > self._limit
         is_only_queued = is_over_budget and all(holder.use is Use.QUEUED for holder in self._holders[key])
         return is_only_queued and not self._policy.is_due_soon(key)
 
     @contextmanager
     def all_held(self) -> Iterator[None]:
-        """Nothing goes meanwhile, and afterwards whatever has no holder does."""
+        """Holds every pin for the length of the block, and then deletes those that have no other holder."""
         keys = [checkpoint.key for checkpoint in self.pinned()]
         for key in keys:
             self.hold(key, Holder(Use.REBUILD))
@@ -190,6 +223,7 @@ class Pins:
             self.let_go(key, Holder(Use.REBUILD))
 
     def _remove(self, key: str) -> None:
+        """Deletes a pin. The caller holds the lock."""
         self._used -= self._pins.pop(key).checkpoint.candidate.size
         remove_pin(self._root / key)
 
@@ -197,24 +231,34 @@ class Pins:
     def _limit(self) -> int:
         return self._default_budget if self._budget is None else self._budget
 
-    def _waiting(self, idle: tuple[Use, ...] = _IDLE) -> list[_Pin]:
-        """Those that nothing is using now, the oldest first. It needs the lock."""
+    def _idle_pins(self, idle: tuple[Use, ...] = _IDLE) -> list[_Pin]:
+        """Returns the pins that are held only for idle uses, oldest first. The caller holds the lock."""
         return [pin for key, pin in self._pins.items() if all(each.use in idle for each in self._holders.get(key, ()))]
 
-    def _behind(self, run: str) -> list[_Pin]:
-        """The pins that only jobs wait for which are further behind than one of this run's. It needs the lock."""
-        able, backlogs, waiters = self._policy.able_jobs(None), Counter[str](), {}
+    def _pins_of_slower_jobs(self, run: str) -> list[_Pin]:
+        """Returns the idle pins that are awaited only by jobs with a larger backlog than one of this run's jobs.
+
+        The caller holds the lock.
+        """
+        able = self._policy.able_jobs(None)
+        backlog_bytes = Counter[str]()
+        waiting_jobs = {}
         for key, pin in self._pins.items():
-            waiters[key] = {holder.job for holder in self._holders.get(key, ()) if holder.use is Use.QUEUED} & able
-            backlogs.update(dict.fromkeys(waiters[key], pin.checkpoint.candidate.size))
-        least = min((backlogs[job] for job in self._policy.able_jobs(run)), default=None)
+            queued = {holder.job for holder in self._holders.get(key, ()) if holder.use is Use.QUEUED}
+            waiting_jobs[key] = queued & able
+            for job in waiting_jobs[key]:
+                backlog_bytes[job] += pin.checkpoint.candidate.size
+        least = min((backlog_bytes[job] for job in self._policy.able_jobs(run)), default=None)
+        if least is None:
+            return []
         return [
             pin
-            for pin in (self._waiting() if least is not None else ())
-            if all(backlogs[job] > (least or 0) for job in waiters[pin.checkpoint.key])
+            for pin in self._idle_pins()
+            if all(backlog_bytes[job] > least for job in waiting_jobs[pin.checkpoint.key])
         ]
 
     def _evict(self, pin: _Pin) -> None:
+        """Deletes a pin, unless it has been replaced, is being evaluated or is to be kept."""
         with self._lock:
             holders = self._holders.get(pin.checkpoint.key, ())
             is_in_use = any(holder.use in (Use.RUNNING, Use.KEEP) for holder in holders)
@@ -222,9 +266,12 @@ class Pins:
                 self._remove(pin.checkpoint.key)
 
     def give_back(self, is_enough: Callable[[], bool], uses: tuple[Use, ...] = (*_IDLE, Use.UNPUBLISHED)) -> None:
-        """Deletes waiting pins whose originals are still there, those of finished runs first, and the newest first."""
+        """Deletes waiting pins whose originals are still there, until `is_enough` returns true.
+
+        Those of finished runs are deleted first, and the newest first.
+        """
         with self._lock:
-            waiting = sorted(self._waiting(uses), key=lambda pin: pin.evictable)[::-1]
+            waiting = sorted(self._idle_pins(uses), key=lambda pin: pin.evictable)[::-1]
         for pin in waiting:
             if is_enough():
                 return
@@ -232,74 +279,93 @@ class Pins:
                 self._evict(pin)
 
     def free_room_for(self, count: int, job: str, key: str) -> None:
-        """For an evaluation of that pin, and only if it makes enough room. Other jobs keep their live runs' pins."""
+        """Deletes waiting pins to free `count` bytes for a job's evaluation of the pin `key`.
+
+        It deletes none unless that makes enough room. Other jobs keep their live runs' pins.
+        """
         others = self._policy.able_jobs(None) - {job}
         with self._lock:
-            waiting = [pin for pin in self._waiting() if pin.checkpoint.key != key]
-            holders = {pin: {each.job for each in self._holders.get(pin.checkpoint.key, ())} for pin in waiting}
-        spare = [pin for pin in waiting if pin.evictable or not holders[pin] & others]
-        chosen, freed = [], 0
-        for pin in reversed(spare) if sum(pin.checkpoint.candidate.size for pin in spare) >= count else ():
+            waiting = [pin for pin in self._idle_pins() if pin.checkpoint.key != key]
+            jobs = {pin: {holder.job for holder in self._holders.get(pin.checkpoint.key, ())} for pin in waiting}
+        spare = [pin for pin in waiting if pin.evictable or not jobs[pin] & others]
+        if _total_size(spare) < count:
+            return
+        chosen = []
+        freed = 0
+        for pin in reversed(spare):
             if freed < count and pin.checkpoint.is_unchanged:
                 chosen.append(pin)
                 freed += pin.checkpoint.candidate.size
-        for pin in chosen if freed >= count else ():
-            self._evict(pin)
+        if freed >= count:
+            for pin in chosen:
+                self._evict(pin)
 
-    def _lacking(self, needed: int, *, forced: bool) -> tuple[int, int]:
-        """The bytes that are lacking on the disk, and in the budget."""
-        on_disk = needed + self._copying + (0 if forced else self.space.working_room) - self.space.spare
-        return on_disk, 0 if forced else self._used + self._copying + needed - self._limit
+    def _bytes_lacking(self, needed: int, *, forced: bool) -> tuple[int, int]:
+        """Returns the bytes that a new pin would lack on the disk, and in the budget. A forced pin has no budget."""
+        if forced:
+            return needed + self._copying - self.space.spare, 0
+        on_disk = needed + self._copying + self.space.working_room - self.space.spare
+        in_budget = self._used + self._copying + needed - self._limit
+        return on_disk, in_budget
 
     def _make_room(self, run: str, needed: int, *, forced: bool) -> None:
-        """Watched files are never touched under the lock, where a file server that hangs would stop the daemon."""
+        """Deletes waiting pins until a new one of that run fits, or no more may be deleted.
+
+        Watched files are never touched under the lock, where a file server that hangs would stop the daemon.
+        """
         with self._lock:
             finished = [pin for pin in reversed(self._pins.values()) if pin.evictable]
-            waiting, behind = self._waiting()[::-1] if forced else [], self._behind(run)
+            waiting = self._idle_pins()[::-1] if forced else []
+            behind = self._pins_of_slower_jobs(run)
         for pin in dict.fromkeys([*finished, *behind, *waiting]):
-            if max(self._lacking(needed, forced=forced)) <= 0:
+            if max(self._bytes_lacking(needed, forced=forced)) <= 0:
                 return
             if pin.checkpoint.is_unchanged:
                 self._evict(pin)
             pin.evictable = False
-        # Last go the only copies in the backlog of a held or slower job, and only where that makes room.
+        # The only copies in the backlog of a held or slower job are deleted last, and only where that makes room.
         behind = [pin for pin in behind if self.has(pin.checkpoint.key)]
-        while 0 < max(self._lacking(needed, forced=forced)) <= sum(pin.checkpoint.candidate.size for pin in behind):
+        while 0 < max(self._bytes_lacking(needed, forced=forced)) <= _total_size(behind):
             self._evict(behind.pop(0))
 
     def _reserve(self, run: str, needed: int, *, live: bool, forced: bool) -> None:
+        """Sets bytes aside for a copy, making room first if its run is live. Raises NoRoom if it does not fit."""
         self._root.mkdir(exist_ok=True)
-        if live and (forced or needed <= self._limit) and max(self._lacking(needed, forced=forced)) > 0:
+        if live and (forced or needed <= self._limit) and max(self._bytes_lacking(needed, forced=forced)) > 0:
             self._make_room(run, needed, forced=forced)
         with self._lock:
-            on_disk, in_budget = self._lacking(needed, forced=forced)
+            on_disk, in_budget = self._bytes_lacking(needed, forced=forced)
             if max(on_disk, in_budget) > 0:
                 raise NoRoom(self.space.shortage(needed) if on_disk > 0 else "pin_budget is used up")
             self._copying += needed
 
-    def _downloaded(self, run: str, candidate: Candidate) -> dict[str, Path]:
-        """Those of its files that a pin has already, as when another has come late."""
+    def _downloaded_files(self, run: str, candidate: Candidate) -> dict[str, Path]:
+        """Returns the paths of the candidate's files that a pin has already, as when another file has come late."""
         with self._lock:
             pins = list(self._pins.values()) if candidate.has_exact_versions else []
-        earlier = (pin.checkpoint for pin in pins if (pin.checkpoint.run, pin.checkpoint.name) == (run, candidate.name))
-        return {
-            file.name: self.files(each.key) / file.name
-            for each in earlier
-            for file in each.candidate.files
-            if file in candidate.files
-        }
+        downloaded = {}
+        for pin in pins:
+            earlier = pin.checkpoint
+            if earlier.run != run or earlier.name != candidate.name:
+                continue
+            for file in earlier.candidate.files:
+                if file in candidate.files:
+                    downloaded[file.name] = self.files(earlier.key) / file.name
+        return downloaded
 
     def pin(
         self, run: str, directory: Path, candidate: Candidate, metadata: Metadata, *, live: bool, forced: bool = False
     ) -> SavedCheckpoint:
-        """Copies, verifies, and holds it as an arrival. Raises Changed, Incomplete, or OSError for lack of room."""
+        """Copies and verifies a checkpoint, and holds its pin as an arrival.
+
+        Raises Changed, Incomplete, or OSError for lack of room.
+        """
         self._reserve(run, candidate.size, live=live, forced=forced)
         draft = drafts.draft_in(self._root)
         try:
-            held = self._downloaded(run, candidate)
-            digest = make_copy(
-                until_stopped(directory, self._policy.is_stopping), candidate, metadata, draft / "files", held
-            )
+            held = self._downloaded_files(run, candidate)
+            original = until_stopped(directory, self._policy.is_stopping)
+            digest = make_copy(original, candidate, metadata, draft / "files", held)
             metadata.format.verify(until_stopped(draft / "files", self._policy.is_stopping), candidate)
             checkpoint = SavedCheckpoint(run, directory, candidate, metadata, digest)
             (draft / "found.json").write_text(checkpoint.to_json())
@@ -312,20 +378,23 @@ class Pins:
             drafts.discard(draft)
 
     def digest(self, directory: Path, candidate: Candidate, metadata: Metadata) -> str:
-        """For one that is not copied now."""
+        """Returns a checkpoint's digest without copying it."""
         if candidate.has_exact_versions:
             return digest_of_versions(candidate, metadata)
         return read_through(until_stopped(directory, self._policy.is_stopping), candidate, None)
 
     def has_same_files(self, checkpoint: SavedCheckpoint) -> bool:
-        """Of one in a bucket, which may have been uploaded again."""
+        """Returns whether a pin has the very files of a checkpoint in a bucket, which may have been uploaded again."""
         if (pin := self._pins.get(checkpoint.key)) is None:
             return False
         held = [(file.name, file.token) for file in pin.checkpoint.candidate.files]
         return held == [(file.name, file.token) for file in checkpoint.candidate.files]
 
     def pin_own_copy(self, checkpoint: SavedCheckpoint, folder: Path) -> bool:
-        """From a kept copy, by links that take no time or space. If it returns true, it holds the pin as an arrival."""
+        """Pins a checkpoint from a kept copy, by links that take no time or space.
+
+        Returns whether that worked, in which case the pin is held as an arrival.
+        """
         if self.has(checkpoint.key):
             self.hold(checkpoint.key, ARRIVAL)
             return True
@@ -341,23 +410,29 @@ class Pins:
         return True
 
     def _install(self, draft: Path, pin: _Pin) -> None:
+        """Moves a finished draft into place as a pin, and holds it as an arrival."""
         key = pin.checkpoint.key
         with self._lock:
-            if (folder := self._root / key).exists():
-                # File by file, since a worker may be reading the earlier copy. A `.meta` may be new.
+            folder = self._root / key
+            if folder.exists():
+                # It is moved file by file, since a worker may be reading the earlier copy. A `.meta` may be new.
                 own_files.move(draft / "files", folder / "files", partial(state_files.put_aside, self._state))
                 (draft / "found.json").replace(folder / "found.json")
             else:
                 draft.rename(folder)
             if earlier := self._pins.get(key):
                 self._used -= earlier.checkpoint.candidate.size
-                pin.evictable, pin.forced = earlier.evictable, earlier.forced
+                pin.evictable = earlier.evictable
+                pin.forced = earlier.forced
             self._pins[key] = pin
             self._holders[key][ARRIVAL] += 1
             self._used += pin.checkpoint.candidate.size
 
     def verify_survivor(self, key: str) -> bool:
-        """Pins are not synced to disk, so one that outlived its daemon may have outlived a power cut too."""
+        """Returns whether a pin still has its digest, and deletes it if not.
+
+        Pins are not synced to disk, so one that outlived its daemon may have outlived a power cut too.
+        """
         if (pin := self._pins.get(key)) is None:
             return False
         copy = until_stopped(self.files(key), self._policy.is_stopping)
@@ -370,6 +445,7 @@ class Pins:
 
 
 def _read_record(pin: Path) -> SavedCheckpoint | None:
+    """Returns the checkpoint that a pin's record describes, or None if the record is missing or damaged."""
     with suppress(OSError, ValueError, TypeError, KeyError):
         return SavedCheckpoint.from_json((pin / "found.json").read_text())
     return None
@@ -382,14 +458,15 @@ def pins_in(root: Path) -> Iterator[tuple[Path, SavedCheckpoint]]:
             yield record.parent, checkpoint
 
 
-def _list_files(pin: Path, checkpoint: SavedCheckpoint) -> None:
-    """A pin of formats 0001 to 0004 has no list of our files, but its record names them."""
+def _ensure_file_list(pin: Path, checkpoint: SavedCheckpoint) -> None:
+    """Writes the list of our files for a pin of formats 0001 to 0004, which has none, from the names in its record."""
     if not own_files.read_list(pin / "files"):
         own_files.record(pin / "files", names_in_copy(checkpoint.candidate))
 
 
 def copy_pin(pin: Path, checkpoint: SavedCheckpoint, target: Path) -> None:
-    _list_files(pin, checkpoint)
+    """Makes the same pin in `target`, by links to its files."""
+    _ensure_file_list(pin, checkpoint)
     own_files.link(pin / "files", target / "files")
     (target / "found.json").write_text(checkpoint.to_json())
     if (pin / "whole").exists():
@@ -397,7 +474,7 @@ def copy_pin(pin: Path, checkpoint: SavedCheckpoint, target: Path) -> None:
 
 
 def remove_pin(pin: Path) -> None:
-    """The record goes first, so that what a crash leaves is no pin."""
+    """Deletes a pin's folder. The record is deleted first, so that what a crash leaves is no pin."""
     with suppress(OSError):
         for name in ("found.json", "whole"):
             (pin / name).unlink(missing_ok=True)
@@ -406,7 +483,10 @@ def remove_pin(pin: Path) -> None:
 
 
 def move_pins(root: Path, moved: dict[str, tuple[str, Path]]) -> None:
-    """Before any `Pins` has them. `moved` gives each run's new name and directory, by its old name."""
+    """Rewrites and renames the pins of runs that have moved.
+
+    It must be called before any `Pins` has them. `moved` gives each run's new name and directory, by its old name.
+    """
     for pin, checkpoint in pins_in(root):
         with suppress(OSError, KeyError):
             name, directory = moved[checkpoint.run]
@@ -416,4 +496,5 @@ def move_pins(root: Path, moved: dict[str, tuple[str, Path]]) -> None:
 
 
 def pins_with_originals(root: Path) -> list[Path]:
+    """Returns the folders of the pins whose originals are still there, unchanged."""
     return [pin for pin, checkpoint in pins_in(root) if checkpoint.is_unchanged]

@@ -1,4 +1,4 @@
-"""One account of the disk that the state directory lies on. Everything that we write asks here first."""
+"""Keeps one account of the disk that the state directory lies on. Everything that we write asks here first."""
 
 import math
 import shutil
@@ -25,14 +25,17 @@ _SAVES_REMEMBERED = 8
 
 
 class NoRoom(OSError):
-    """It would take space that the trainers need."""
+    """A write would take space that the trainers need."""
 
 
 class Space:
-    """Any thread may call it."""
+    """Works out how much of the disk we may take, and how much must stay free. Any thread may call it."""
 
     def __init__(self, root: Path, configured: int | None = None, clock: Callable[[], float] = time.time) -> None:
-        self._root, self.configured, self._clock = root, configured, clock
+        self._root = root
+        # The config's `min_free`, or None for the default.
+        self.configured = configured
+        self._clock = clock
         self._lock = threading.Lock()
         # By run on this disk: the size of each recent save, by its time.
         self._saves: dict[str, dict[float, int]] = {}
@@ -41,11 +44,13 @@ class Space:
         self.working_room = 0
 
     def _usage(self) -> tuple[int, int]:
-        """The disk's size, and what is free."""
-        usage = shutil.disk_usage(next(path for path in (self._root, *self._root.parents) if path.exists()))
+        """Returns the disk's size and its free bytes."""
+        nearest_existing = next(path for path in (self._root, *self._root.parents) if path.exists())
+        usage = shutil.disk_usage(nearest_existing)
         return usage.total, usage.free
 
     def note_saves(self, run: str, directory: Path, candidates: list[Candidate]) -> None:
+        """Remembers the times and sizes of a run's latest saves, if the run lies on this disk."""
         with suppress(OSError):
             if candidates and sources.locate(directory).source.shares_disk_with(self._root):
                 with self._lock:
@@ -57,13 +62,18 @@ class Space:
 
     @property
     def one_save_each(self) -> int:
-        """What the trainers that share the disk take when each of them saves once."""
-        live, largest, now = 0, 0, self._clock()
+        """The bytes that the trainers on this disk take when each of them saves once."""
+        live = 0
+        largest = 0
+        now = self._clock()
         with self._lock:
             for saves in self._saves.values():
-                age, pause = now - max(saves), max((later - earlier for earlier, later in pairwise(saves)), default=0)
-                live += max(saves.values()) if age < max(_LIVE_SECONDS, 3 * pause) else 0
-                largest = max(largest, *saves.values()) if age < _RECENT_SECONDS else largest
+                age = now - max(saves)
+                longest_pause = max((later - earlier for earlier, later in pairwise(saves)), default=0)
+                if age < max(_LIVE_SECONDS, 3 * longest_pause):
+                    live += max(saves.values())
+                if age < _RECENT_SECONDS:
+                    largest = max(largest, *saves.values())
         return max(live, largest)
 
     @property
@@ -72,6 +82,7 @@ class Space:
 
     @property
     def min_free(self) -> int:
+        """The bytes that must stay free. By default, that leaves room for a few saves of every trainer."""
         if self.configured is not None:
             return self.configured
         least = math.ceil(min(self._usage()[0] * _LEAST_SHARE_OF_DISK, _LEAST_BYTES))
@@ -79,16 +90,18 @@ class Space:
 
     @property
     def spare(self) -> int:
-        """What may still be taken. Below 0, it is time to give some back."""
+        """The bytes that may still be taken. Below 0, it is time to free some."""
         return self.free - self.min_free - sum(list(self._reserved.values()))
 
     def reserve(self, owner: object, count: int) -> None:
+        """Sets `count` bytes aside for an owner, in place of any that it had."""
         self._reserved[owner] = count
 
     def release(self, owner: object) -> None:
         self._reserved.pop(owner, None)
 
     def shortage(self, needed: int = 0) -> str:
+        """Describes the lack of room, for a message."""
         need = f"{size(needed)} is needed, " if needed else ""
         return (
             f"{need}{size(self.free)} is free and {size(self.min_free)} must stay free (min_free); "
@@ -97,12 +110,16 @@ class Space:
 
 
 def room_for_one_copy(folder: Path) -> int:
-    """For commands that know of no trainer: a copy leaves the least `min_free`, or else as much as it takes."""
+    """Returns the bytes that a copy may take, for commands that know of no trainer.
+
+    A copy must leave the least `min_free`, or else as much as it takes.
+    """
     space = Space(folder)
     return max(space.spare, space.free // 2)
 
 
 def require_room(folder: Path, count: int, advice: str) -> None:
+    """Raises OrchestratorError if a copy of `count` bytes would leave too little room."""
     if count > room_for_one_copy(folder):
         free = Space(folder).free
         raise OrchestratorError(

@@ -43,9 +43,9 @@ PASSED_OVER = re.compile(
     r"^(\.|temp-\d+$|tmp[a-z0-9_]{8}$|checkpoint$|events\.out\.|tmp-checkpoint-\d)|_temp(_[0-9a-f]{32})?$"
     r"|\.(tmp\w*|tempstate\d*|part|partial)(\.|$)|\.orbax-checkpoint-tmp"
 )
-# For whatever no other format takes, and only where a job asks for it.
+# This takes whatever no other format does, and only where a job asks for it.
 _FOREIGN = opaque.Opaque()
-# For a job that has no checkpoint yet, or whose own code reads them.
+# The back end of a job that has no checkpoint yet, or whose own code reads them.
 DEFAULT_BACKEND = TENSORFLOW
 COMPANIONS = tuple({ending for each in FORMATS for ending in each.companions})
 _SHORTEST_FILE = 64
@@ -56,7 +56,7 @@ def by_name(name: str) -> Format:
 
 
 def identifying_files(candidate: Candidate) -> list[FileState]:
-    """Those whose content makes it this checkpoint, and not another."""
+    """Returns the files whose content makes the candidate this checkpoint, and not another."""
     if candidate.grouping == FILE:
         return [file for file in candidate.files if file.name == candidate.name]
     if candidate.grouping == FOLDER:
@@ -68,24 +68,32 @@ def identifying_files(candidate: Candidate) -> list[FileState]:
 
 
 def named_like(name: str) -> list[Format]:
+    """Returns the formats whose checkpoints have names like this one."""
     return [each for each in FORMATS if each.checkpoint_named_by(name) == name]
 
 
 def _examine_known(directory: SourcePath, candidate: Candidate, accept_foreign: bool) -> Metadata:
-    for each in FORMATS:
-        if metadata := each.examine(directory, candidate):
+    """Returns the metadata from the first format that recognises a candidate.
+
+    If none does, it raises Incomplete for a file that looks like a checkpoint, and otherwise NotACheckpoint.
+    """
+    for known_format in FORMATS:
+        if metadata := known_format.examine(directory, candidate):
             return metadata
-    meant = named_like(candidate.name)
-    may_be_foreign = accept_foreign and all(each.shares_its_names for each in meant)
+    suggested_formats = named_like(candidate.name)
+    may_be_foreign = accept_foreign and all(each.shares_its_names for each in suggested_formats)
     has_graph = any(candidate.file(candidate.name + ending) for ending in COMPANIONS)
-    if candidate.grouping == FILE and not may_be_foreign and (meant or has_graph):
+    if candidate.grouping == FILE and not may_be_foreign and (suggested_formats or has_graph):
         size = len((directory / candidate.name).read_bytes(_SHORTEST_FILE))
         raise Incomplete(f"it has only {size} bytes" if size < _SHORTEST_FILE else "its content is in no known format")
     raise NotACheckpoint
 
 
 def examine(directory: SourcePath, candidate: Candidate, *, accept_foreign: bool = False) -> Metadata:
-    """Raises Incomplete or NotACheckpoint, or OSError when the files cannot be read."""
+    """Returns the metadata of a complete checkpoint.
+
+    Raises Incomplete or NotACheckpoint, or OSError when the files cannot be read.
+    """
     try:
         metadata = _examine_known(directory, candidate, accept_foreign)
     except NotACheckpoint:

@@ -1,4 +1,4 @@
-"""What every format offers, and its verdicts."""
+"""The interface of a format, and its verdicts."""
 
 import re
 from abc import ABC, abstractmethod
@@ -22,11 +22,11 @@ FOR_TRAINING = re.compile(r"(optimi[sz]er|scheduler|scaler|rng_state|random_stat
 
 
 class Incomplete(Exception):
-    """Still being written, or damaged. Only time tells which."""
+    """A checkpoint is still being written, or is damaged. Only time tells which."""
 
 
 class NotACheckpoint(Exception):
-    """Some other file. A message is given only where a user might expect otherwise."""
+    """A candidate is some other file. A message is given only where a user might expect otherwise."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,26 +36,27 @@ class Metadata:
     format: "Format"
     stored_step: int | None = None
     learning_rate: float | None = None
-    # Complete by its structure, yet a writer may still be at work on it.
+    # It is complete by its structure, yet a writer may still be at work on it.
     must_settle: bool = False
-    # Such as a graph. Its weights are whole, and some jobs can do without.
+    # It lacks a companion file, such as a graph. Its weights are whole, and some jobs can do without.
     lacks_companion: bool = False
 
     @property
     def is_foreign(self) -> bool:
-        """No back end reads it, so only a job's own code can."""
+        """Whether no back end reads it, so that only a job's own code can."""
         return self.format.backend is None
 
 
 class Format(ABC):
-    """A format of lone files needs only `name`, `backend` and `examine`."""
+    """One way of saving a checkpoint. A format of lone files needs only `name`, `backend` and `examine`."""
 
-    # Stored with each checkpoint, so it never changes.
+    # The name is stored with each checkpoint, so it never changes.
     name: str
     # The module whose `BACKEND` reads it.
     backend: str | None
     # How its checkpoints' names end, as a regex. That only says what an unreadable file was meant to be.
     named_like: str | None = None
+    # Whether foreign files may have such names too.
     shares_its_names = False
     # Files under a checkpoint's name with these endings go with it, but are no part of its identity.
     companions: tuple[str, ...] = ()
@@ -63,64 +64,77 @@ class Format(ABC):
     suffixes: tuple[str, ...] = ()
 
     def companions_of(self, name: str, others: Collection[str]) -> list[str]:
-        """Files under other names that go with this one if they are there."""
+        """Returns the names of other files that belong with this one if they are there."""
         return []
 
     def needs(self, name: str) -> bool:
-        """Whether this file of a folder that the format claims is copied. Only known training state is not."""
+        """Returns whether this file of a claimed folder is copied. Only known training state is not."""
         return True
 
     def identifies(self, name: str) -> bool:
-        """Whether a change in this file of such a folder makes it another checkpoint."""
+        """Returns whether a change in this file of a claimed folder makes it another checkpoint."""
         return True
 
     def tells_apart(self, name: str) -> bool:
-        """Whether this file's version says which checkpoint it is. In a bucket, the others may come much later."""
+        """Returns whether this file's version says which checkpoint it is.
+
+        In a bucket, the other files may come much later.
+        """
         return True
 
     def why_companion_is_needed(self, job: "Job") -> str | None:
-        """Of a checkpoint that lacks one. None if this job can do without."""
+        """Returns why a job cannot score a checkpoint that lacks its companion, or None if it can."""
         return None
 
     def group_of(self, name: str, others: Collection[str]) -> tuple[str, str] | None:
-        """For a file that is one of several: its checkpoint's name, and a word for this way of grouping."""
+        """Returns the checkpoint's name and a word for the grouping, if this file is one of a checkpoint's several."""
         return None
 
     def claims_folder(self, folder: SourcePath) -> bool:
-        """Whether the folder as a whole is a checkpoint, or the start of one."""
+        """Returns whether the folder as a whole is a checkpoint, or the start of one."""
         return False
 
     def names_its_folder(self, name: str) -> bool:
-        """Whether a user who gives this file means the folder that it lies in."""
+        """Returns whether a user who gives this file means the folder that it lies in."""
         return False
 
     def remark_on_run(self, directory: SourcePath) -> str | None:
-        """What is amiss when a watched directory is itself a checkpoint."""
+        """Returns what is amiss if a watched directory is itself a checkpoint, and otherwise None."""
         return None
 
     def checkpoint_named_by(self, name: str) -> str | None:
+        """Returns the name of the checkpoint of this format that a file's name suggests, or None."""
         return name if self.named_like and re.search(f"{self.named_like}$", name, re.IGNORECASE) else None
 
     @abstractmethod
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
-        """None if it is not of this format. Raises Incomplete, or NotACheckpoint to end the search."""
+        """Returns the metadata of a complete checkpoint, or None if the candidate is not of this format.
+
+        Raises Incomplete, or NotACheckpoint to end the search.
+        """
 
     def verify(self, directory: SourcePath, candidate: Candidate) -> None:  # noqa: B027
         """Reads a whole copy against the checksums that the format has. Raises Incomplete."""
 
     def seconds_to_settle(self, candidate: Candidate, earlier: Candidate | None) -> float | None:
-        """If that takes longer than usual. `earlier` is the checkpoint that it was written over."""
+        """Returns how long a checkpoint must stand unchanged, if that is longer than usual.
+
+        `earlier` is the checkpoint that it was written over.
+        """
         return None
 
     def stable_names(self, candidate: Candidate, stem: str) -> dict[str, str]:
-        """The links by which a loader finds it under `stem`, whatever it is called."""
-        own = "" if candidate.grouping == FOLDER else PurePosixPath(candidate.name).suffix
-        return {
-            stem + next((suffix for suffix in self.suffixes if candidate.name.endswith(suffix)), own): candidate.name
-        }
+        """Returns the links by which a loader finds a checkpoint under `stem`, whatever it is called.
+
+        Each link's name maps to its target.
+        """
+        own_suffix = "" if candidate.grouping == FOLDER else PurePosixPath(candidate.name).suffix
+        suffix = next((needed for needed in self.suffixes if candidate.name.endswith(needed)), own_suffix)
+        return {stem + suffix: candidate.name}
 
 
 def as_step(value: float | None) -> int | None:
-    """Old Keras counted in floats."""
-    is_count = value is not None and 0 <= value < 2**63 and value == int(value)
-    return int(value) if value is not None and is_count else None
+    """Returns a value as a step, or None if it is no whole number in range. Old Keras counted in floats."""
+    if value is not None and 0 <= value < 2**63 and value == int(value):
+        return int(value)
+    return None

@@ -19,6 +19,8 @@ _OPTIMISER_DEPTH = 3
 
 
 class BundleEntry(NamedTuple):
+    """Where one tensor is stored, with its type and its checksum."""
+
     dtype: int
     shard: int
     offset: int
@@ -26,26 +28,32 @@ class BundleEntry(NamedTuple):
     crc: int
 
 
-def _entry(data: bytes) -> BundleEntry:
-    found = dict(wire.fields(data))
-    crc = int.from_bytes(found.get(6, b""), "little")
-    return BundleEntry(found.get(1, 0), found.get(3, 0), found.get(4, 0), found.get(5, 0), crc)
+def _parse_entry(data: bytes) -> BundleEntry:
+    fields = dict(wire.fields(data))
+    crc = int.from_bytes(fields.get(6, b""), "little")
+    return BundleEntry(
+        dtype=fields.get(1, 0), shard=fields.get(3, 0), offset=fields.get(4, 0), size=fields.get(5, 0), crc=crc
+    )
 
 
 class Bundle:
-    """Opens only when the index is whole and every shard is as long as the index needs."""
+    """An index of tensors with its data shards. Opening it raises Incomplete unless all of them are whole."""
 
     def __init__(self, prefix: SourcePath) -> None:
         self._prefix = prefix
         try:
             with prefix.with_ending(".index").open() as file:
                 items = dict(wire.SortedTable(file).items())
-            self._shards = dict(wire.fields(items.pop(b"")))[1]
-            self._entries = {wire.text(key): _entry(value) for key, value in items.items()}
+            self._shard_count = dict(wire.fields(items.pop(b"")))[1]
+            self._entries = {wire.text(key): _parse_entry(value) for key, value in items.items()}
         except FileNotFoundError:
             raise Incomplete(f"{prefix.name}.index is missing") from None
         except (ValueError, KeyError) as error:
             raise Incomplete(f"{prefix.name}.index is cut short or damaged ({error})") from None
+        self._require_shards()
+
+    def _require_shards(self) -> None:
+        """Raises Incomplete unless every shard is there, and as long as the index needs."""
         ends: dict[int, int] = {}
         for entry in self._entries.values():
             ends[entry.shard] = max(ends.get(entry.shard, 0), entry.offset + entry.size)
@@ -53,15 +61,17 @@ class Bundle:
             path = self._shard(shard)
             if not path.exists():
                 raise Incomplete(f"{path.name} is missing")
-            if (size := path.state().size) < end:
+            size = path.state().size
+            if size < end:
                 raise Incomplete(f"{path.name} has {size} of {end} bytes")
 
     @property
     def has_objects(self) -> bool:
+        """Whether it has an object graph, as `tf.train.Checkpoint` writes."""
         return OBJECT_GRAPH in self._entries
 
     def _shard(self, number: int) -> SourcePath:
-        return self._prefix.with_ending(f".data-{number:05}-of-{self._shards:05}")
+        return self._prefix.with_ending(f".data-{number:05}-of-{self._shard_count:05}")
 
     def _read(self, entry: BundleEntry) -> bytes:
         with self._shard(entry.shard).open() as file:
@@ -69,41 +79,55 @@ class Bundle:
             return file.read(min(entry.size, limits.HEADER_BYTES))
 
     def _scalar(self, key: str | None) -> float | None:
+        """Returns the number that is stored under a key, or None if that is no single number."""
         entry = self._entries.get(key or "")
         layout = _SCALAR_TYPES.get(entry.dtype) if entry else None
         if entry is None or layout is None or entry.size != struct.calcsize(layout):
             return None
         return struct.unpack(layout, self._read(entry))[0]
 
-    def _named(self, pattern: str) -> float | None:
+    def _scalar_named(self, pattern: str) -> float | None:
+        """Returns the number under the shortest key whose last part matches the pattern."""
         matches = [key for key in self._entries if re.fullmatch(rf"(.*/)?({pattern})", key)]
         return self._scalar(min(matches, key=len, default=None))
 
     def step_and_rate(self) -> tuple[int | None, float | None]:
+        """Returns the stored step and learning rate, each None if it is not there."""
         try:
             if self.has_objects:
-                return self._from_objects()
-            step = self._named("global_step")
-            return as_step(self._scalar("step") if step is None else step), self._named("learning_rate|lr")
+                return self._step_and_rate_from_objects()
+            step = self._scalar_named("global_step")
+            if step is None:
+                step = self._scalar("step")
+            return as_step(step), self._scalar_named("learning_rate|lr")
         except (ValueError, IndexError, struct.error) as error:
             raise Incomplete(f"its list of objects is damaged ({error})") from None
 
-    def _from_objects(self) -> tuple[int | None, float | None]:
-        """Follows the object graph, since a variable's key is only one of the paths that lead to it."""
+    def _step_and_rate_from_objects(self) -> tuple[int | None, float | None]:
+        """Returns the step and the learning rate by following the object graph.
+
+        A variable's key is only one of the paths that lead to it.
+        """
         stored = self._read(self._entries[OBJECT_GRAPH])
-        nodes = wire.repeated(stored[wire.varint(stored)[1] + 4 :], 1)
+        # A stored string starts with its length and a checksum of four bytes.
+        _, after_length = wire.varint(stored)
+        nodes = wire.repeated(stored[after_length + 4 :], 1)
 
         def children(node: int) -> dict[str, int]:
             edges = (dict(wire.fields(edge)) for edge in wire.repeated(nodes[node], 1))
             return {wire.text(edge.get(2, b"")): edge.get(1, 0) for edge in edges}
 
         def value(edges: dict[str, int], *names: str) -> float | None:
-            attributes = (a for name in names if name in edges for a in wire.repeated(nodes[edges[name]], 2))
+            """Returns the value of the first of these children that is a variable."""
+            present = (nodes[edges[name]] for name in names if name in edges)
+            attributes = (attribute for node in present for attribute in wire.repeated(node, 2))
             keys = (wire.text(key) for attribute in attributes for key in wire.repeated(attribute, 3))
             return self._scalar(next(keys, None))
 
+        # The optimiser is the node nearest to the root that has a counter.
         optimiser: dict[str, int] = {}
-        queue, seen = deque([(0, 0)]), {0}
+        queue = deque([(0, 0)])
+        seen = {0}
         while queue and not optimiser:
             node, depth = queue.popleft()
             edges = children(node)
@@ -116,11 +140,15 @@ class Bundle:
                     seen.add(edges[name])
                     queue.append((edges[name], depth + 1))
         step = value(children(0), "global_step", "step")
-        step = value(optimiser, *_COUNTERS) if step is None else step
+        if step is None:
+            step = value(optimiser, *_COUNTERS)
         return as_step(step), value(optimiser, "_learning_rate", "learning_rate")
 
     def verify(self) -> None:
-        """Also catches an old index beside new data, as an overwrite leaves for a moment."""
+        """Raises Incomplete if a tensor's checksum does not match.
+
+        That also catches an old index beside new data, as an overwrite leaves for a moment.
+        """
         for key, entry in self._entries.items():
             if entry.size and entry.dtype not in _OWN_CHECKSUM_TYPES:
                 with self._shard(entry.shard).open() as file:

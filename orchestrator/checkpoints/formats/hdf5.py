@@ -25,8 +25,11 @@ class Window(io.RawIOBase):
     """A part of a file, whose `read` has a budget so that a damaged structure cannot be followed for ever."""
 
     def __init__(self, file: IO[bytes], start: int, length: int) -> None:
-        self._file, self._start, self._length = file, start, length
-        self._position, self._budget = 0, limits.HEADER_BYTES
+        self._file = file
+        self._start = start
+        self._length = length
+        self._position = 0
+        self._budget = limits.HEADER_BYTES
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = int(offset) + (0, self._position, self._length)[whence]
@@ -46,7 +49,7 @@ class Window(io.RawIOBase):
         return self._file.read(size)
 
     def readinto(self, buffer: Any) -> int:
-        """h5py's way to read, in a worker, where whole arrays are wanted and no budget applies."""
+        """Fills a buffer, with no budget. This is how h5py reads in a worker, where whole arrays are wanted."""
         self._file.seek(self._start + self._position)
         count = self._file.readinto(memoryview(buffer)[: max(self._length - self._position, 0)])  # type: ignore[attr-defined]
         self._position += count
@@ -54,9 +57,13 @@ class Window(io.RawIOBase):
 
 
 def require_closed(path: SourcePath) -> int:
-    """The writer clears the superblock's flags, and states the final size, only as it closes the file."""
+    """Returns a file's size, and raises Incomplete unless its writer has closed it.
+
+    The writer clears the superblock's flags, and states the final size, only as it closes the file.
+    """
     with path.open() as file:
-        head, size = file.read(52), file.seek(0, io.SEEK_END)
+        head = file.read(52)
+        size = file.seek(0, io.SEEK_END)
     if len(head) < 52:
         raise Incomplete(f"{path.name} has only {size} bytes")
     if not head.startswith(MAGIC) or head[8] not in _SUPERBLOCKS:
@@ -64,36 +71,44 @@ def require_closed(path: SourcePath) -> int:
     flags_at, flags_type, end_at = _SUPERBLOCKS[head[8]]
     if struct.unpack_from(flags_type, head, flags_at)[0]:
         raise Incomplete(f"its writer has not closed {path.name}")
-    if (end := struct.unpack_from("<Q", head, end_at)[0]) != size:
+    end = struct.unpack_from("<Q", head, end_at)[0]
+    if end != size:
         raise Incomplete(f"{path.name} has {size} bytes, but its header says {end}")
     return size
 
 
 def open_root(window: Window) -> Any:
+    """Returns the root group of the HDF5 file in a window."""
     import pyfive  # Brings NumPy, which a daemon that watches other formats does without.
 
     return pyfive.File(window)
 
 
 def _scalar(group: Any, name: str, kinds: str) -> float | None:
+    """Returns the value of a scalar dataset whose dtype is of one of those NumPy kinds, and otherwise None."""
     dataset = group.get(name)
     is_scalar = getattr(dataset, "shape", None) == () and dataset.dtype.kind in kinds
     return dataset[()].item() if is_scalar else None
 
 
+def _old_optimiser_state(group: Any) -> tuple[int | None, float | None]:
+    """Returns the step and the learning rate from the old layout, in which each variable has a name."""
+    stored_names = group.attrs.get("weight_names", [])
+    names = [name.decode() if isinstance(name, bytes) else str(name) for name in stored_names]
+    # Under mixed precision a wrapper comes first, whose own count and rate stay 0.
+    names.sort(key=lambda name: name.startswith("loss_scale_optimizer"))
+
+    def value_named(pattern: str) -> float | None:
+        match = next((name for name in names if re.search(rf"(^|/)({pattern})(_\d+)?(:0)?$", name)), None)
+        return _scalar(group, match, "iuf") if match else None
+
+    return as_step(value_named("iterations?|iter")), value_named("learning_rate")
+
+
 def optimiser_state(root: Any) -> tuple[int | None, float | None]:
-    """The optimiser's count and its learning rate."""
+    """Returns the optimiser's step and its learning rate, from either layout."""
     if "optimizer_weights" in root:
-        group = root["optimizer_weights"]
-        names = [n.decode() if isinstance(n, bytes) else str(n) for n in group.attrs.get("weight_names", [])]
-        # Under mixed precision a wrapper comes first, whose own count and rate stay 0.
-        names.sort(key=lambda name: name.startswith("loss_scale_optimizer"))
-
-        def named(pattern: str) -> float | None:
-            name = next((n for n in names if re.search(rf"(^|/)({pattern})(_\d+)?(:0)?$", n)), None)
-            return _scalar(group, name, "iuf") if name else None
-
-        return as_step(named("iterations?|iter")), named("learning_rate")
+        return _old_optimiser_state(root["optimizer_weights"])
     if "optimizer" not in root:
         return None, None
     optimiser = root["optimizer"]
@@ -107,6 +122,7 @@ def optimiser_state(root: Any) -> tuple[int | None, float | None]:
 
 
 def read_optimiser_state(window: Window) -> tuple[int | None, float | None]:
+    """Returns the step and the learning rate of the file in a window, or Nones if they cannot be read."""
     try:
         return optimiser_state(open_root(window))
     except Exception:  # The worker's own reader has the last word on a file that this one cannot follow.
@@ -114,6 +130,7 @@ def read_optimiser_state(window: Window) -> tuple[int | None, float | None]:
 
 
 def _is_foreign(window: Window) -> bool:
+    """Returns whether a file can be read, and has none of Keras's groups or attributes at its root."""
     try:
         root = open_root(window)
         return not _KERAS_ROOTS & {*root, *root.attrs}
@@ -122,7 +139,7 @@ def _is_foreign(window: Window) -> bool:
 
 
 def read_state(path: SourcePath) -> tuple[int | None, float | None]:
-    """The step and the learning rate of a file that must be whole."""
+    """Returns a file's step and learning rate. Raises Incomplete, or NotACheckpoint if it has no Keras weights."""
     size = require_closed(path)
     with path.open() as file:
         if not path.name.endswith(".weights.h5") and _is_foreign(Window(file, 0, size)):
@@ -131,7 +148,7 @@ def read_state(path: SourcePath) -> tuple[int | None, float | None]:
 
 
 def _is_later_shard(path: SourcePath) -> bool:
-    """Only the first has the model's own group."""
+    """Returns whether a file is a shard other than the first. Only the first has the model's own group."""
     if not SHARD.fullmatch(path.name) or not path.exists():
         return False
     with path.open() as file:
@@ -140,7 +157,12 @@ def _is_later_shard(path: SourcePath) -> bool:
 
 
 class KerasHdf5(Format):
-    name, backend, named_like, suffixes = "hdf5", TENSORFLOW, r"\.(h5|hdf5)", (".weights.h5",)
+    """A whole Keras model, or its weights, in one HDF5 file."""
+
+    name = "hdf5"
+    backend = TENSORFLOW
+    named_like = r"\.(h5|hdf5)"
+    suffixes = (".weights.h5",)
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
         path = directory / candidate.name

@@ -11,6 +11,7 @@ from orchestrator.core import limits
 
 
 def _safetensors_length(path: SourcePath) -> int:
+    """Returns the least length that a safetensors file's header calls for, or 0 if it has no plausible header."""
     with path.open() as file:
         header = int.from_bytes(file.read(8), "little")
         try:
@@ -22,7 +23,10 @@ def _safetensors_length(path: SourcePath) -> int:
 
 
 def _shows_its_end(path: SourcePath, size: int) -> bool:
-    """Raises Incomplete where the file shows that its end is missing."""
+    """Returns whether a file's structure shows that it is whole.
+
+    Raises Incomplete if it shows that its end is missing.
+    """
     with path.open() as file:
         is_zip = file.read(4) == zips.MAGIC
         if is_zip and not zipfile.is_zipfile(file):
@@ -34,7 +38,10 @@ def _shows_its_end(path: SourcePath, size: int) -> bool:
 
 
 class Opaque(Format):
-    name, backend = "opaque", None
+    """Any file or folder that a job reads with its own code."""
+
+    name = "opaque"
+    backend = None
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata:
         if not candidate.size:

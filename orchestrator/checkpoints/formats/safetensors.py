@@ -17,7 +17,10 @@ SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(\.safetensors|\.bin)", re.DOTALL)
 
 
 def read_header(path: SourcePath) -> dict[str, Any] | None:
-    """None for a file of another kind. Raises Incomplete for one that is shorter than its header says."""
+    """Returns a safetensors file's header, or None for a file of another kind.
+
+    Raises Incomplete for a file that is shorter than its header says.
+    """
     with path.open() as file:
         head = file.read(10)
         length = int.from_bytes(head[:8], "little")
@@ -29,12 +32,14 @@ def read_header(path: SourcePath) -> dict[str, Any] | None:
             expected = 8 + length + max(ends, default=0)
         except (ValueError, LookupError, TypeError):
             raise Incomplete(f"the header of {path.name} is cut short or damaged") from None
-    if (size := path.state().size) < expected:
+    size = path.state().size
+    if size < expected:
         raise Incomplete(f"{path.name} has {size} of {expected} bytes")
     return header
 
 
 def read_json(path: SourcePath) -> dict[str, Any]:
+    """Returns the object in a JSON file. Raises Incomplete if the file is missing, cut short or damaged."""
     try:
         return dict(json.loads(path.read_bytes(limits.HEADER_BYTES)))
     except FileNotFoundError:
@@ -44,7 +49,7 @@ def read_json(path: SourcePath) -> dict[str, Any]:
 
 
 def weight_files(directory: SourcePath, name: str) -> list[str]:
-    """The file itself, or the shards that it lists."""
+    """Returns the shards that an index lists, or the file itself if it is no index."""
     if not name.endswith(INDEX):
         return [name]
     places = read_json(directory / name).get("weight_map")
@@ -54,7 +59,7 @@ def weight_files(directory: SourcePath, name: str) -> list[str]:
 
 
 def require_whole(directory: SourcePath, candidate: Candidate, name: str) -> None:
-    """Of weights that either library wrote, in one file or in shards."""
+    """Raises Incomplete unless all the weights are whole, whether safetensors or PyTorch wrote them."""
     for part in weight_files(directory, name):
         # That also keeps an index from leading out of the checkpoint.
         if candidate.file(part) is None:
@@ -64,35 +69,60 @@ def require_whole(directory: SourcePath, candidate: Candidate, name: str) -> Non
 
 
 def verify_weights(directory: SourcePath, name: str) -> None:
+    """Checks each file of the weights against its checksums, if it has any. Raises Incomplete."""
     for part in weight_files(directory, name):
         torch_file.verify_saved(directory / part)
 
 
+def _stored_step(header: dict[str, Any]) -> int | None:
+    """Returns the step in a header's free-form metadata, if it has one."""
+    notes = header.get("__metadata__")
+    if not isinstance(notes, dict):
+        return None
+    for key in STEP_KEYS:
+        count = str(notes.get(key))
+        if count.isdecimal() and len(count) < 19:
+            return int(count)
+    return None
+
+
 class Safetensors(Format):
-    name, backend, named_like, shares_its_names = "safetensors", TORCH, r"\.safetensors", True
+    """A lone safetensors file."""
+
+    name = "safetensors"
+    backend = TORCH
+    named_like = r"\.safetensors"
+    shares_its_names = True
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
-        if candidate.grouping == FILE and SHARD.fullmatch(candidate.name):
-            raise NotACheckpoint
-        if candidate.grouping != FILE or (header := read_header(directory / candidate.name)) is None:
+        if candidate.grouping != FILE:
             return None
-        notes = header.get("__metadata__")
-        counts = (str(notes.get(key)) for key in STEP_KEYS) if isinstance(notes, dict) else ()
-        return Metadata(self, next((int(each) for each in counts if each.isdecimal() and len(each) < 19), None))
+        if SHARD.fullmatch(candidate.name):
+            raise NotACheckpoint
+        header = read_header(directory / candidate.name)
+        if header is None:
+            return None
+        return Metadata(self, _stored_step(header))
 
 
 class TorchShards(Format):
-    name, backend, suffixes = "torch-shards", TORCH, (INDEX,)
+    """Weights in several safetensors or PyTorch files, which are known by the name of their index."""
+
+    name = "torch-shards"
+    backend = TORCH
+    suffixes = (INDEX,)
 
     def group_of(self, name: str, others: Collection[str]) -> tuple[str, str] | None:
-        if shard := SHARD.fullmatch(name) if "-of-" in name else None:
+        shard = SHARD.fullmatch(name) if "-of-" in name else None
+        if shard:
             return shard[1] + shard[2] + INDEX, self.name
         return (name, self.name) if name.endswith((f".safetensors{INDEX}", f".bin{INDEX}")) else None
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
         if candidate.grouping != self.name:
             return None
-        if (index := candidate.file(candidate.name)) is None and candidate.name.endswith(f".bin{INDEX}"):
+        index = candidate.file(candidate.name)
+        if index is None and candidate.name.endswith(f".bin{INDEX}"):
             raise NotACheckpoint  # Data comes in shards that are named alike.
         require_whole(directory, candidate, candidate.name)
         may_mix_two_saves = index is not None and any(file.mtime_ns > index.mtime_ns for file in candidate.files)
@@ -106,4 +136,5 @@ class TorchShards(Format):
 
 
 def files_beside(candidate: Candidate) -> dict[str, str]:
+    """Returns the paths of a candidate's files other than its main one, by their last parts."""
     return {file.name.rpartition("/")[2]: file.name for file in candidate.files if file.name != candidate.name}

@@ -20,7 +20,7 @@ _OLD_ASSET = re.compile(rb"tensorflow\.AssetFileDef\x12")
 
 
 def _asset_names(content: bytes) -> list[str]:
-    """Raises ValueError for a graph that is cut short."""
+    """Returns the names of the assets that a binary graph lists. Raises ValueError if the graph is cut short."""
     graphs = wire.repeated(content, 2)
     if not graphs:
         raise ValueError("it holds no graph")
@@ -32,7 +32,7 @@ def _asset_names(content: bytes) -> list[str]:
 
 
 def _read_graph(directory: SourcePath, candidate: Candidate) -> tuple[bytes, list[str]]:
-    """Its content, and the names of its assets."""
+    """Returns the graph's content and the names of its assets. Raises Incomplete if any is missing or cut short."""
     folder = directory / candidate.name
     graph = next(filter(None, (candidate.file(f"{candidate.name}/{name}") for name in GRAPH_FILES)), None)
     if graph is None:
@@ -54,13 +54,17 @@ def _read_graph(directory: SourcePath, candidate: Candidate) -> tuple[bytes, lis
 
 
 def _has_older_graph(candidate: Candidate) -> bool:
-    graphs = [f.mtime_ns for f in candidate.files if f.name.endswith(GRAPH_FILES)]
-    variables = [f.mtime_ns for f in candidate.files if "/variables/" in f.name]
+    """Returns whether the variables were written after the graph."""
+    graphs = [file.mtime_ns for file in candidate.files if file.name.endswith(GRAPH_FILES)]
+    variables = [file.mtime_ns for file in candidate.files if "/variables/" in file.name]
     return bool(graphs and variables) and max(variables) > max(graphs)
 
 
 class SavedModel(Format):
-    name, backend = "saved-model", TENSORFLOW
+    """A folder with a graph, its variables and its assets."""
+
+    name = "saved-model"
+    backend = TENSORFLOW
 
     def claims_folder(self, folder: SourcePath) -> bool:
         return any((folder / name).exists() for name in (*GRAPH_FILES, "variables"))
@@ -72,8 +76,8 @@ class SavedModel(Format):
         return name.endswith(GRAPH_FILES)
 
     def remark_on_run(self, directory: SourcePath) -> str | None:
-        is_one = any((directory / name).exists() for name in GRAPH_FILES)
-        return "is itself a SavedModel; watch the directory that holds it" if is_one else None
+        is_saved_model = any((directory / name).exists() for name in GRAPH_FILES)
+        return "is itself a SavedModel; watch the directory that holds it" if is_saved_model else None
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
         folder = directory / candidate.name
@@ -81,11 +85,9 @@ class SavedModel(Format):
             return None
         content, assets = _read_graph(directory, candidate)
         has_variables = any(file.name.startswith(f"{candidate.name}/variables/variables.") for file in candidate.files)
-        step, rate = (
-            Bundle(folder / _VARIABLES).step_and_rate()
-            if has_variables or _VARIABLE_OP.search(content)
-            else (None, None)
-        )
+        step = rate = None
+        if has_variables or _VARIABLE_OP.search(content):
+            step, rate = Bundle(folder / _VARIABLES).step_and_rate()
         # Nothing states an asset's length, and the graph comes last, so an older one may be the last save's.
         return Metadata(self, step, rate, must_settle=bool(assets) or _has_older_graph(candidate))
 

@@ -15,26 +15,34 @@ from orchestrator.checkpoints.sources.base import SourcePath
 if TYPE_CHECKING:
     from orchestrator.config.jobs import Job
 
-_BUNDLE, _SHARDS = "bundle", "saver-shards"
+# The groupings of a V2 checkpoint's files, and of a V1 checkpoint's shards.
+_BUNDLE = "bundle"
+_SHARDS = "saver-shards"
 _BUNDLE_PART = re.compile(r"(.+)\.(?:index|data-\d{5}-of-\d{5})", re.DOTALL)
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}", re.DOTALL)
 _GLOBAL_STEP_KEY = b"\x00global_step\x00\x01"
-_GRAPH, _SAVER, _COLLECTION = 2, 3, 4
+# The numbers of two fields of a MetaGraphDef.
+_GRAPH = 2
+_COLLECTION = 4
 
 
 def starts_like_table(head: bytes) -> bool:
-    """Both versions begin with an empty key, whose value is a protocol buffer."""
+    """Returns whether bytes start like a Saver's table.
+
+    Both versions begin with an empty key, whose value is a protocol buffer.
+    """
     with suppress(ValueError, IndexError):
         return head.startswith(b"\0\0") and head[wire.varint(head, 2)[1]] in b"\x08\x0a"
     return False
 
 
 def is_whole_text_graph(content: bytes) -> bool:
-    """Only a top-level message closes at the start of a line."""
+    """Returns whether a graph in text form ends with a top-level message, the only kind to close at a line's start."""
     return content.rstrip().endswith(b"\n}")
 
 
 def _check_graph(path: SourcePath) -> None:
+    """Raises Incomplete unless a `.meta` file holds a whole graph, in text or in binary form."""
     content = path.read_bytes()
     if content.startswith(b"meta_info_def {") and b"\ncollection_def {" in content and is_whole_text_graph(content):
         return
@@ -44,18 +52,20 @@ def _check_graph(path: SourcePath) -> None:
     raise Incomplete(f"{path.name} is cut short or damaged")
 
 
-def _with_graph(
-    directory: SourcePath, candidate: Candidate, found: Format, step: int | None, rate: float | None
+def _metadata_with_graph(
+    directory: SourcePath, candidate: Candidate, saver_format: Format, step: int | None, rate: float | None
 ) -> Metadata:
+    """Checks a checkpoint's `.meta` graph, and returns metadata that says whether it is missing or may follow."""
     graph = candidate.file(f"{candidate.name}.meta")
     if graph:
         _check_graph(directory / graph.name)
     # The graph comes last, so one that is older than the variables may be the previous save's.
     may_follow = graph is None or any(file.mtime_ns > graph.mtime_ns for file in candidate.files)
-    return Metadata(found, step, rate, must_settle=may_follow, lacks_companion=graph is None)
+    return Metadata(saver_format, step, rate, must_settle=may_follow, lacks_companion=graph is None)
 
 
 def _is_foreign(path: SourcePath) -> bool:
+    """Returns whether a file is long enough to judge, and does not start like a Saver's table."""
     with path.open() as file:
         head = file.read(16)
     return len(head) == 16 and not starts_like_table(head)
@@ -67,6 +77,7 @@ def _is_table(path: SourcePath) -> bool:
 
 
 def _v1_step(table: wire.SortedTable) -> int | None:
+    """Returns the `global_step` that a V1 table holds, if it holds one."""
     with suppress(ValueError, IndexError, struct.error):
         saved = wire.repeated(table.first_with_prefix(_GLOBAL_STEP_KEY) or b"", 2)[0]
         for number, value in wire.fields(wire.repeated(saved, 3)[0]):
@@ -77,13 +88,16 @@ def _v1_step(table: wire.SortedTable) -> int | None:
     return None
 
 
-def _shards(candidate: Candidate) -> list[str]:
+def _shard_names(candidate: Candidate) -> list[str]:
     return [file.name for file in candidate.files if file.name != f"{candidate.name}.meta"]
 
 
 class _Prefixed(Format):
+    """The base of the formats whose files share a prefix."""
+
+    backend = TENSORFLOW
     # A Saver writes `.meta` last or never, so the graph is no part of a checkpoint's identity.
-    backend, companions = TENSORFLOW, (".meta",)
+    companions = (".meta",)
 
     def why_companion_is_needed(self, job: "Job") -> str | None:
         advice = "its .meta graph is missing; if it was saved without one, give the job `model` or `build`"
@@ -94,6 +108,8 @@ class _Prefixed(Format):
 
 
 class _Bundled(_Prefixed):
+    """The base of the formats that store a `Bundle`."""
+
     def group_of(self, name: str, others: Collection[str]) -> tuple[str, str] | None:
         match = _BUNDLE_PART.fullmatch(name) if "-of-" in name or name.endswith(".index") else None
         return (match[1], _BUNDLE) if match else None
@@ -102,6 +118,7 @@ class _Bundled(_Prefixed):
         return name.removesuffix(".index") if name.endswith(".index") else None
 
     def _open(self, directory: SourcePath, candidate: Candidate) -> Bundle:
+        """Opens the candidate's bundle. Raises NotACheckpoint for a lone `.index` file of some other program."""
         names = [file.name for file in candidate.files]
         if names == [f"{candidate.name}.index"] and _is_foreign(directory / names[0]):
             raise NotACheckpoint
@@ -112,6 +129,8 @@ class _Bundled(_Prefixed):
 
 
 class ObjectCheckpoint(_Bundled):
+    """A checkpoint that `tf.train.Checkpoint` wrote."""
+
     name = "tf-checkpoint"
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
@@ -122,27 +141,36 @@ class ObjectCheckpoint(_Bundled):
 
 
 class SaverV2(_Bundled):
+    """A checkpoint that a Saver wrote as an index and data files."""
+
     name = "saver-v2"
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
         if candidate.grouping != _BUNDLE:
             return None
-        return _with_graph(directory, candidate, self, *self._open(directory, candidate).step_and_rate())
+        step, rate = self._open(directory, candidate).step_and_rate()
+        return _metadata_with_graph(directory, candidate, self, step, rate)
 
 
 class SaverV1(_Prefixed):
-    name, named_like, shares_its_names = "saver-v1", r"\.ckpt(-\d+)?", True
+    """A checkpoint that a Saver wrote as one table, or as one table for each shard."""
+
+    name = "saver-v1"
+    named_like = r"\.ckpt(-\d+)?"
+    shares_its_names = True
 
     def group_of(self, name: str, others: Collection[str]) -> tuple[str, str] | None:
         match = _SHARD.fullmatch(name) if "-of-" in name else None
         return (match[1], _SHARDS) if match else None
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
-        shards, step = _shards(candidate), None
+        shards = _shard_names(candidate)
+        step = None
         if candidate.grouping == _SHARDS:
             if len(shards) == len(candidate.files) and _is_foreign(directory / shards[0]):
                 raise NotACheckpoint  # TFRecord shards are named alike.
-            if len(shards) != (expected := int(shards[0][-5:])):
+            expected = int(shards[0][-5:])
+            if len(shards) != expected:
                 raise Incomplete(f"{len(shards)} of its {expected} shards are there")
         elif candidate.grouping != FILE or not _is_table(directory / candidate.name):
             return None
@@ -152,11 +180,12 @@ class SaverV1(_Prefixed):
                     table = wire.SortedTable(file)
                 except ValueError as error:
                     raise Incomplete(f"{shard} is cut short or damaged ({error})") from None
-                step = _v1_step(table) if step is None else step
-        return _with_graph(directory, candidate, self, step, None)
+                if step is None:
+                    step = _v1_step(table)
+        return _metadata_with_graph(directory, candidate, self, step, None)
 
     def verify(self, directory: SourcePath, candidate: Candidate) -> None:
-        for shard in _shards(candidate):
+        for shard in _shard_names(candidate):
             with (directory / shard).open() as file:
                 try:
                     wire.SortedTable(file).verify()

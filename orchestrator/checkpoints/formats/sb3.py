@@ -25,17 +25,20 @@ _USUAL_NAMES = ("vecnormalize.pkl", "vec_normalize.pkl")
 
 
 def statistics_names(name: str) -> list[str]:
-    """Where the statistics of the agent of that name may be, the likeliest first."""
+    """Returns the names that the statistics of the agent of that name may have, the likeliest first."""
     if saved := _BY_THE_CALLBACK.fullmatch(name):
         return [f"{saved[1]}_vecnormalize{saved[2]}.pkl"]
-    stem, (folder, slash, _) = name.removesuffix(".zip"), name.rpartition("/")
-    return [*(f"{stem}_{each}" for each in _USUAL_NAMES), *(folder + slash + each for each in _USUAL_NAMES)]
+    stem = name.removesuffix(".zip")
+    folder, slash, _ = name.rpartition("/")
+    for_this_agent = [f"{stem}_{usual}" for usual in _USUAL_NAMES]
+    for_the_folder = [folder + slash + usual for usual in _USUAL_NAMES]
+    return for_this_agent + for_the_folder
 
 
-def _require_end(path: SourcePath) -> None:
-    from orchestrator.checkpoints.parsers.pickles import (
-        read_inert,  # It needs NumPy, which the reading commands are spared.
-    )
+def _require_whole_pickle(path: SourcePath) -> None:
+    """Raises Incomplete if a pickle is cut short or damaged."""
+    # The import needs NumPy, which the reading commands are spared.
+    from orchestrator.checkpoints.parsers.pickles import read_inert
 
     try:
         with path.open() as file:
@@ -45,18 +48,28 @@ def _require_end(path: SourcePath) -> None:
 
 
 def _others_have_statistics(directory: SourcePath, candidate: Candidate) -> bool:
-    """Returns whether the agent's folder has those of other steps, or those from the end of training."""
+    """Returns whether the agent's folder has statistics of other steps, or from the end of training."""
     saved = _BY_THE_CALLBACK.fullmatch(candidate.name.rpartition("/")[2])
-    names = [entry.name for entry in (directory / candidate.folder if candidate.folder else directory).entries()]
-    return bool(saved and any(name.startswith(f"{saved[1]}_vecnormalize_") or name in _USUAL_NAMES for name in names))
+    folder = directory / candidate.folder if candidate.folder else directory
+    names = [entry.name for entry in folder.entries()]
+    if not saved:
+        return False
+    return any(name.startswith(f"{saved[1]}_vecnormalize_") or name in _USUAL_NAMES for name in names)
 
 
 class AgentZip(Format):
-    name, backend = "sb3", "orchestrator.backends.torch.sb3.backend"
-    named_like, shares_its_names = r"_\d+_steps\.zip", True
+    """The zip of a Stable-Baselines3 agent, with its statistics if they were saved."""
+
+    name = "sb3"
+    backend = "orchestrator.backends.torch.sb3.backend"
+    named_like = r"_\d+_steps\.zip"
+    shares_its_names = True
 
     def companions_of(self, name: str, others: Collection[str]) -> list[str]:
-        return [each for each in statistics_names(name) if each in others][:1] if name.endswith(".zip") else []
+        if not name.endswith(".zip"):
+            return []
+        present = [statistics for statistics in statistics_names(name) if statistics in others]
+        return present[:1]
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
         path = directory / candidate.name
@@ -66,23 +79,25 @@ class AgentZip(Format):
             if POLICY not in archive.namelist() or archive.getinfo("data").file_size > limits.HEADER_BYTES:
                 raise NotACheckpoint
             data = json.loads(archive.read("data"))
-        own = candidate.file(candidate.name)
-        statistics = next((file for file in candidate.files if file != own), None)
+        agent_file = candidate.file(candidate.name)
+        statistics = next((file for file in candidate.files if file != agent_file), None)
         if statistics:
-            _require_end(directory / statistics.name)
+            _require_whole_pickle(directory / statistics.name)
         # An agent that replays its experience keeps that observation whether or not it was normalised.
         is_on_policy = "gae_lambda" in data
         was_normalised = data.get("_last_original_obs") is not None
         is_lacking = (
             not statistics and was_normalised and (is_on_policy or _others_have_statistics(directory, candidate))
         )
-        may_follow = was_normalised and (not statistics or not own or statistics.mtime_ns < own.mtime_ns)
+        statistics_may_follow = was_normalised and (
+            not statistics or not agent_file or statistics.mtime_ns < agent_file.mtime_ns
+        )
         rate = data.get("learning_rate")
         return Metadata(
             self,
             as_step(data.get("num_timesteps")),
             rate if isinstance(rate, float) else None,
-            must_settle=may_follow,
+            must_settle=statistics_may_follow,
             lacks_companion=is_lacking,
         )
 

@@ -26,15 +26,15 @@ _ELEMENT_BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "QInt32": 4, "Ha
 _ELEMENT_BYTES |= {"ComplexDouble": 16, "ComplexFloat": 8}
 
 
-def _read(*arguments: Any) -> Any:
-    from orchestrator.checkpoints.parsers.pickles import (
-        read_inert,  # It needs NumPy, which the reading commands are spared.
-    )
+def _read_pickle(*arguments: Any) -> Any:
+    # The import needs NumPy, which the reading commands are spared.
+    from orchestrator.checkpoints.parsers.pickles import read_inert
 
     return read_inert(*arguments)
 
 
 def _read_zip(path: SourcePath) -> Any:
+    """Returns what was saved in the zip layout, or an empty dict if its pickle is too large or cannot be followed."""
     with zips.open_whole(path) as archive:
         members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
         if "constants.pkl" in members:
@@ -45,13 +45,17 @@ def _read_zip(path: SourcePath) -> Any:
             return {}
         content = archive.read(members["data.pkl"])
         try:
-            return _read(content)
+            return _read_pickle(content)
         except ValueError:  # Its checksum was right, so it is whole, but only running it would read it.
             return {}
 
 
-def _read_old(path: SourcePath, size: int) -> Any:
-    """It has no end record, but its pickles say how many bytes follow them."""
+def _read_old_layout(path: SourcePath, size: int) -> Any:
+    """Returns what was saved in the layout from before 1.6.
+
+    Raises Incomplete if the file is cut short. That layout has no end record, but its pickles say how many bytes follow
+    them.
+    """
     lengths = {}
 
     def note_storage(reference: Any) -> None:
@@ -61,7 +65,7 @@ def _read_old(path: SourcePath, size: int) -> Any:
 
     try:
         with path.open() as file:
-            _magic, _protocol, _system, saved, _keys = (_read(file, note_storage) for _ in range(5))
+            _magic, _protocol, _system, saved, _keys = (_read_pickle(file, note_storage) for _ in range(5))
             expected = file.tell() + sum(lengths.values())
     except ValueError as error:
         raise Incomplete(str(error)) from None
@@ -71,54 +75,81 @@ def _read_old(path: SourcePath, size: int) -> Any:
 
 
 def read_saved(path: SourcePath) -> tuple[Any] | None:
-    """What was saved, with stand-ins for all objects. None for a file of another kind."""
+    """Returns what was saved, with stand-ins for all objects, or None for a file of another kind.
+
+    The content is wrapped in a tuple, since it may itself be None.
+    """
     if _FIRST_MEMBER.fullmatch(zips.first_member(path) or ""):
         return (_read_zip(path),)
     head = path.read_bytes(32)
-    return (_read_old(path, path.state().size),) if head[:1] == b"\x80" and _OLD_MAGIC in head else None
+    if head[:1] == b"\x80" and _OLD_MAGIC in head:
+        return (_read_old_layout(path, path.state().size),)
+    return None
 
 
 def verify_saved(path: SourcePath) -> None:
+    """Checks a file against its checksums if it is a zip, and raises Incomplete if they do not match."""
     if zips.first_member(path) is not None:
         zips.verify(path)
 
 
 def _may_hold_weights(saved: Any) -> bool:
+    """Returns whether what was saved is or holds a mapping, other than a lone tensor or an optimiser's state."""
     if isinstance(saved, list | tuple):
         return any(map(_may_hold_weights, saved))
     is_tensor = getattr(saved, "name", "").startswith("_rebuild")
     return isinstance(saved, dict) and not is_tensor and "param_groups" not in saved
 
 
-def _count(saved: dict[Any, Any], keys: tuple[str, ...]) -> int | None:
+def _stored_step(saved: dict[Any, Any], keys: tuple[str, ...]) -> int | None:
+    """Returns the first number that is stored under one of the keys, as a step."""
     from orchestrator.checkpoints.parsers.pickles import as_numbers
 
     values = (as_numbers(saved.get(key)) for key in keys)
     return next((as_step(value) for value in values if type(value) in (int, float)), None)
 
 
+def _parameter_groups(saved: dict[Any, Any]) -> Any:
+    """Returns the `param_groups` of the first optimiser that was saved, by itself or at the head of a list."""
+    for value in saved.values():
+        entry = value[0] if isinstance(value, list) and value else value
+        if isinstance(entry, dict) and "param_groups" in entry:
+            return entry["param_groups"]
+    return None
+
+
 def _learning_rate(saved: dict[Any, Any]) -> float | None:
-    entries = (each for value in saved.values() for each in (value[:1] if isinstance(value, list) else [value]))
-    groups = next((each["param_groups"] for each in entries if isinstance(each, dict) and "param_groups" in each), None)
-    rate = groups[0].get("lr") if isinstance(groups, list) and groups and isinstance(groups[0], dict) else None
+    groups = _parameter_groups(saved)
+    if not isinstance(groups, list) or not groups or not isinstance(groups[0], dict):
+        return None
+    rate = groups[0].get("lr")
     return rate if isinstance(rate, float) else None
 
 
 class TorchFile(Format):
-    name, backend, named_like, shares_its_names = "torch", TORCH, r"\.(pt|pth|pth\.tar)", True
+    """A file that `torch.save` wrote."""
+
+    name = "torch"
+    backend = TORCH
+    named_like = r"\.(pt|pth|pth\.tar)"
+    shares_its_names = True
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
         path = directory / candidate.name
-        if candidate.grouping == FILE and FOR_TRAINING.fullmatch(path.name):
-            raise NotACheckpoint
-        if candidate.grouping != FILE or not (found := read_saved(path)):
+        if candidate.grouping != FILE:
             return None
-        if not _may_hold_weights(found[0]):
+        if FOR_TRAINING.fullmatch(path.name):
             raise NotACheckpoint
-        saved = found[0] if isinstance(found[0], dict) else {}
+        found = read_saved(path)
+        if found is None:
+            return None
+        (content,) = found
+        if not _may_hold_weights(content):
+            raise NotACheckpoint
+        saved = content if isinstance(content, dict) else {}
         # An epoch is coarser than whatever the name counts.
         keys = STEP_KEYS if steps.step_in_name(path.name) is not None else (*STEP_KEYS, "epoch")
-        return Metadata(self, _count(saved, keys), _learning_rate(saved))
+        return Metadata(self, _stored_step(saved, keys), _learning_rate(saved))
 
     def verify(self, directory: SourcePath, candidate: Candidate) -> None:
         verify_saved(directory / candidate.name)

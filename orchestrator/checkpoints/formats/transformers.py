@@ -20,10 +20,19 @@ from orchestrator.checkpoints.formats.base import (
 from orchestrator.checkpoints.formats.safetensors import INDEX, read_json
 from orchestrator.checkpoints.sources.base import SourcePath
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
-WEIGHTS = (*ADAPTERS, *(name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", INDEX)))
-_STATE, _ARGUMENTS, _MARKER = "trainer_state.json", "training_args.bin", "checkpoint-is-incomplete.txt"
+WEIGHTS = (
+    *ADAPTERS,
+    "model.safetensors",
+    f"model.safetensors{INDEX}",
+    "pytorch_model.bin",
+    f"pytorch_model.bin{INDEX}",
+)
+_STATE = "trainer_state.json"
+_ARGUMENTS = "training_args.bin"
+_MARKER = "checkpoint-is-incomplete.txt"
 _BY_THE_TRAINER = re.compile(r"checkpoint-\d+")
 # They are shipped with the weights, and change no score.
 CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
@@ -42,34 +51,43 @@ _STATELESS_SECONDS = 15.0
 
 
 def _is_configured(folder: SourcePath) -> bool:
-    """Other trainers call their settings config.json too."""
-    return (folder / ADAPTER_CONFIG).exists() or (
-        (folder / CONFIG).exists() and "model_type" in read_json(folder / CONFIG)
-    )
+    """Returns whether a folder has a config of Transformers or PEFT. Other trainers use the name config.json too."""
+    if (folder / ADAPTER_CONFIG).exists():
+        return True
+    return (folder / CONFIG).exists() and "model_type" in read_json(folder / CONFIG)
 
 
 def _weights_of(candidate: Candidate) -> str:
+    """Returns the name of a candidate's weights or their index, or the usual name if it has none yet."""
     if candidate.grouping != FOLDER:
         return candidate.name
     names = (f"{candidate.name}/{name}" for name in WEIGHTS)
     return next((name for name in names if candidate.file(name)), f"{candidate.name}/model.safetensors")
 
 
-def _trainers_state(folder: SourcePath) -> tuple[int | None, float | None]:
-    """It is written last."""
+def _read_trainer_state(folder: SourcePath) -> tuple[int | None, float | None]:
+    """Returns the step and the learning rate from the Trainer's state, or Nones if the folder is not the Trainer's.
+
+    Raises Incomplete if the Trainer has not finished. It writes its state last.
+    """
     if (folder / _MARKER).exists():
         raise Incomplete(f"it has {_MARKER}, so the Trainer has not finished it")
-    if not (folder / _STATE).exists() and not (
-        _BY_THE_TRAINER.fullmatch(folder.name) and (folder / _ARGUMENTS).exists()
-    ):
-        return None, None
+    if not (folder / _STATE).exists():
+        is_from_trainer = _BY_THE_TRAINER.fullmatch(folder.name) and (folder / _ARGUMENTS).exists()
+        if not is_from_trainer:
+            return None, None
     state = read_json(folder / _STATE)
     rates = [entry["learning_rate"] for entry in state.get("log_history") or () if "learning_rate" in entry]
-    return as_step(state.get("global_step")), float(rates[-1]) if rates else None
+    step = as_step(state.get("global_step"))
+    rate = float(rates[-1]) if rates else None
+    return step, rate
 
 
 def _refuse_other_weights(folder: SourcePath) -> None:
-    """For a folder that the Trainer has finished, and that has no weights under the usual names."""
+    """Raises NotACheckpoint if a folder holds its weights in a form that we do not read.
+
+    It is for a folder that the Trainer has finished, and that has no weights under the usual names.
+    """
     what: str | None
     for entry in folder.entries():
         if entry.is_folder and _SHARDED_STATE.fullmatch(entry.name):
@@ -86,9 +104,10 @@ def _refuse_other_weights(folder: SourcePath) -> None:
 
 
 class PlainFolder(Format):
-    """Such weights without an architecture, as the Trainer and Accelerate save those of any `nn.Module`."""
+    """A folder of weights without an architecture, as the Trainer and Accelerate save those of any `nn.Module`."""
 
-    name, backend = "torch-folder", TORCH
+    name = "torch-folder"
+    backend = TORCH
 
     def claims_folder(self, folder: SourcePath) -> bool:
         marks = (_STATE, _ARGUMENTS, _MARKER) if _BY_THE_TRAINER.fullmatch(folder.name) else ()
@@ -103,13 +122,18 @@ class PlainFolder(Format):
         return name == _ARGUMENTS or not is_for_training
 
     def identifies(self, name: str) -> bool:
-        return name.endswith((".safetensors", ".bin")) if "/" in name else not name.endswith(_EXPORTS)
+        if "/" in name:
+            return name.endswith((".safetensors", ".bin"))
+        return not name.endswith(_EXPORTS)
 
     def tells_apart(self, name: str) -> bool:
         return name.endswith((".safetensors", ".bin")) and not name.endswith(_ARGUMENTS)
 
-    def _whole(self, directory: SourcePath, candidate: Candidate) -> Metadata:
-        step, rate = _trainers_state(directory / candidate.name) if candidate.grouping == FOLDER else (None, None)
+    def _examine_weights(self, directory: SourcePath, candidate: Candidate) -> Metadata:
+        """Returns the candidate's metadata. Raises Incomplete unless its weights and the Trainer's state are whole."""
+        step = rate = None
+        if candidate.grouping == FOLDER:
+            step, rate = _read_trainer_state(directory / candidate.name)
         if step is not None and candidate.file(_weights_of(candidate)) is None:
             _refuse_other_weights(directory / candidate.name)
         safetensors.require_whole(directory, candidate, _weights_of(candidate))
@@ -119,8 +143,8 @@ class PlainFolder(Format):
         return Metadata(self, step, rate, must_settle=not is_closed)
 
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
-        is_ours = candidate.grouping == FOLDER and self.claims_folder(directory / candidate.name)
-        return self._whole(directory, candidate) if is_ours else None
+        is_this_format = candidate.grouping == FOLDER and self.claims_folder(directory / candidate.name)
+        return self._examine_weights(directory, candidate) if is_this_format else None
 
     def verify(self, directory: SourcePath, candidate: Candidate) -> None:
         safetensors.verify_weights(directory, _weights_of(candidate))
@@ -133,10 +157,13 @@ class PlainFolder(Format):
 
 
 class Transformers(PlainFolder):
-    name, backend = "transformers", "orchestrator.backends.torch.transformers.backend"
+    """Weights with the config of a model of Transformers, or of an adapter of PEFT."""
+
+    name = "transformers"
+    backend = "orchestrator.backends.torch.transformers.backend"
 
     def claims_folder(self, folder: SourcePath) -> bool:
-        return False  # `PlainFolder` does, for both.
+        return False  # `PlainFolder` claims the folders of both formats.
 
     def companions_of(self, name: str, others: Collection[str]) -> list[str]:
         folder, slash, own = name.rpartition("/")
@@ -145,18 +172,19 @@ class Transformers(PlainFolder):
     def examine(self, directory: SourcePath, candidate: Candidate) -> Metadata | None:
         if candidate.grouping == FOLDER:
             folder = directory / candidate.name
-            is_ours = super().claims_folder(folder)
+            is_this_format = super().claims_folder(folder)
         else:
             folder = directory / candidate.folder if candidate.folder else directory
-            is_ours = candidate.name.rpartition("/")[2] in WEIGHTS
-        if not is_ours or not _is_configured(folder):
+            is_this_format = candidate.name.rpartition("/")[2] in WEIGHTS
+        if not is_this_format or not _is_configured(folder):
             return None
         for file in candidate.files:
             if file.name.rpartition("/")[2] in _BESIDE_THE_WEIGHTS and file.name.endswith(".json"):
                 read_json(directory / file.name)
-        return self._whole(directory, candidate)
+        return self._examine_weights(directory, candidate)
 
     def stable_names(self, candidate: Candidate, stem: str) -> dict[str, str]:
-        """`from_pretrained` takes a folder."""
-        folder = candidate.name if candidate.grouping == FOLDER else candidate.folder or "."
+        """Makes `stem` a link to the folder, since `from_pretrained` takes a folder."""
+        parent = candidate.folder or "."
+        folder = candidate.name if candidate.grouping == FOLDER else parent
         return super().stable_names(candidate, stem) | {stem: folder}

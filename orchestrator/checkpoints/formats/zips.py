@@ -17,13 +17,19 @@ _LONGEST_NAME = 300
 
 
 def first_member(path: SourcePath) -> str | None:
-    """Its name, which shows even while the archive is being written. None for a file that is no zip."""
+    """Returns the name of a zip's first member, or None for a file that is no zip.
+
+    The name shows even while the archive is being written.
+    """
     head = path.read_bytes(LOCAL_HEADER + _LONGEST_NAME)
-    length = int.from_bytes(head[LOCAL_HEADER - 4 : LOCAL_HEADER - 2], "little")
-    return head[LOCAL_HEADER : LOCAL_HEADER + length].decode(errors="replace") if head.startswith(MAGIC) else None
+    if not head.startswith(MAGIC):
+        return None
+    name_length = int.from_bytes(head[LOCAL_HEADER - 4 : LOCAL_HEADER - 2], "little")
+    return head[LOCAL_HEADER : LOCAL_HEADER + name_length].decode(errors="replace")
 
 
 def excessive_expansion(archive: zipfile.ZipFile) -> str | None:
+    """Returns a message if an archive would expand past the limits, and otherwise None."""
     expanded = sum(member.file_size for member in archive.infolist())
     packed = sum(member.compress_size for member in archive.infolist())
     if expanded > limits.ARCHIVE_BYTES and expanded > limits.ARCHIVE_RATIO * packed:
@@ -36,6 +42,7 @@ def excessive_expansion(archive: zipfile.ZipFile) -> str | None:
 
 @contextmanager
 def open_whole(path: SourcePath) -> Iterator[zipfile.ZipFile]:
+    """Opens a zip archive. Raises Incomplete if it is cut short, is damaged or would expand too far."""
     try:
         with path.open() as file, zipfile.ZipFile(file) as archive:
             # Where a member is itself a zip, a file that is cut just after it seems to be that one.
@@ -49,7 +56,10 @@ def open_whole(path: SourcePath) -> Iterator[zipfile.ZipFile]:
 
 
 def verify(path: SourcePath) -> None:
-    """PyTorch can be told to write 0 for every checksum."""
+    """Raises Incomplete if a member's checksum does not match.
+
+    An archive whose checksums are all 0 passes, since PyTorch can be told to write it so.
+    """
     try:
         with path.open() as file, zipfile.ZipFile(file) as archive:
             damaged = archive.testzip() if any(member.CRC for member in archive.infolist()) else None

@@ -1,4 +1,4 @@
-"""Reads pickles without running them. Whatever one names is stood in for by an object that only records."""
+"""Reads pickles without running them. Each class or function that one names is replaced by a stand-in."""
 
 import io
 import pickle
@@ -10,11 +10,11 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
-_PLAIN = {("collections", "OrderedDict"): OrderedDict}
+_REAL_CLASSES = {("collections", "OrderedDict"): OrderedDict}
 # Pickles call functions of these packages to make ordinary values.
-_OF_VALUES = ("numpy", "collections", "datetime", "copyreg", "copy_reg", "types", "array", "omegaconf", "zoneinfo")
-_MAKE_VALUES = ("set", "frozenset", "slice", "range", "xrange", "complex", "bytes", "bytearray", "getattr", "list")
-_OF_THE_SYSTEM = (
+_VALUE_PACKAGES = ("numpy", "collections", "datetime", "copyreg", "copy_reg", "types", "array", "omegaconf", "zoneinfo")
+_VALUE_BUILTINS = ("set", "frozenset", "slice", "range", "xrange", "complex", "bytes", "bytearray", "getattr", "list")
+_SYSTEM_PACKAGES = (
     "os",
     "posix",
     "nt",
@@ -45,22 +45,25 @@ class Inert(dict):
         return made
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        """Only a call comes here. An object that is merely filled in does not."""
+        """Records the call, unless it only makes a value. An object that is merely filled in never comes here."""
         if not self._makes_a_value():
             self.calls.append(f"{self.module}.{self.name}")
 
     def _makes_a_value(self) -> bool:
-        package, own_name = self.module.partition(".")[0], self.name.rpartition(".")[2]
+        """Returns whether calling this class or function would only construct an ordinary value."""
+        package = self.module.partition(".")[0]
+        own_name = self.name.rpartition(".")[2]
         if package in ("builtins", "__builtin__"):
-            return self.name in _MAKE_VALUES
+            return self.name in _VALUE_BUILTINS
         if package == "numpy":
             return own_name.startswith("_") or own_name in ("dtype", "scalar") or own_name[:1].isupper()
-        is_class = own_name.lstrip("_")[:1].isupper() and package not in _OF_THE_SYSTEM
+        is_class = own_name.lstrip("_")[:1].isupper() and package not in _SYSTEM_PACKAGES
         is_of_torch = package == "torch" and own_name.startswith(("_rebuild", "device", "_get_layout"))
-        return is_class or is_of_torch or package in _OF_VALUES or own_name in ("encode", "partial")
+        return is_class or is_of_torch or package in _VALUE_PACKAGES or own_name in ("encode", "partial")
 
     def __call__(self, *_: Any, **__: Any) -> "Inert":
-        self.calls.append(".".join(each for each in self.arguments if isinstance(each, str))[:80] or self.name)
+        called = ".".join(argument for argument in self.arguments if isinstance(argument, str))
+        self.calls.append(called[:80] or self.name)
         return self
 
     def __hash__(self) -> int:  # type: ignore[override]
@@ -85,23 +88,25 @@ class StandIns:
     def __init__(self) -> None:
         self.calls: list[str] = []
 
-    def _member(self, owner: Any, name: str, *_: Any) -> Any:
-        """Old protocols name a nested class by a call of `getattr`."""
+    def _get_member(self, owner: Any, name: str, *_: Any) -> Any:
+        """Stands in for `getattr`, by which old protocols name a nested class."""
         if isinstance(owner, type) and issubclass(owner, Inert):
             return self._stand_in(owner.module, f"{owner.name}.{name}")
         return self._stand_in("builtins", "getattr")(owner, name)
 
     def find_class(self, module: str, name: str) -> Any:
+        """Returns the stand-in for a class or function that the pickle names."""
         is_lookup = name == "getattr" and module in ("builtins", "__builtin__")
-        return self._member if is_lookup else self._stand_in(module, name)
+        return self._get_member if is_lookup else self._stand_in(module, name)
 
     def _stand_in(self, module: str, name: str) -> type:
         members = {"module": module, "name": name, "calls": self.calls}
-        return _PLAIN.get((module, name)) or type("Inert", (Inert,), members)
+        return _REAL_CLASSES.get((module, name)) or type("Inert", (Inert,), members)
 
 
-# In plain Python, since a damaged length makes the compiled one fill all memory.
 class _Reader(pickle._Unpickler):
+    """The unpickler in plain Python, since a damaged length makes the compiled one fill all memory."""
+
     def __init__(self, file: IO[bytes], stand_ins: StandIns, persistent: Callable[[Any], Any]) -> None:
         super().__init__(file, encoding="latin1")
         vars(self).update(find_class=stand_ins.find_class, persistent_load=persistent)
@@ -110,7 +115,7 @@ class _Reader(pickle._Unpickler):
 def read_inert(
     source: IO[bytes] | bytes, persistent: Callable[[Any], Any] = lambda _: None, stand_ins: StandIns | None = None
 ) -> Any:
-    """Raises ValueError for one that is cut short or damaged."""
+    """Returns a pickle's content, with stand-ins for its objects. Raises ValueError if it is cut short or damaged."""
     file = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
         return _Reader(file, stand_ins or StandIns(), persistent).load()
@@ -121,20 +126,22 @@ def read_inert(
 
 
 def _bytes_of(value: Any) -> bytes:
-    """Old protocols store bytes as a call that encodes text."""
-    value = value.arguments[0] if isinstance(value, Inert) else value
+    """Returns a pickled value's bytes, which old protocols store as a call that encodes text."""
+    if isinstance(value, Inert):
+        value = value.arguments[0]
     return value.encode("latin1") if isinstance(value, str) else bytes(memoryview(value))
 
 
 def as_dtype(value: Inert) -> np.dtype:
-    found = np.dtype(str(value.arguments[0])).newbyteorder(value.state[1])
-    if found.kind not in "biuf":
-        raise ValueError(f"it holds values of type {found}")
-    return found
+    """Rebuilds a NumPy dtype from its stand-in. Raises ValueError unless it is a type of numbers or booleans."""
+    dtype = np.dtype(str(value.arguments[0])).newbyteorder(value.state[1])
+    if dtype.kind not in "biuf":
+        raise ValueError(f"it holds values of type {dtype}")
+    return dtype
 
 
 def as_numbers(value: Any) -> Any:
-    """NumPy's arrays and scalars of numbers, rebuilt from their bytes. Anything else is returned as it is."""
+    """Rebuilds a NumPy array or scalar of numbers from its stand-in. Anything else is returned as it is."""
     if not isinstance(value, Inert) or not value.module.startswith("numpy"):
         return value
     try:
@@ -170,8 +177,13 @@ def as_plain(value: Any) -> Any:
 
 
 def has_stand_in(value: Any) -> bool:
+    """Returns whether a value is a stand-in, or holds one at any depth."""
     if isinstance(value, Inert) or (isinstance(value, type) and issubclass(value, Inert)):
         return True
-    value = vars(value) if isinstance(value, Namespace) else value
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple | set) else ()
-    return any(map(has_stand_in, members))
+    if isinstance(value, Namespace):
+        value = vars(value)
+    if isinstance(value, dict):
+        return any(map(has_stand_in, value.values()))
+    if isinstance(value, list | tuple | set):
+        return any(map(has_stand_in, value))
+    return False

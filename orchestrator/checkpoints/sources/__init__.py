@@ -1,4 +1,4 @@
-"""Where runs lie. A source lists names, opens files and tells their versions, and never writes."""
+"""Reads the places where runs lie. A source lists names, opens files and tells their versions, and never writes."""
 
 from functools import cache
 from pathlib import Path
@@ -12,8 +12,8 @@ BUCKET = Traits(is_remote=True, share_of_the_quiet=0.1, longest_pause=60.0)
 
 
 @cache
-def _bucket(directory: Path) -> Source:
-    """Everyone shares a run's last listing."""
+def _bucket_source(directory: Path) -> Source:
+    """Returns the one source of a run in a bucket, so that all callers share its last listing."""
     from orchestrator.checkpoints.sources.bucket import BucketSource
 
     return BucketSource(directory)
@@ -25,5 +25,5 @@ def traits_of(directory: Path) -> Traits:
 
 
 def locate(directory: Path) -> SourcePath:
-    """The one place that chooses a source."""
-    return SourcePath(_bucket(directory) if is_in_bucket(directory) else LocalSource(directory))
+    """Returns the directory as a path within its source. This is the one place that chooses a source."""
+    return SourcePath(_bucket_source(directory) if is_in_bucket(directory) else LocalSource(directory))

@@ -1,4 +1,4 @@
-"""What every source offers, and a path within one."""
+"""The interface of a source, and a path within one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ class FileState(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """A file or a folder in a listing."""
+
     name: str
     is_folder: bool
     is_link: bool = False
@@ -32,6 +34,8 @@ class Entry(NamedTuple):
 
 
 class Permissions(NamedTuple):
+    """The most access that a copy of a file may allow."""
+
     mode: int = 0o600
     # The group that the mode's middle digit is meant for.
     group: int | None = None
@@ -50,6 +54,7 @@ class Traits:
     longest_pause: float = 0.0
 
     def pause_after(self, quiet_seconds: float, least: float) -> float:
+        """Returns the seconds until the next scan of a run that has not changed for `quiet_seconds`."""
         return max(least, min(quiet_seconds * self.share_of_the_quiet, self.longest_pause))
 
 
@@ -60,30 +65,36 @@ class Source(Protocol):
     failure: OSError | None
 
     def refresh(self) -> None:
-        """Comes before each scan. A source may answer from what it then listed."""
+        """Prepares for a scan. A source may answer later calls from what it lists here."""
 
     def entries(self, folder: str) -> Iterator[Entry]:
-        """The files and folders directly in one. Only FileNotFoundError and NotADirectoryError mean that it is gone."""
+        """Yields the files and folders directly in a folder.
+
+        Only FileNotFoundError and NotADirectoryError mean that the folder is gone.
+        """
 
     def open(self, name: str) -> IO[bytes]:
-        """For reading and seeking. It takes no lock."""
+        """Opens a file for reading and seeking, and takes no lock."""
 
     def state(self, name: str) -> FileState:
-        """Raises IsADirectoryError for a folder."""
+        """Returns a file's version. Raises IsADirectoryError for a folder."""
 
     def refusal_of(self, name: str) -> OSError | None:
-        """Why this one file could not be read since the last `refresh`. A library may have swallowed that too."""
+        """Returns why this one file could not be read since the last `refresh`, or None.
+
+        A library that read the file may have swallowed the error.
+        """
 
     def permissions(self, name: str, copy: Path) -> Permissions:
-        """The most that a copy at that path may allow, so that it is no more open than the file."""
+        """Returns the most that a copy at that path may allow, so that it is no more open than the file."""
 
     def shares_disk_with(self, path: Path) -> bool:
-        """Whether what we write there takes space from the trainer."""
+        """Returns whether writing at that path takes space from the trainer."""
 
 
 @dataclass(frozen=True, slots=True)
 class SourcePath:
-    """As much of `pathlib.Path` as formats need."""
+    """A path within a source, with as much of `pathlib.Path` as formats need."""
 
     source: Source
     relative: str = ""
@@ -92,6 +103,7 @@ class SourcePath:
         return SourcePath(self.source, f"{self.relative}/{name}" if self.relative else name)
 
     def with_ending(self, ending: str) -> "SourcePath":
+        """Returns this path with the ending appended to its name."""
         return SourcePath(self.source, self.relative + ending)
 
     @property

@@ -1,4 +1,4 @@
-"""What a pattern matches in a bucket. Both functions ask the server, and raise Unreachable."""
+"""Finds what a pattern matches in a bucket. The functions that ask the server raise Unreachable."""
 
 import glob
 from fnmatch import fnmatchcase
@@ -10,23 +10,29 @@ from orchestrator.core.paths import absolute, bucket_parts
 
 
 def matches(parts: tuple[str, ...], patterns: tuple[str, ...]) -> bool:
+    """Returns whether the parts of a path match those of a glob. `**` stands for any number of parts."""
     if not patterns:
         return not parts
     if patterns[0] == "**":
         return any(matches(parts[skipped:], patterns[1:]) for skipped in range(len(parts) + 1))
-    is_hidden = bool(parts) and parts[0].startswith(".") and not patterns[0].startswith(".")
-    return bool(parts) and not is_hidden and fnmatchcase(parts[0], patterns[0]) and matches(parts[1:], patterns[1:])
+    if not parts:
+        return False
+    is_hidden = parts[0].startswith(".") and not patterns[0].startswith(".")
+    return not is_hidden and fnmatchcase(parts[0], patterns[0]) and matches(parts[1:], patterns[1:])
 
 
 def _split(pattern: str) -> tuple[Path, tuple[str, ...]]:
-    """Into the folder that it names in full, and the rest."""
+    """Splits a pattern into the folder that it names in full, and the parts from the first wildcard on."""
     parts = absolute(pattern).parts
     fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
     return Path(*fixed), parts[len(fixed) :]
 
 
 def note_spelling(pattern: str) -> None:
-    """A path has no `//` or `/./`, but the keys of a folder that is typed with them do."""
+    """Tells the store how a pattern spells its folder.
+
+    A path has no `//` or `/./`, but the keys of a folder that is typed with them do.
+    """
     scheme, _, rest = pattern.partition("://")
     bucket, *parts = rest.rstrip("/").split("/")
     fixed = list(takewhile(lambda part: not glob.has_magic(part), parts))
@@ -37,9 +43,11 @@ def note_spelling(pattern: str) -> None:
 def _list(folder: Path, *, is_flat: bool) -> tuple[list[tuple[Path | None, Item]], list[Path]]:
     """Returns the objects, each with its path if it can have one, and the folders."""
     scheme, bucket, key = bucket_parts(folder)
-    store, root = store_of(scheme, bucket), Path(*folder.parts[:3])
+    store = store_of(scheme, bucket)
+    root = Path(*folder.parts[:3])
     items: dict[Item, str | None] = {}
-    folders, waiting = set(), store.prefixes_of(key)
+    folders = set()
+    waiting = store.prefixes_of(key)
     while waiting:
         page = store.list(waiting.pop(), is_flat=is_flat)
         items |= {item: plain_key(item.key) for item in page.items if not item.key.endswith("/")}
@@ -49,34 +57,43 @@ def _list(folder: Path, *, is_flat: bool) -> tuple[list[tuple[Path | None, Item]
             elif plain is not None:
                 store.note_spelling(prefix)
                 folders.add(root / plain)
-    return [(root / plain if plain else None, item) for item, plain in items.items()], sorted(folders)
+    objects = [(root / plain if plain else None, item) for item, plain in items.items()]
+    return objects, sorted(folders)
 
 
 def _folders_of(item: Item, root: Path) -> list[Path]:
+    """Returns every folder above an object, and tells the store if its key spells them unusually."""
     scheme, bucket, _ = bucket_parts(root)
     parts = item.key.split("/")
     prefixes = ["/".join(parts[:depth]) + "/" for depth in range(1, len(parts))]
-    for prefix in prefixes if plain_key(item.key) != item.key else ():
-        store_of(scheme, bucket).note_spelling(prefix)
+    if plain_key(item.key) != item.key:
+        for prefix in prefixes:
+            store_of(scheme, bucket).note_spelling(prefix)
     return [root, *(root / plain for prefix in prefixes if (plain := plain_key(prefix)))]
 
 
 def matching_folders(pattern: str) -> list[Path]:
-    """One request for each folder that a wildcard looks into. `**` lists every key below it."""
+    """Returns the folders that a pattern matches.
+
+    It makes one request for each folder that a wildcard looks into, and `**` lists every key below it.
+    """
     note_spelling(pattern)
     fixed, rest = _split(pattern)
     if "**" in rest:
         root = Path(*fixed.parts[:3])
-        folders = (folder for _, item in _list(fixed, is_flat=True)[0] for folder in _folders_of(item, root))
+        objects, _ = _list(fixed, is_flat=True)
+        folders = (folder for _, item in objects for folder in _folders_of(item, root))
         below = {folder for folder in folders if folder.is_relative_to(fixed)}
         return sorted(folder for folder in below if matches(folder.relative_to(fixed).parts, rest))
     found = [fixed]
     for part in rest:
-        found = [each for folder in found for each in _list(folder, is_flat=False)[1] if matches((each.name,), (part,))]
+        children = (child for folder in found for child in _list(folder, is_flat=False)[1])
+        found = [child for child in children if matches((child.name,), (part,))]
     return sorted(found)
 
 
 def _by_path(objects: list[tuple[Path | None, Item]]) -> dict[Path, Item]:
+    """Returns the objects by their paths. Raises Unreachable if one has no path, or shares it with another."""
     found: dict[Path, Item] = {}
     for path, item in objects:
         if path is None or path in found:
@@ -86,7 +103,7 @@ def _by_path(objects: list[tuple[Path | None, Item]]) -> dict[Path, Item]:
 
 
 def matching_objects(pattern: str) -> dict[Path, Item]:
-    """The object of that name, or those below that folder, or those that the wildcards match."""
+    """Returns the object of that name, or those below that folder, or those that the wildcards match."""
     note_spelling(pattern)
     fixed, rest = _split(pattern)
     if rest:
@@ -95,7 +112,8 @@ def matching_objects(pattern: str) -> dict[Path, Item]:
             [(path, item) for path, item in below if not path or matches(path.relative_to(fixed).parts, rest)]
         )
     scheme, bucket, key = bucket_parts(fixed)
-    for spelling in dict.fromkeys([key, pattern.partition(f"://{bucket}/")[2].rstrip("/") or key]):
+    key_as_typed = pattern.partition(f"://{bucket}/")[2].rstrip("/") or key
+    for spelling in dict.fromkeys([key, key_as_typed]):
         named = [item for item in store_of(scheme, bucket).list(spelling, is_flat=False).items if item.key == spelling]
         if named:
             return {fixed: named[0]}

@@ -1,4 +1,4 @@
-"""A directory on a local or mounted file system."""
+"""Reads a directory on a local or mounted file system."""
 
 import errno
 import os
@@ -11,10 +11,13 @@ from orchestrator.checkpoints.sources.base import Entry, FileState, Permissions
 
 
 def _leads_back_up(link: str) -> bool:
+    """Returns whether a link leads to a folder that holds it, which would make a loop."""
     return Path(os.path.realpath(os.path.dirname(link))).is_relative_to(os.path.realpath(link))
 
 
 class LocalSource:
+    """The `Source` of a run on a disk."""
+
     failure: OSError | None = None
 
     def __init__(self, directory: Path) -> None:
@@ -31,7 +34,8 @@ class LocalSource:
                         entry.stat()
                         if _leads_back_up(entry.path):
                             continue
-                    if (is_folder := entry.is_dir()) or entry.is_file():
+                    is_folder = entry.is_dir()
+                    if is_folder or entry.is_file():
                         yield Entry(entry.name, is_folder, entry.is_symlink())
                 except OSError as error:
                     if os.path.islink(entry.path):
@@ -56,11 +60,15 @@ class LocalSource:
         return PermissionError(errno.EACCES, os.strerror(errno.EACCES), name) if is_refused else None
 
     def permissions(self, name: str, copy: Path) -> Permissions:
-        original, copy = Path(os.path.realpath(self._root + name)), Path(os.path.realpath(copy))
+        original = Path(os.path.realpath(self._root + name))
+        copy = Path(os.path.realpath(copy))
         status = original.stat()
         mode = status.st_mode & 0o666 | 0o600
         # A closed folder guards the original too. Those that also hold the copy guard both.
-        for folder in (each.stat() for each in original.parents if not copy.is_relative_to(each)):
+        for parent in original.parents:
+            if copy.is_relative_to(parent):
+                continue
+            folder = parent.stat()
             lets_group_in = stat.S_IXGRP if folder.st_gid == status.st_gid else stat.S_IXOTH
             if not folder.st_mode & lets_group_in:
                 mode &= ~stat.S_IRWXG

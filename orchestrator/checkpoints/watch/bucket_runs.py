@@ -17,7 +17,9 @@ _SEARCHES = replace(sources.BUCKET, longest_pause=30.0)
 
 @dataclass
 class Search:
-    # As last seen. A listing that fails takes none away.
+    """What is known of the folders that one pattern matches."""
+
+    # The folders as they were last seen. A listing that fails takes none away.
     folders: list[Path] = field(default_factory=list)
     problem: str | None = None
     has_answer: bool = False
@@ -26,11 +28,14 @@ class Search:
 
 
 class BucketRuns:
+    """Keeps a search for each pattern, and calls `on_change` when the answer of one changes."""
+
     def __init__(self, on_change: Callable[[], None]) -> None:
-        self._on_change, self._searches = on_change, dict[str, Search]()
+        self._on_change = on_change
+        self._searches: dict[str, Search] = {}
 
     def search(self, pattern: str, least_pause: float) -> Search:
-        """What is known now. It starts another look if one is due."""
+        """Returns what is known of a pattern, without waiting. It starts another listing if one is due."""
         if not glob.has_magic(pattern):
             from orchestrator.checkpoints.sources.bucket_globs import note_spelling
 
@@ -40,19 +45,26 @@ class BucketRuns:
         search = self._searches.setdefault(pattern, Search())
         if time.monotonic() >= search.due_at:
             search.due_at = float("inf")
-            threading.Thread(target=self._look, args=[pattern, search, least_pause], daemon=True).start()
+            threading.Thread(target=self._update, args=[pattern, search, least_pause], daemon=True).start()
         return search
 
-    def _look(self, pattern: str, search: Search, least_pause: float) -> None:
+    def _update(self, pattern: str, search: Search, least_pause: float) -> None:
+        """Lists the pattern's folders, stores the answer in `search`, and schedules the next listing."""
         from orchestrator.checkpoints.sources.bucket_globs import matching_folders
 
+        problem = None
         try:
-            folders, problem = matching_folders(pattern), None
+            folders = matching_folders(pattern)
         except OSError as error:
-            folders, problem = search.folders, f"{pattern} cannot be listed ({error})"
-        now, is_news = time.monotonic(), (folders, problem, True) != (search.folders, search.problem, search.has_answer)
-        search.folders, search.problem, search.has_answer = folders, problem, True
-        search.changed_at = now if is_news else search.changed_at
+            folders = search.folders
+            problem = f"{pattern} cannot be listed ({error})"
+        now = time.monotonic()
+        is_news = not search.has_answer or folders != search.folders or problem != search.problem
+        search.folders = folders
+        search.problem = problem
+        search.has_answer = True
+        if is_news:
+            search.changed_at = now
         search.due_at = now + _SEARCHES.pause_after(now - search.changed_at, least_pause)
         if is_news:
             self._on_change()

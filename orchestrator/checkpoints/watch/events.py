@@ -11,7 +11,7 @@ from orchestrator.protocol.hyperparameters import Hyperparameters
 
 @dataclass(frozen=True)
 class Listed:
-    """Comes first in a scan. The names are those whose last known files are no longer there."""
+    """The first event of a scan. It names the candidates whose last known files have changed or vanished."""
 
     run: str
     changed: list[str]
@@ -25,13 +25,15 @@ class Described:
     run: str
     # The job's `hyperparameters`, which is empty for the default files.
     key: str
-    # Without its secrets.
+    # The hyperparameters, without their secrets.
     found: Hyperparameters
     modified: float
 
 
 @dataclass(frozen=True)
 class Arrived:
+    """A complete checkpoint has been found, and has settled."""
+
     checkpoint: SavedCheckpoint
     # When the scan that found it began, on the monotonic clock. One scan's arrivals share it.
     seen_at: float
@@ -53,16 +55,15 @@ class Missed:
 
     @property
     def is_foreign(self) -> bool:
-        """A lone file that is named like none of ours concerns only the jobs that include it."""
+        """Whether it is a lone file that is named like none of our formats, and so only for jobs that include it."""
         is_lone = self.candidate.grouping == FILE and len(self.candidate.files) == 1
-        return (
-            is_lone and bool(PurePosixPath(self.candidate.name).suffix) and not formats.named_like(self.candidate.name)
-        )
+        has_suffix = bool(PurePosixPath(self.candidate.name).suffix)
+        return is_lone and has_suffix and not formats.named_like(self.candidate.name)
 
 
 @dataclass(frozen=True)
 class Scanned:
-    """Comes last in a scan."""
+    """The last event of a scan. It says what the run is waiting for, and carries notes for the user."""
 
     run: str
     waiting_for: str | None

@@ -1,4 +1,4 @@
-"""File events. They only say when to scan: none come from NFS, and a watch dies with its directory."""
+"""Listens for file events. They only say when to scan, since none come from NFS and a watch dies with its directory."""
 
 import logging
 import threading
@@ -8,14 +8,16 @@ from pathlib import Path
 
 import watchfiles
 
-from orchestrator.checkpoints.listing import PASSED_OVER
+from orchestrator.checkpoints.formats import PASSED_OVER
 
-# Also how often watchfiles wakes while nothing happens, so it trades delay against idle cost.
+# This is also how often watchfiles wakes while nothing happens, so it trades delay against idle cost.
 _QUIET_MS = 40
 _LONGEST_BURST_MS = 60
 
 
 class FileEvents:
+    """Calls `wake`, from a thread of its own, with the directories in which something has changed."""
+
     def __init__(self, wake: Callable[[set[Path]], None]) -> None:
         logging.getLogger("watchfiles").setLevel(logging.ERROR)
         self._wake = wake
@@ -24,17 +26,20 @@ class FileEvents:
         self._threads: list[threading.Thread] = []
 
     def follow(self, directories: dict[Path, int]) -> None:
-        """Each directory comes with its inode, so that one which was made anew is watched anew."""
+        """Watches these directories in place of the earlier ones.
+
+        Each directory comes with its inode, so that one which was made anew is watched anew.
+        """
         if directories == self._watched:
             return
         self._stop.set()
-        self._watched, self._stop = directories, threading.Event()
+        self._watched = directories
+        self._stop = threading.Event()
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if directories:
-            self._threads.append(
-                threading.Thread(target=self._listen, args=[set(directories), self._stop], daemon=True)
-            )
-            self._threads[-1].start()
+            listener = threading.Thread(target=self._listen, args=[set(directories), self._stop], daemon=True)
+            self._threads.append(listener)
+            listener.start()
 
     def _listen(self, directories: set[Path], stop: threading.Event) -> None:
         # Without events, as when the system's watches are used up, the scans go on alone.

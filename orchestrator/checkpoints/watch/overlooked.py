@@ -36,18 +36,18 @@ _OUTPUT = re.compile(r"^\.|^events\.out\.|\.(png|jpe?g|gif|svg|mp4|wav|txt|log|c
 
 
 def _looks_like_weights(name: str) -> bool:
-    return (
-        bool(_LOOKS_LIKE_WEIGHTS.search(name)) and not FOR_TRAINING.fullmatch(name) and not _BESIDE_WEIGHTS.search(name)
-    )
+    if not _LOOKS_LIKE_WEIGHTS.search(name):
+        return False
+    return not FOR_TRAINING.fullmatch(name) and not _BESIDE_WEIGHTS.search(name)
 
 
 def unknown_format_note(run: str, names: Iterable[str]) -> str | None:
-    if not (found := sorted(filter(_looks_like_weights, names))):
-        return None
-    return _unknown_format(run, found)
+    """Returns a note on the names that look like weights, or None if none does."""
+    weights = sorted(filter(_looks_like_weights, names))
+    return _describe_unknown_format(run, weights) if weights else None
 
 
-def _unknown_format(run: str, names: list[str]) -> str:
+def _describe_unknown_format(run: str, names: list[str]) -> str:
     return (
         f"{run} has what looks like checkpoints in a format that we do not read ({short_list(names, 3)}); "
         "to score them, name them in `include` of a `command` or `python` job"
@@ -59,6 +59,7 @@ def unreadable_note(path: str, problem: str) -> str:
 
 
 def _sharded_note(run: str, folder: str, files: list[str]) -> str | None:
+    """Returns a note if a folder's files are those of a library that saves a share of the weights for each process."""
     for pattern, (library, converter) in _SHARDED.items():
         if any(re.fullmatch(pattern, name) for name in files):
             return (
@@ -69,6 +70,7 @@ def _sharded_note(run: str, folder: str, files: list[str]) -> str | None:
 
 
 def _deeper_note(run: str, directory: SourcePath, folder: str, entries: list[Entry]) -> str | None:
+    """Returns a note if a folder holds a checkpoint that the job would find with `subfolders`."""
     for entry in entries:
         if entry.is_folder:
             checkpoint = entry.name if format_claiming(directory / folder / entry.name) else None
@@ -80,26 +82,35 @@ def _deeper_note(run: str, directory: SourcePath, folder: str, entries: list[Ent
 
 
 def _may_hold_weights(folder: str, files: list[str]) -> bool:
+    """Returns whether a folder's name or its files suggest a checkpoint."""
     is_named_for_a_save = _NAMED_FOR_A_SAVE.search(folder) and not all(map(_OUTPUT.search, files))
     return bool(is_named_for_a_save) or any(map(_looks_like_weights, files))
 
 
-def notes_on_folders(run: str, directory: SourcePath, folders: list[str], is_ours: Callable[[str], bool]) -> list[str]:
-    """From a short search below the direct children. It gives one example of each kind."""
-    queue, left = deque(folders), _DEEPER_ENTRIES
-    notes, foreign = [], set()
+def notes_on_folders(
+    run: str, directory: SourcePath, folders: list[str], is_state_directory: Callable[[str], bool]
+) -> list[str]:
+    """Searches a short way into the folders that are no checkpoints, and returns notes on what is overlooked there.
+
+    It gives one example of each kind.
+    """
+    queue = deque(folders)
+    entries_left = _DEEPER_ENTRIES
+    notes = []
+    foreign = set()
     sharded = deeper = None
-    while queue and left > 0:
-        if is_ours(folder := queue.popleft()):
+    while queue and entries_left > 0:
+        folder = queue.popleft()
+        if is_state_directory(folder):
             continue
         try:
-            entries = list(islice((directory / folder).entries(), min(left, 100)))
+            entries = list(islice((directory / folder).entries(), min(entries_left, 100)))
         except FileNotFoundError:
             continue
         except OSError as error:
             notes.append(unreadable_note(f"{run}/{folder}", str(error.strerror)))
             continue
-        left -= len(entries)
+        entries_left -= len(entries)
         files = [entry.name for entry in entries if not entry.is_folder]
         if note := _sharded_note(run, folder, files):
             sharded = sharded or note
@@ -111,5 +122,5 @@ def notes_on_folders(run: str, directory: SourcePath, folders: list[str], is_our
             queue += [
                 f"{folder}/{each.name}" for each in entries if each.is_folder and not PASSED_OVER.search(each.name)
             ]
-    unknown = _unknown_format(run, sorted(foreign)) if foreign else None
+    unknown = _describe_unknown_format(run, sorted(foreign)) if foreign else None
     return [*notes, *filter(None, [sharded, deeper, unknown])]
