@@ -10,6 +10,8 @@ from orchestrator.config.values import AnyCase, ConfigTable, Count, Hook
 
 
 class Best(ConfigTable):
+    """The table `best`: which metric ranks a run's checkpoints, and how many of them are kept."""
+
     metric: str
     mode: Annotated[Mode, AnyCase] | None = None
     keep: Count = 3
@@ -17,11 +19,15 @@ class Best(ConfigTable):
 
 
 class EarlyStopKeys(ConfigTable):
+    """The table `early_stop`: when a run that has stopped improving is told to stop."""
+
     patience: Count = 5
     min_delta: Annotated[float, Field(ge=0)] = 0.0
 
 
 class Hooks(ConfigTable):
+    """The table `on`: the command or URL that is called for each kind of event."""
+
     result: Hook | None = None
     best: Hook | None = None
     failure: Hook | None = None
@@ -38,5 +44,5 @@ class Goal:
     keep: int
 
     def merit(self, value: float) -> float:
-        """Higher is better, whatever the mode."""
+        """Returns a number that is higher for a better score, whatever the mode."""
         return value if self.mode == "max" else -value

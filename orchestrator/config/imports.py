@@ -10,7 +10,7 @@ _OWN_PACKAGE = __name__.partition(".")[0]
 
 
 def _nodes_on_import(node: ast.AST) -> Iterator[ast.AST]:
-    """What a script does only when it is run, such as training, is left out."""
+    """Yields a syntax tree's nodes, apart from the block that runs only when the file is a script."""
     is_main_block = isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
     if not is_main_block:
         yield node
@@ -20,23 +20,27 @@ def _nodes_on_import(node: ast.AST) -> Iterator[ast.AST]:
 
 @lru_cache(maxsize=4096)
 def _imports_in(path: Path, _changed_ns: int, is_run: bool) -> list[tuple[int, str]]:
-    """Each module's name comes with the number of dots before it."""
+    """Lists the names that a file imports, each with the number of dots before it. Our own package is left out.
+
+    `_changed_ns` is only part of the cache's key, so that an edited file is read again.
+    """
     try:
         tree = ast.parse(path.read_bytes())
         nodes = list(ast.walk(tree) if is_run else _nodes_on_import(tree))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return []
-    found = []
+    imports = []
     for node in nodes:
         if isinstance(node, ast.Import):
-            found += [(0, alias.name) for alias in node.names]
+            imports += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            found += [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
-    return [(dots, name) for dots, name in found if dots or name.partition(".")[0] != _OWN_PACKAGE]
+            module = node.module or ""
+            imports += [(node.level, f"{module}.{alias.name}".lstrip(".")) for alias in node.names]
+    return [(dots, name) for dots, name in imports if dots or name.partition(".")[0] != _OWN_PACKAGE]
 
 
 def _files_of(name: str, folder: Path) -> Iterator[Path]:
-    """Those of the module, and of the packages above it."""
+    """Yields the files in a folder that importing this name runs: the module's, and those of the packages above it."""
     for part in name.split("."):
         folder /= part
         yield from filter(os.path.isfile, (folder / "__init__.py", folder.with_name(f"{part}.py")))
@@ -45,10 +49,14 @@ def _files_of(name: str, folder: Path) -> Iterator[Path]:
 
 
 def imported_files(sources: Iterable[Path], base: Path, *, are_run: bool = False) -> list[Path]:
-    """Those beside the sources or in `base`, at any depth of imports. `are_run` is for a command's scripts."""
+    """Lists the files beside the sources or in `base` that the sources import, at any depth of imports.
+
+    `are_run` says that the sources are a command's scripts, whose main blocks count too.
+    """
     named = [path for path in sources if path.suffix == ".py" and "site-packages" not in path.parts]
     roots = {base, *(path.parent for path in named)}
-    seen, waiting = set(named), list(named)
+    seen = set(named)
+    waiting = list(named)
     while waiting:
         path = waiting.pop()
         changed_ns = path.stat().st_ctime_ns if os.path.isfile(path) else 0

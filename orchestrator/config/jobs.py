@@ -37,7 +37,7 @@ from orchestrator.config.values import (
 from orchestrator.core import limits
 from orchestrator.core.errors import did_you_mean
 from orchestrator.core.usercode import is_reference
-from orchestrator.protocol import task as description
+from orchestrator.protocol.task import Label
 
 T = TypeVar("T")
 _AFFECTS_SCORES = object()
@@ -47,9 +47,9 @@ _MAY_BE_BY_OUTPUT = ("class_axis", "classes", "ignore_label", "logits", "task", 
 
 
 class Job(ConfigTable):
-    """The keys of every kind."""
+    """The keys that every kind of job has."""
 
-    # Whether we load its checkpoints, and not its own code.
+    # Whether our back ends load its checkpoints. Otherwise the job's own code does.
     loads_models: ClassVar[bool] = False
     required_key: ClassVar[str | None] = None
 
@@ -71,7 +71,7 @@ class Job(ConfigTable):
     retries: Annotated[int, Field(ge=0)] = 2
     depends_on: Annotated[list[PathText], OneOrMany] = []
     seed: Scoring[Annotated[int, Field(ge=0, lt=2**32)]] = 0
-    # Left out, it keeps each run's first. False keeps nothing.
+    # If it is left out, the checkpoint that ranks first in each run is kept. False keeps nothing.
     best: Best | Literal[False] | None = None
     early_stop: EarlyStopKeys | None = None
     on: Hooks = Hooks()
@@ -88,6 +88,7 @@ class Job(ConfigTable):
     @field_validator("best", mode="before")
     @classmethod
     def _best_or_switch(cls, best: Any) -> Any:
+        """Reads `best` as a table or as a switch. True means the same as leaving it out."""
         if best is True or best is None:
             return None
         return best if best is False else Best.model_validate(best)
@@ -103,19 +104,22 @@ class Job(ConfigTable):
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
+        """Raises ValueError for the first problem that involves several keys."""
         if self.required_key and not getattr(self, self.required_key):
             raise ValueError(f'kind "{self.kind}" needs the key `{self.required_key}`')
-        for problem in (*self._problems(), *self._goal_problems()):
-            raise ValueError(problem)
+        problems = [*self._problems(), *self._goal_problems()]
+        if problems:
+            raise ValueError(problems[0])
         if self.repeat and not self.interval:
             raise ValueError("`repeat` evaluates at every tick, so it needs an `interval` above 0")
         return self
 
     def _problems(self) -> Iterator[str]:
-        """With the keys of its own kind."""
+        """Yields a message for each problem with the keys of its own kind."""
         yield from ()
 
     def _goal_problems(self) -> Iterator[str]:
+        """Yields a message for each problem with `best` and `early_stop`."""
         if not self.best:
             if self.early_stop:
                 yield '`early_stop` follows the metric of `best`; add best = { metric = "…" }'
@@ -132,41 +136,49 @@ class Job(ConfigTable):
         return metric_names.natural_mode(metric)
 
     def _may_record(self, metric: str) -> bool:
+        """Returns whether an evaluation may store a score under this name."""
         return not self.metric_names or metric in self.metric_names
 
     @property
     def skips_some(self) -> bool:
+        """Returns whether its keys leave some checkpoints unevaluated."""
         return self.select == "latest" or bool(self.every or self.max_evaluations)
 
     @property
     def goal(self) -> Goal | None:
-        """What `best` names, if it is set."""
+        """Returns `best` with its defaults filled in, or None if it names no metric."""
         if not self.best:
             return None
         mode = self.best.mode or self._natural_mode(self.best.metric) or "max"
-        return Goal(self.best.dataset or set_to_rank_by(self.dataset_names), self.best.metric, mode, self.best.keep)
+        dataset = self.best.dataset or set_to_rank_by(self.dataset_names)
+        return Goal(dataset, self.best.metric, mode, self.best.keep)
 
     @property
     def ranking(self) -> Ranking | None:
-        """What its runs are ranked by: `best`, or else its first metric if that has a known direction."""
+        """Returns what its runs are ranked by: `best`, or else its first metric if that has a known direction."""
         if goal := self.goal:
             return Ranking(goal.dataset, goal.metric, goal.mode)
-        mode = self._natural_mode(self.metric_names[0]) if self.metric_names else None
-        return Ranking(set_to_rank_by(self.dataset_names), self.metric_names[0], mode) if mode else None
+        if not self.metric_names:
+            return None
+        metric = self.metric_names[0]
+        mode = self._natural_mode(metric)
+        if not mode:
+            return None
+        return Ranking(set_to_rank_by(self.dataset_names), metric, mode)
 
     @property
     def description_keys(self) -> dict[str, Any]:
-        """`id`, `slices` and `group`."""
+        """Returns the keys that describe its examples and change no score: `id`, `slices` and `group`."""
         return {}
 
     @property
     def measures(self) -> dict[str, tuple[str, str | None, str]]:
-        """For each metric's stored name: its own name, its `average` and its output."""
+        """Maps each metric's stored name to its own name, its `average` and its output."""
         return {}
 
     @property
     def metric_names(self) -> list[str]:
-        """Empty where only running the job tells."""
+        """Lists the names under which its scores are stored. It is empty where only running the job tells."""
         return []
 
     @property
@@ -175,46 +187,58 @@ class Job(ConfigTable):
 
     @property
     def builder(self) -> str | None:
+        """Returns the reference to the function that builds its model, if it names one."""
         return None
 
     @property
     def seeds_per_evaluation(self) -> int:
+        """Returns how many seeds one evaluation uses up."""
         return 1
 
-    # What its version is made of. Their order is part of it.
+    # The members below are what its version is made of. The order of each list is part of the hash.
 
     def scoring_keys(self) -> dict[str, Any]:
-        """Defaults are left out, so that a release which adds a key keeps every version."""
+        """Returns the keys that affect its scores, with their values.
+
+        Defaults are left out, so that a release which adds a key keeps every version.
+        """
         names = {name for name, field in type(self).model_fields.items() if _AFFECTS_SCORES in field.metadata}
         return {"metrics": []} | self.model_dump(include=names, exclude_defaults=True)
 
     @property
     def code(self) -> list[str]:
-        """The functions and modules that it names."""
+        """Lists the functions and modules that it names."""
         return []
 
     @property
     def data_patterns(self) -> list[str]:
+        """Lists the paths, globs and URLs of its data."""
         return []
 
     @property
     def other_files(self) -> list[str]:
+        """Lists the files and folders besides code and data that its scores depend on."""
         return []
 
     @property
     def scripts(self) -> list[str]:
+        """Lists the scripts that its command runs."""
         return []
 
 
 def _references(*texts: str | None) -> list[str]:
+    """Returns those of the texts that name a function."""
     return [text for text in texts if text and is_reference(text)]
 
 
 def _position_as_name(output: Any) -> Any:
+    """Turns an output's position into text, so that `output = 0` and `output = "0"` are the same."""
     return str(output) if type(output) is int else output
 
 
 class RestoringJob(Job):
+    """A job whose checkpoints are restored in a worker, by us or by its own Python."""
+
     checkpoint_key: Scoring[str | None] = None
     imports: Scoring[Annotated[list[PathText], OneOrMany]] = []
     trust: Scoring[bool] = False
@@ -223,6 +247,8 @@ class RestoringJob(Job):
 
 
 class ModelJob(RestoringJob):
+    """A job whose model one of our back ends loads."""
+
     loads_models = True
 
     model: Scoring[Reference | None] = None
@@ -240,19 +266,19 @@ class ModelJob(RestoringJob):
 
 
 class PredictingJob(ModelJob):
-    """One that gives a model inputs, and takes its outputs."""
+    """A job that gives a model inputs, and takes its outputs."""
 
     inputs: Scoring[Annotated[list[str] | dict[str, str], OneOrMany]] = []
     output: Scoring[Annotated[str | None, BeforeValidator(_position_as_name)]] = None
 
     @property
     def scored_outputs(self) -> list[str]:
-        """As `metrics` names them. The empty name stands for `output`, or for the model's only one."""
+        """Lists the outputs as `metrics` names them. The empty name stands for `output`, or the model's only one."""
         return [""]
 
     @property
     def outputs_with_loss(self) -> list[str]:
-        """Those whose loss it wants. The empty name stands for the model's total."""
+        """Lists the outputs whose loss it wants. The empty name stands for the model's total loss."""
         return []
 
     @property
@@ -261,6 +287,7 @@ class PredictingJob(ModelJob):
 
     @property
     def wants_outputs(self) -> bool:
+        """Returns whether it needs the model's outputs, and not only its total loss."""
         return True
 
     @property
@@ -268,11 +295,13 @@ class PredictingJob(ModelJob):
         return False
 
 
-# Not in the class, where from Python 3.14 on `metric_names` would be its property.
+# This stands outside the class, because from Python 3.14 on `metric_names` would there mean the property.
 _CheckedMetrics = Annotated[Metrics | dict[str, Metrics], BeforeValidator(metric_names.checked)]
 
 
 class DatasetJob(PredictingJob):
+    """A job that scores a model's outputs on one or more sets of examples."""
+
     required_key = "data"
 
     kind: Scoring[Annotated[str, AnyCase]] = "dataset"
@@ -291,7 +320,7 @@ class DatasetJob(PredictingJob):
     task: Scoring[TaskKind | dict[str, TaskKind] | None] = None
     logits: Scoring[bool | dict[str, bool] | None] = None
     classes: Scoring[Classes | dict[str, Classes] | None] = None
-    ignore_label: Scoring[description.Label | dict[str, description.Label] | None] = None
+    ignore_label: Scoring[Label | dict[str, Label] | None] = None
     class_axis: Scoring[int | dict[str, int] | None] = None
     threshold: Scoring[Threshold | dict[str, Threshold] | None] = None
     predictions: Scoring[bool] = False
@@ -308,6 +337,7 @@ class DatasetJob(PredictingJob):
     @field_validator("data", mode="before")
     @classmethod
     def _name_single_source(cls, data: Any) -> Any:
+        """Turns a lone source into a table with the one set "default"."""
         if not isinstance(data, str | dict) or (isinstance(data, dict) and "" in data):
             raise ValueError('write one source, or a table of named ones: { pos = "pos.npz", neg = "neg.npz" }')
         return {"default": data} if isinstance(data, str) else data
@@ -320,14 +350,23 @@ class DatasetJob(PredictingJob):
         if self.output is not None and isinstance(self.metrics, dict):
             yield "`metrics` is a table by output, so remove `output`"
         # The total loss covers outputs that `metrics` does not name.
-        for key in () if self.outputs_with_loss == [""] else _MAY_BE_BY_OUTPUT:
-            if isinstance(value := getattr(self, key), dict) and (
-                unknown := value.keys() - {*self.scored_outputs, self.output}
-            ):
+        if self.outputs_with_loss == [""]:
+            return
+        for key in _MAY_BE_BY_OUTPUT:
+            value = getattr(self, key)
+            if not isinstance(value, dict):
+                continue
+            unknown = value.keys() - {*self.scored_outputs, self.output}
+            if unknown:
                 yield f"`{key}` is a table by output, but `metrics` is no table with the output {min(unknown)!r}"
 
     def _natural_mode(self, metric: str) -> Mode | None:
-        renamed = {e.stored_name: e.name for e in self.metric_entries if e.alias and e.name in metric_names.BUILT_IN}
+        # A built-in metric keeps its direction under the name that `as` gives it.
+        renamed = {
+            entry.stored_name: entry.name
+            for entry in self.metric_entries
+            if entry.alias and entry.name in metric_names.BUILT_IN
+        }
         return metric_names.natural_mode(renamed.get(metric, metric))
 
     def _may_record(self, metric: str) -> bool:
@@ -336,6 +375,7 @@ class DatasetJob(PredictingJob):
 
     @property
     def metric_entries(self) -> list[MetricEntry]:
+        """Lists the metrics of all its outputs, in the config's order."""
         by_output = self.metrics if isinstance(self.metrics, dict) else {"": self.metrics}
         return [MetricEntry.of(entry, output) for output, entries in by_output.items() for entry in entries]
 
@@ -346,7 +386,8 @@ class DatasetJob(PredictingJob):
     @property
     def measures(self) -> dict[str, tuple[str, str | None, str]]:
         return {
-            each.stored_name: (each.name, each.arguments.get("average"), each.output) for each in self.metric_entries
+            entry.stored_name: (entry.name, entry.arguments.get("average"), entry.output)
+            for entry in self.metric_entries
         }
 
     @property
@@ -355,11 +396,12 @@ class DatasetJob(PredictingJob):
 
     @property
     def example_columns(self) -> list[str]:
+        """Lists the columns that `id`, `group` and `slices` name, each once."""
         return list(dict.fromkeys(filter(None, [self.id, self.group, *self.slices])))
 
     @property
     def metrics_needing_labels(self) -> list[str]:
-        """A model's own loss may need none, as an autoencoder's does."""
+        """Lists the metrics that cannot do without labels. A model's own loss may, as an autoencoder's does."""
         names = (entry.name for entry in self.metric_entries)
         return [name for name in names if name not in (*metric_names.UNLABELLED, "loss") and not is_reference(name)]
 
@@ -384,6 +426,7 @@ class DatasetJob(PredictingJob):
         return bool(self.xla)
 
     def for_output(self, key: str, output: str) -> Any:
+        """Returns a key's value for one output, whether it is set for all outputs or as a table by output."""
         value = getattr(self, key)
         return value.get(output or self.output) if isinstance(value, dict) else value
 
@@ -392,6 +435,7 @@ class DatasetJob(PredictingJob):
 
     @property
     def _sources(self) -> list[str]:
+        """Lists its sources of data, in the order of their sets' names."""
         return [source for _, source in sorted(self.data.items())]
 
     @property
@@ -405,13 +449,18 @@ class DatasetJob(PredictingJob):
 
     @property
     def other_files(self) -> list[str]:
-        classes = (
-            [each for _, each in sorted(self.classes.items())] if isinstance(self.classes, dict) else [self.classes]
-        )
+        # `classes` is a file only where it is text.
+        classes: list[Classes | None]
+        if isinstance(self.classes, dict):
+            classes = [self.classes[output] for output in sorted(self.classes)]
+        else:
+            classes = [self.classes]
         return [text for text in (self.vocabulary, *classes, self.base_model) if isinstance(text, str)]
 
 
 class EpisodesJob(PredictingJob):
+    """A job that lets a policy play episodes in an environment."""
+
     required_key = "env"
 
     env: Scoring[str] = ""
@@ -425,6 +474,7 @@ class EpisodesJob(PredictingJob):
     @field_validator("actions", mode="before")
     @classmethod
     def _actions_by_index(cls, actions: Any) -> Any:
+        """Turns a table of actions by output index into a list."""
         if not isinstance(actions, dict):
             return actions
         if set(actions) != {str(index) for index in range(len(actions))}:
@@ -449,6 +499,8 @@ class EpisodesJob(PredictingJob):
 
 
 class GraphJob(ModelJob):
+    """A job that runs the named ops of a TensorFlow graph."""
+
     build: Scoring[Reference | None] = None
     init_ops: Scoring[Annotated[list[str], OneOrMany]] = []
     eval_ops: Scoring[Annotated[list[str], OneOrMany]] = []
@@ -456,7 +508,9 @@ class GraphJob(ModelJob):
     num_evals: Scoring[Count | None] = None
 
     def _problems(self) -> Iterator[str]:
-        for key in () if self.builder else ("final_ops", "num_evals"):
+        if self.builder:
+            return
+        for key in ("final_ops", "num_evals"):
             if not getattr(self, key):
                 yield f'kind "graph" needs the key `{key}` unless it has `build`'
 
@@ -474,6 +528,8 @@ class GraphJob(ModelJob):
 
 
 class PythonJob(RestoringJob):
+    """A job that calls the user's own function for each checkpoint."""
+
     required_key = "entry"
 
     entry: Scoring[Reference] = ""
@@ -485,25 +541,32 @@ class PythonJob(RestoringJob):
 
 
 class CommandJob(Job):
+    """A job that runs the user's own program for each checkpoint."""
+
     required_key = "command"
 
     command: Scoring[list[str]] = []
 
     def _problems(self) -> Iterator[str]:
         for word in re.findall(r"\{(\w+)\}", " ".join(self.command)):
-            if word not in _PLACEHOLDERS and (hint := did_you_mean(word, _PLACEHOLDERS, cutoff=0.85)):
+            if word in _PLACEHOLDERS:
+                continue
+            # Braces have other uses, so only a near miss counts as a mistake.
+            if hint := did_you_mean(word, _PLACEHOLDERS, cutoff=0.85):
                 yield f"`command` has {{{word}}}, which is no placeholder{hint}"
 
     @property
     def scripts(self) -> list[str]:
-        """Its other arguments may be files that the command writes."""
-        return [
-            argument
-            for position, argument in enumerate(self.command)
-            if (argument.endswith((".py", ".sh")) or (position == 0 and argument.startswith(".")))
-            and "{" not in argument
-            and not re.search(r"\s", Path(argument).name)
-        ]
+        # Its other arguments may be files that the command writes, so they are no part of its version.
+        return [argument for position, argument in enumerate(self.command) if _is_script(argument, position)]
+
+
+def _is_script(argument: str, position: int) -> bool:
+    """Returns whether the argument at this position of a command is the plain path of a script."""
+    is_local_program = position == 0 and argument.startswith(".")
+    if not (argument.endswith((".py", ".sh")) or is_local_program):
+        return False
+    return "{" not in argument and not re.search(r"\s", Path(argument).name)
 
 
 KINDS: dict[str, type[Job]] = {

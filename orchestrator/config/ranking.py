@@ -1,4 +1,4 @@
-"""Which metric, set and direction rank a job. `Job.ranking` asks this, and `ranking_of` gives readers the answer."""
+"""Chooses the metric, set and direction that rank a job. Readers get them from `store.read.leaderboard.ranking_of`."""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -12,17 +12,23 @@ from orchestrator.core.paths import DEFAULT_STATE_DIR, StateDir
 
 
 class Tls(ConfigTable):
+    """The table `tls`: the files that secure the connection to a Dask scheduler."""
+
     ca_file: PathText
     cert: PathText
     key: PathText | None = None
 
 
 class Mlflow(ConfigTable):
+    """The table `mlflow`: where scores are exported to."""
+
     uri: Annotated[str, Field(min_length=1, repr=False)]
     experiment: Annotated[str, Field(min_length=1)] = "orchestrator"
 
 
 class Settings(ConfigTable):
+    """The table `[orchestrator]`: the daemon's own settings."""
+
     state_dir: PathText = DEFAULT_STATE_DIR
     database: PathText | None = None
     scan_interval: PositiveDuration = 2.0
@@ -47,6 +53,8 @@ class Settings(ConfigTable):
 
 @dataclass(frozen=True)
 class Config:
+    """A config file that has been read and checked."""
+
     path: Path
     settings: Settings
     jobs: dict[str, Job]
@@ -54,4 +62,5 @@ class Config:
 
     @property
     def base(self) -> Path:
+        """Returns the config's folder, from which its relative paths start."""
         return self.path.parent

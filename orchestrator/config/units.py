@@ -1,4 +1,4 @@
-"""Durations and sizes as people type them."""
+"""Parses durations and sizes as people type them."""
 
 import math
 import re
@@ -24,6 +24,7 @@ _LONGEST_TEXT = 40
 
 
 def _quantity(value: object, units: dict[str, float] | dict[str, int], examples: str) -> float:
+    """Parses a number, or a sum of terms with units such as "1h 30m". Raises ValueError for anything else."""
     if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf:
         return value
     if isinstance(value, str) and len(value) < _LONGEST_TEXT:
@@ -31,16 +32,19 @@ def _quantity(value: object, units: dict[str, float] | dict[str, int], examples:
         text = re.sub(r",(?=\d{1,2}(?!\d))", ".", value.strip().lower())
         terms = re.findall(_TERM, text)
         if terms and not re.sub(_TERM, "", text):
-            if len(terms) == 1 and not terms[0][1]:
-                return float(terms[0][0])
+            first_amount, first_unit = terms[0]
+            if len(terms) == 1 and not first_unit:
+                return float(first_amount)
             if all(unit in units for _, unit in terms):
                 return sum(float(amount) * units[unit] for amount, unit in terms)
     raise ValueError(f"{value!r} is not {examples}")
 
 
 def parse_duration(value: object) -> float:
+    """Returns the seconds that a number or a text such as "5m" stands for."""
     return float(_quantity(value, _SECONDS, 'a duration; write seconds, or "90s", "5m", "1h"'))
 
 
 def parse_size(value: object) -> int:
+    """Returns the bytes that a number or a text such as "20GB" stands for."""
     return round(_quantity(value, _BYTES, 'a size; write "512MB", "20GB" or "2GiB"'))

@@ -13,7 +13,7 @@ from orchestrator.core.errors import did_you_mean
 from orchestrator.core.usercode import is_reference
 from orchestrator.protocol import task
 
-# A colon that starts no port, and then a character that ends the host before the @ comes.
+# This matches a colon that starts no port, and then a character that ends the host before the @ comes.
 _BROKEN_PASSWORD = re.compile(r"https?://[^/?#@\[]*:(?!\d+[/?#])[^@]*[/?#].*@")
 
 
@@ -26,10 +26,12 @@ def _lowered(value: Any) -> Any:
 
 
 def _one_word(value: Any) -> Any:
+    """Lowers text and drops its separators, so that "Multi-Label" reads as "multilabel"."""
     return re.sub("[-_ ]", "", value.lower()) if isinstance(value, str) else value
 
 
 def _path(text: str) -> str:
+    """Checks a path on this machine, and returns it with forward slashes."""
     if not text.strip():
         raise ValueError("the path is empty")
     if re.match(r"[A-Za-z]:[\\/]", text):
@@ -40,20 +42,25 @@ def _path(text: str) -> str:
 
 
 def _path_or_url(text: str) -> str:
-    if not (url := re.match(r"(s3|gs)://([^/]*)", text.strip(), re.IGNORECASE)):
+    """Checks a path or a bucket's URL. A URL is returned with its scheme in lower case."""
+    url = re.match(r"(s3|gs)://([^/]*)", text.strip(), re.IGNORECASE)
+    if not url:
         return _path(text)
-    if not re.fullmatch(r"[\w.-]+", url[2]):
+    scheme, bucket = url.groups()
+    if not re.fullmatch(r"[\w.-]+", bucket):
         raise ValueError("write the bucket's plain name after ://; credentials come from the provider's usual settings")
-    return url[1].lower() + text.strip()[2:]
+    return scheme.lower() + text.strip()[len(scheme) :]
 
 
 def _inner_path(text: str) -> str:
+    """Checks a path that must lie inside a run, and may not be a glob."""
     if glob.has_magic(text):
         raise ValueError(f"{text!r} is no plain path inside a run; write it without a glob")
     return _inner_glob(text)
 
 
 def _inner_glob(text: str) -> str:
+    """Checks a path or a glob that must stay inside a run."""
     path = PurePosixPath(text)
     if path.is_absolute() or ".." in path.parts or not path.parts or "**" in text:
         raise ValueError(f"{text!r} is no plain path inside a run; write it as from the run's directory")
@@ -75,8 +82,10 @@ def _regex(text: str) -> str:
 
 
 def _hook(value: Any) -> Any:
+    """Checks that a hook is a list of arguments or an http(s) URL."""
     is_url = isinstance(value, str) and re.match(r"https?://.", value)
-    if not (is_url or (isinstance(value, list) and value and all(isinstance(v, str) for v in value))):
+    is_command = isinstance(value, list) and value and all(isinstance(argument, str) for argument in value)
+    if not (is_url or is_command):
         raise ValueError('write an argument list such as ["python", "notify.py"], or an http(s) URL')
     if is_url and _BROKEN_PASSWORD.match(value):
         raise ValueError("in a password, write / as %2F, ? as %3F and # as %23")
@@ -84,6 +93,7 @@ def _hook(value: Any) -> Any:
 
 
 def _classes(classes: Any) -> Any:
+    """Checks that a list of classes has at least two, and none twice. Booleans become "true" and "false"."""
     if isinstance(classes, list):
         classes = [str(label).lower() if isinstance(label, bool) else label for label in classes]
         if len(classes) < 2:
@@ -125,16 +135,20 @@ Summary = Annotated[Literal["metrics", "images", "activations", "weights", "grad
 
 
 class ConfigTable(BaseModel):
+    """A table of the config. Its keys may be written in any case, and unknown ones are refused."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, table: Any) -> Any:
+        """Returns the table with its keys in lower case. Raises ValueError for an unknown or repeated key."""
         if not isinstance(table, dict):
             raise ValueError(f"write a table with the keys {', '.join(cls.model_fields)}")
         lowered: dict[str, Any] = {}
         for key, value in table.items():
-            if (name := key.strip().lower()) not in cls.model_fields:
+            name = key.strip().lower()
+            if name not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}{did_you_mean(name, cls.model_fields, cutoff=0)}")
             if name in lowered:
                 raise ValueError(f"the key {name!r} is given twice; remove one")

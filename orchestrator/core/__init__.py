@@ -1,1 +1,1 @@
-"""What every part shares: messages, errors, limits, paths and small helpers."""
+"""What every part shares: errors, limits, paths, secrets, the handling of files, and small helpers."""

@@ -15,7 +15,7 @@ class OrchestratorError(Exception):
 
 
 class UsageError(OrchestratorError):
-    """Wrong arguments or a wrong config."""
+    """The arguments or the config are wrong."""
 
     exit_status = 2
 
@@ -37,22 +37,27 @@ class UnknownWatchKeyError(OrchestratorError, LookupError):
 
 
 def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.5, most: int = 1) -> str:
+    """Returns a message's ending that suggests the nearest known words, or "" if none is near."""
     near = difflib.get_close_matches(word, list(known), n=most, cutoff=cutoff)
-    return f"; did you mean {' or '.join(map(repr, near))}?" if near else ""
+    if not near:
+        return ""
+    return f"; did you mean {' or '.join(map(repr, near))}?"
 
 
 def short_list(items: Iterable[object], most: int = 6) -> str:
+    """Joins the first few items with commas, and says how many more there are."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
 
 
 def install_command(packages: str) -> str:
-    """Names our own Python, since a plain `pip` may be the trainer's."""
+    """Returns the command that installs packages for our own Python, since a plain `pip` may be the trainer's."""
     return shlex.join([sys.executable, "-m", "pip", "install", *packages.split()])
 
 
 def missing_extra(extra: str, package: str, purpose: str) -> str:
+    """Returns the message that says which extra is needed for a purpose, and how to install it."""
     return (
         f"{purpose} needs the `{extra}` extra: run `{install_command(package)}`, or "
         f"`{install_command(f'.[{extra}]')}` in a checkout of checkpoint-orchestrator"
@@ -60,7 +65,7 @@ def missing_extra(extra: str, package: str, purpose: str) -> str:
 
 
 def describe(error: BaseException, most: int = 600) -> str:
-    """One line for any exception. Libraries put the cause first or last, so long texts keep both ends."""
+    """Describes any exception in one line. Libraries put the cause first or last, so a long text keeps both ends."""
     text = " ".join(str(error).split())
     if isinstance(error, OrchestratorError):
         return text

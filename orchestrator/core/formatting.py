@@ -1,4 +1,4 @@
-"""Numbers, times and users' text, made fit to show."""
+"""Formats numbers, times and users' text for display."""
 
 import math
 import re
@@ -12,30 +12,33 @@ _LARGEST_DRAWN = 1e300
 
 
 def timestamp(seconds: float | None = None) -> str:
-    """ISO 8601 in UTC with milliseconds; now by default."""
+    """Formats a time, by default the present, as ISO 8601 in UTC with milliseconds."""
     moment = datetime.now(UTC) if seconds is None else datetime.fromtimestamp(seconds, UTC)
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def epoch_seconds(stamp: str) -> float:
+    """Parses a timestamp into seconds since the epoch."""
     return datetime.fromisoformat(stamp).timestamp()
 
 
 def storable(text: str) -> str:
-    """File names need not be UTF-8, but SQLite text must be."""
+    """Escapes whatever is not valid UTF-8. File names need not be UTF-8, but SQLite's text must be."""
     return text.encode("utf-8", "backslashreplace").decode("utf-8")
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal."""
+    """Returns the text as one line, without the escape sequences and control characters that steer a terminal."""
     return _CONTROL.sub(" ", _ESCAPE_SEQUENCE.sub("", storable(text)))
 
 
 def number(value: float | None) -> str:
+    """Formats a score with four significant digits. A missing one is shown as NaN."""
     return "NaN" if value is None or math.isnan(value) else f"{value:.4g}"
 
 
 def duration(seconds: float) -> str:
+    """Formats seconds in the units that suit them, as in "250ms", "3m05s" or "2d4h"."""
     if seconds < 1:
         return f"{seconds * 1000:.0f}ms"
     if seconds < 60:
@@ -48,6 +51,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: float) -> str:
+    """Formats a number of bytes in decimal units, as in "1.5GB"."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale * 0.9995:
             return f"{count / scale:.3g}{unit}"
@@ -55,16 +59,20 @@ def size(count: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, as in "1 run" or "2 runs"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def metric_label(dataset: str, metric: str) -> str:
+    """Returns a metric's name with its set's name before it, unless that is the default set."""
     return metric if dataset == "default" else f"{dataset}/{metric}"
 
 
 def drawable(value: float) -> float:
-    """Charts add to and multiply their limits, which must not overflow."""
-    return max(-_LARGEST_DRAWN, min(value, _LARGEST_DRAWN)) if math.isfinite(value) else value
+    """Clamps a finite value, so that a chart can add to and multiply its limits without overflow."""
+    if not math.isfinite(value):
+        return value
+    return max(-_LARGEST_DRAWN, min(value, _LARGEST_DRAWN))
 
 
 def without_addresses(text: str) -> str:
@@ -73,4 +81,5 @@ def without_addresses(text: str) -> str:
 
 
 def interval(low: float | None, high: float | None) -> str:
+    """Formats an interval as "low to high", or returns "" if there is none."""
     return "" if low is None else f"{number(low)} to {number(high)}"

@@ -20,7 +20,7 @@ LOG_LINE_CHARACTERS = 2_000
 LOG_ROWS = 200_000
 SAMPLE_ROWS = 500_000
 HYPERPARAMETERS = 1_000
-# What a file of them may expand to, with each value under its whole name.
+# What a file of hyperparameters may expand to, with each value under its whole name.
 HYPERPARAMETER_CHARACTERS = 2_000_000
 HYPERPARAMETER_VALUES = 100_000
 HYPERPARAMETER_DEPTH = 50

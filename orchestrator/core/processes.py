@@ -1,4 +1,4 @@
-"""Keeps processes off accelerators and within their cores, and ends them whole."""
+"""Keeps processes off accelerators and within their cores, and kills them together with their descendants."""
 
 import math
 import os
@@ -55,27 +55,34 @@ _THREAD_VARIABLES = (
 
 
 def _cgroup_quotas(root: Path, membership: Path) -> Iterator[float]:
+    """Yields each CPU quota that binds this process, as a number of cores."""
     groups = [""]
     with suppress(OSError):
         groups += [line.split(":", 2)[2] for line in membership.read_text().splitlines()]
     # A quota on any ancestor binds too.
-    for group in {parent for name in groups for parent in (Path(name), *Path(name).parents)}:
+    with_ancestors = {parent for name in groups for parent in (Path(name), *Path(name).parents)}
+    for group in with_ancestors:
         relative = str(group).lstrip("/")
+        # Version 2 of cgroups has both numbers in one file.
         with suppress(OSError, ValueError):
             quota, period = (root / relative / "cpu.max").read_text().split()
             yield int(quota) / int(period)
+        # Version 1 has a file for each.
         with suppress(OSError, ValueError):
             folder = root / "cpu" / relative
-            if (allowed := int((folder / "cpu.cfs_quota_us").read_text())) > 0:
+            allowed = int((folder / "cpu.cfs_quota_us").read_text())
+            if allowed > 0:
                 yield allowed / int((folder / "cpu.cfs_period_us").read_text())
 
 
 def usable_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns how many cores this process may use, by its affinity and the quotas of its cgroups."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else (os.cpu_count() or 1)
     return max(1, math.floor(min([cores, *_cgroup_quotas(root, membership)])))
 
 
 def worker_environment(threads: int) -> dict[str, str]:
+    """Returns the environment for a worker: ours, with no accelerators and this many threads."""
     return {
         "TF_CPP_MIN_LOG_LEVEL": "2",
         **ONEDNN_ON,
@@ -92,14 +99,17 @@ def worker_environment(threads: int) -> dict[str, str]:
     }
 
 
-def go_first_when_memory_runs_out() -> None:
-    """Has the kernel end this process and its children before any trainer, which is usually larger."""
+def prefer_for_oom_kill() -> None:
+    """Has the kernel kill this process and its children first when memory runs out.
+
+    Otherwise it would choose a trainer, which is usually larger.
+    """
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def own_threads() -> int:
-    """How many this worker was given."""
+    """Returns how many threads this worker was given."""
     return int(os.environ.get("TF_NUM_INTRAOP_THREADS", 1))
 
 
@@ -120,6 +130,7 @@ def end_group(leader: int) -> None:
 
 
 def describe_exit(status: int | None) -> str:
+    """Says how a process ended, in words that can follow "it". A negative status stands for a signal."""
     if status is None:
         return "ended unexpectedly"
     if status >= 0:
@@ -131,6 +142,7 @@ def describe_exit(status: int | None) -> str:
 
 @contextmanager
 def silenced_stderr() -> Iterator[None]:
+    """Discards all that is written to standard error inside the block, even by native code."""
     sys.stderr.flush()
     saved = os.dup(2)
     with open(os.devnull, "wb") as nowhere:
@@ -144,9 +156,14 @@ def silenced_stderr() -> Iterator[None]:
 
 
 def hide_accelerators() -> None:
-    """For good: a training script that is imported for its model often picks a GPU as its first act."""
+    """Hides all accelerators from this process, in a way that `os.environ` cannot undo.
+
+    A training script that is imported for its model often picks a GPU as its first act.
+    """
 
     class Guarded(os._Environ):
+        """An environment in which the variables that hide accelerators keep their values."""
+
         def __setitem__(self, key: str, value: str) -> None:
             super().__setitem__(key, NO_ACCELERATORS.get(key, value))
 
@@ -167,5 +184,8 @@ def hide_accelerators() -> None:
 
 
 def temporary_folder(scratch: Path, pid: int) -> Path:
-    """A worker's own. Those of a cluster's machines lie side by side."""
+    """Returns the path of a worker's temporary folder.
+
+    It depends on the host too, since the folders of a cluster's machines lie side by side.
+    """
     return draft_in(scratch, f"{socket.gethostname()} {pid}")

@@ -19,7 +19,7 @@ _SECRET_WORD = re.compile(
 # These have other meanings too, as in `pad_token` and `label_key`. So they count only for text, and not beside the
 # words that follow.
 _DOUBTFUL_WORDS = {"token", "tokens", "key", "keys", "auth", "pass", "pwd", "pw", "pat", "jwt", "bearer", "dsn", "sas"}
-_OF_MODELS = """
+_MODEL_WORDS_TEXT = """
     pad padding bos eos eot eod eoi sos unk oov sep cls mask start end stop special blank null delimiter boundary
     decoder prefix suffix middle fim image img video audio text word placeholder initializer instance modifier trigger
     think class label labels target targets input inputs output outputs feature features obs observation action reward
@@ -30,12 +30,14 @@ _OF_MODELS = """
     high low band pooling
 """
 # As a name's last word, these say that the value only describes a secret, as in `password_file` and `token_type`.
-_DESCRIBING = """
+_DESCRIBING_WORDS_TEXT = """
     file path dir env var name type kind mode method pattern level format field column col dim dims size len length
     count bits enabled required timeout limit prefix suffix map mapping pooling mixer mixing strategy proj norm fn
     error exception warning rate ratio seen used
 """
-_MODEL_WORDS, _DESCRIBING_WORDS = set(_OF_MODELS.split()), set(_DESCRIBING.split())
+_MODEL_WORDS = set(_MODEL_WORDS_TEXT.split())
+_DESCRIBING_WORDS = set(_DESCRIBING_WORDS_TEXT.split())
+# Beside one of these, a doubtful word does name a secret, as in `hub_key`.
 _OWNER_WORDS = {"api", "access", "secret", "private", "signing", "encryption", "license", "hub", "hf", "wandb", "aws"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # A tokeniser's special token, an amount such as "10B", or no value.
@@ -73,7 +75,7 @@ _WEBHOOK_PATH = re.compile(
 _SIGNED_QUERY = re.compile(r"(?:^|[&;_-])(?:sig|signature|code|hmac|googleaccessid)=", re.IGNORECASE)
 _SIGNATURE = re.compile(r"([?&][\w-]{0,12}?sig(?:nature)?=)[^\s\"'&]+", re.IGNORECASE)
 _VALUE = r"""(?P<value>"[^"]{0,4096}"|'[^']{0,4096}'|(?:(?:Bearer|Basic|Token) +)?[^\s"';&]{1,4096})"""
-# As on a command line, in a connection string, in a header, in JSON, in Python or in a table.
+# What stands between a name and its value in a command line, a connection string, a header, JSON, Python or a table.
 _SIGNS = r""": \w+ = |["']? *= *|["'] *: *|: +| *\.{3,} *| +[│|] +|(?P<in_arguments>["'], *(?!["' ]*--)| +(?!-))"""
 _NAMED = re.compile(
     rf"(?<![\w.-])(?P<name>(?i:(?:api|access|secret|private) (?=key|token))?[\w.-]{{1,80}})(?:{_SIGNS})"
@@ -82,14 +84,18 @@ _NAMED_VALUE = re.compile(_VALUE)
 _FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z_-]+")
 # A secret that is this long is also hidden where it stands under another name.
 _SHORTEST_REPEATED = 8
-_PAIR_NAMES, _PAIR_VALUES = ("name", "key"), ("value", "values", "default")
+# The keys of a table that stands for one named value, as in {"name": "HF_TOKEN", "value": …}.
+_PAIR_NAMES = ("name", "key")
+_PAIR_VALUES = ("value", "values", "default")
 
 
 def _words(name: str) -> list[str]:
+    """Splits a name in any case style into lower-case words."""
     return [word.lower() for word in _WORD.findall(name)]
 
 
 def _may_name_a_secret(words: list[str]) -> bool:
+    """Returns whether a name with these words could hold a secret, before its value is looked at."""
     if not words or words[-1] in _DESCRIBING_WORDS:
         return False
     is_doubtful = bool(_DOUBTFUL_WORDS.intersection(words)) or words[-1].endswith(("key", "token", "api"))
@@ -97,7 +103,7 @@ def _may_name_a_secret(words: list[str]) -> bool:
 
 
 def _names_a_secret(name: str, value: object) -> bool:
-    """Judges one name of a plain value."""
+    """Returns whether a plain value under this name is a secret."""
     words = _words(name)
     if not _may_name_a_secret(words) or value is None or isinstance(value, bool | float) or value == "":
         return False
@@ -115,9 +121,10 @@ def _names_a_secret(name: str, value: object) -> bool:
 
 
 def _hide_in_address(match: re.Match[str]) -> str:
+    """Returns a matched URL with its user, a webhook's path and a secret query hidden."""
     place, mark, query = match["rest"].partition("?")
     place = _WEBHOOK_PATH.sub(rf"\1{HIDDEN}", place)
-    arguments = (each.partition("=") for each in re.split("[&;]", query))
+    arguments = (argument.partition("=") for argument in re.split("[&;]", query))
     if _SIGNED_QUERY.search(query) or any(_names_a_secret(name, value) for name, _, value in arguments):
         query = HIDDEN
     user = "" if match["user"] is None else f"{HIDDEN}@"
@@ -125,14 +132,19 @@ def _hide_in_address(match: re.Match[str]) -> str:
 
 
 def _hide_named_values(text: str) -> str:
-    parts, done = [], 0
+    """Hides each value in the text that follows a secret's name, as in `password=…`."""
+    parts = []
+    done = 0
     for named in _NAMED.finditer(text):
         name = named["name"]
         if named.start() < done or (named["in_arguments"] and not name.startswith("-")):
             continue
         if text.startswith(HIDDEN, named.end()):
             continue
-        if not _may_name_a_secret(_words(name)) or not (value := _NAMED_VALUE.match(text, named.end())):
+        if not _may_name_a_secret(_words(name)):
+            continue
+        value = _NAMED_VALUE.match(text, named.end())
+        if not value:
             continue
         content = value[0].strip("\"',)}")
         # In a sentence, "key: x" and "token: x" are seldom secrets, and numbers under such names never are.
@@ -152,8 +164,12 @@ def hide_in_text(text: str) -> str:
 
 
 def _names_in_list(items: list[Any], place: int) -> tuple[str, ...]:
-    """An argument is named by the flag before it, and the second of a pair by the first."""
-    before, item = items[place - 1] if place else None, items[place]
+    """Returns the name that a list's item gets from the item before it, or no name.
+
+    An argument is named by the flag before it, and the second of a pair by the first.
+    """
+    before = items[place - 1] if place else None
+    item = items[place]
     if not isinstance(before, str) or (isinstance(item, str) and _FLAG.fullmatch(item)):
         return ()
     is_pair = len(items) == 2 and " " not in before and before not in _DOUBTFUL_WORDS
@@ -161,7 +177,7 @@ def _names_in_list(items: list[Any], place: int) -> tuple[str, ...]:
 
 
 def _hide_in_table(table: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
-    # As in {"name": "HF_TOKEN", "value": …}.
+    """Returns a copy of a table with the secrets in its keys and values hidden."""
     labels = tuple(table[key] for key in _PAIR_NAMES if isinstance(table.get(key), str))
     is_pair = bool(labels) and any(key in table for key in _PAIR_VALUES)
     hidden = {}
@@ -169,12 +185,13 @@ def _hide_in_table(table: dict[str, Any], names: tuple[str, ...]) -> dict[str, A
         if is_pair and key in _PAIR_NAMES:
             hidden[key] = _hide(value, names)
         else:
-            hidden[hide_in_text(key)] = _hide(value, (*names, *(labels if key in _PAIR_VALUES else ()), key))
+            pair_names = labels if key in _PAIR_VALUES else ()
+            hidden[hide_in_text(key)] = _hide(value, (*names, *pair_names, key))
     return hidden
 
 
 def _hide(value: Any, names: tuple[str, ...]) -> Any:
-    """`names` are those above it."""
+    """Returns a copy of a value with its secrets hidden. `names` are the keys and flags that lead to it."""
     if isinstance(value, dict):
         return _hide_in_table(value, names)
     if isinstance(value, list):
@@ -185,19 +202,24 @@ def _hide(value: Any, names: tuple[str, ...]) -> Any:
     return hide_in_text(value) if isinstance(value, str) else value
 
 
-def _texts_in(value: Any) -> Iterator[str]:
+def texts_in(value: Any) -> Iterator[str]:
+    """Yields each string in nested lists and dicts, apart from the keys."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from texts_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_in(item)
 
 
-def _without(value: Any, secrets: set[str]) -> Any:
+def _hide_repeats(value: Any, secrets: set[str]) -> Any:
+    """Returns a copy of a value in which each string that equals one of these secrets is hidden."""
     if isinstance(value, dict):
-        return {key: _without(item, secrets) for key, item in value.items()}
+        return {key: _hide_repeats(item, secrets) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without(item, secrets) for item in value]
+        return [_hide_repeats(item, secrets) for item in value]
     return HIDDEN if isinstance(value, str) and value in secrets else value
 
 
@@ -207,8 +229,8 @@ def hide(value: Any) -> Any:
     An alias in YAML, or an interpolation, may repeat a secret under an ordinary name.
     """
     hidden = _hide(value, ())
-    found = Counter(_texts_in(value)) - Counter(_texts_in(hidden))
-    return _without(hidden, {text for text in found if len(text) >= _SHORTEST_REPEATED})
+    secrets = Counter(texts_in(value)) - Counter(texts_in(hidden))
+    return _hide_repeats(hidden, {text for text in secrets if len(text) >= _SHORTEST_REPEATED})
 
 
 def fill_in(hidden: Any, source: Any) -> Any:

@@ -9,40 +9,41 @@ from orchestrator.protocol.messages import Report, Request
 
 
 class Executor(Protocol):
-    """Each submitted task gets any number of reports, and then exactly one with an outcome."""
+    """Runs evaluations. Each one that is submitted gets any number of reports, and then one with an outcome."""
 
     def capacity(self) -> int:
-        """How many tasks may be under way at once, as of now."""
+        """Returns how many evaluations may be under way at once, at present."""
 
     def waiting_for(self) -> str | None:
-        """Why there is no capacity."""
+        """Says what it is waiting for while it has no capacity."""
 
     def trouble(self) -> str | None:
-        """What is amiss, even if there is capacity."""
+        """Says what is wrong, if anything is, even while it has capacity."""
 
     def prepare(self, config: Config, *, warm_up: bool) -> None:
-        """Called with each config. `warm_up` says that its jobs will soon have work."""
+        """Takes each new config. `warm_up` says that its jobs will soon have work."""
 
-    def submit(self, request: Request) -> None: ...
+    def submit(self, request: Request) -> None:
+        """Starts an evaluation, and returns at once."""
 
     def cancel(self, evaluation_id: int) -> None:
-        """Ends a task early; its outcome is then an interruption."""
+        """Ends an evaluation early. Its outcome is then an interruption."""
 
     def tidy(self, versions: set[str]) -> None:
         """Retires warm workers that are not for these job versions, or that have long been idle."""
 
     def close(self) -> None:
-        """Interrupts every task, and returns when they have reported and no process is left."""
+        """Interrupts every evaluation, and returns when they have reported and no process is left."""
 
 
 def executor_settings(config: Config) -> dict[str, object]:
-    """The settings whose change needs a new executor."""
-    return {
-        key: getattr(config.settings, key) for key in ("workers", "threads", "nice", "executor", "scheduler", "tls")
-    }
+    """Returns the settings whose change needs a new executor."""
+    keys = ("workers", "threads", "nice", "executor", "scheduler", "tls")
+    return {key: getattr(config.settings, key) for key in keys}
 
 
 def create_executor(config: Config, post: Callable[[Report], None]) -> Executor:
+    """Creates the executor that the config names. It calls `post` with each report, from its own threads."""
     if config.settings.executor == "local":
         from orchestrator.execution.local import LocalExecutor
 

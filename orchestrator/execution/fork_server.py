@@ -25,14 +25,21 @@ _EXIT_SECONDS = 5.0
 
 @dataclass(eq=False)
 class Worker:
+    """The daemon's handle on one worker process."""
+
     channel: Connection
+    # The pipe that carries what the worker prints.
     output: int
+    # The pipe on which the server reports on the worker.
     lifeline: int
-    # The pid, then the exit status.
+    # What has come over the lifeline: the pid, and then the exit status.
     _told: list[int] = field(default_factory=list)
     _process: psutil.Process | None = None
+    # The server has closed the lifeline, so nothing more will come over it.
     orphaned: bool = False
+    # How many evaluations it has run.
     served: int = 0
+    # The most memory that it held after any of its first evaluations.
     settled_rss_mb: float = 0.0
     idle_since: float = 0.0
     scratch: Path | None = None
@@ -47,7 +54,7 @@ class Worker:
         return self._told[1] if len(self._told) > 1 else None
 
     def listen(self, timeout: float = 0) -> None:
-        """Takes in what the server has said of this worker."""
+        """Reads what the server has said of this worker, waiting up to `timeout` for it."""
         if not self.orphaned and wait([self.lifeline], timeout):
             news = os.read(self.lifeline, 64)
             self._told += map(int, news.split())
@@ -57,10 +64,12 @@ class Worker:
                     self._process = psutil.Process(self.pid)
 
     def await_exit(self, timeout: float = _EXIT_SECONDS) -> None:
+        """Waits up to `timeout` for the exit status of a worker that has started."""
         if self.pid is not None and self.exit_status is None:
             self.listen(timeout)
 
     def end(self) -> None:
+        """Kills the worker with its descendants, closes its pipes and deletes its temporary folder."""
         self.listen()
         # Its pid may be someone else's by now, though never while its group has members.
         is_ours = self._process is not None and (self._process.is_running() or not psutil.pid_exists(self._process.pid))
@@ -75,6 +84,8 @@ class Worker:
 
 
 class ForkServer:
+    """The daemon's handle on one fork server, which it starts. `worker/forking.py` is the server's side."""
+
     def __init__(self, threads: int, nice: int, backend: str | None) -> None:
         self._control, theirs = socket.socketpair()
         arguments = [str(theirs.fileno()), str(nice), backend or ""]
@@ -96,7 +107,7 @@ class ForkServer:
         return self._process.poll()
 
     def spawn(self) -> Worker:
-        """Returns at once. The worker has a pid when the server has finished its imports."""
+        """Asks for a new worker, and returns at once. It gets its pid when the server has finished its imports."""
         ours, theirs = socket.socketpair()
         output, their_output = os.pipe()
         lifeline, their_lifeline = os.pipe()
@@ -109,6 +120,7 @@ class ForkServer:
         return Worker(Connection(ours.detach()), output, lifeline)
 
     def close(self) -> None:
+        """Has the server end its workers and exit, and kills it if that takes too long."""
         self._control.close()
         try:
             self._process.wait(_EXIT_SECONDS)

@@ -11,12 +11,16 @@ from orchestrator.protocol.messages import Report, Request
 
 
 def threads_per_worker(settings: Settings) -> int:
+    """Returns the setting `threads`, or else each worker's even share of the usable cores."""
     return settings.threads or max(1, usable_cores() // settings.workers)
 
 
 class LocalExecutor:
+    """The `Executor` that runs evaluations in a pool of workers on this machine."""
+
     def __init__(self, config: Config, post: Callable[[Report], None]) -> None:
-        self._workers, self._post = config.settings.workers, post
+        self._workers = config.settings.workers
+        self._post = post
         self._pool = WorkerPool(self._workers, threads_per_worker(config.settings), config.settings.nice)
         self._supervisors = ThreadPoolExecutor(self._workers, "supervisor")
         self._cancellations: dict[int, threading.Event] = {}
@@ -31,8 +35,9 @@ class LocalExecutor:
         return None
 
     def prepare(self, config: Config, *, warm_up: bool) -> None:
-        for job in config.jobs.values() if warm_up else ():
-            self._pool.prepare(job)
+        if warm_up:
+            for job in config.jobs.values():
+                self._pool.prepare(job)
 
     def submit(self, request: Request) -> None:
         self._cancellations[request.evaluation_id] = threading.Event()

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 _BUCKETS = 30
-# Its square must not overflow.
+# Values are clipped to this, so that their squares do not overflow.
 _LARGEST = 1e150
 
 
@@ -16,10 +16,14 @@ def fill_histogram(histogram: Any, values: ArrayLike) -> None:
     finite = finite[np.isfinite(finite)].clip(-_LARGEST, _LARGEST)
     if not finite.size:
         return
-    low, high = finite.min(), finite.max()
+    low = finite.min()
+    high = finite.max()
     edges = np.unique(np.linspace(low, high, _BUCKETS + 1))
     counts = np.histogram(finite, edges)[0] if len(edges) > 1 else [finite.size]
-    histogram.min, histogram.max, histogram.num = low, high, finite.size
-    histogram.sum, histogram.sum_squares = finite.sum(), finite @ finite
+    histogram.min = low
+    histogram.max = high
+    histogram.num = finite.size
+    histogram.sum = finite.sum()
+    histogram.sum_squares = finite @ finite
     histogram.bucket_limit.extend(edges[-len(counts) :])
     histogram.bucket.extend(counts)

@@ -15,25 +15,28 @@ from orchestrator.core.errors import EvaluationError, JobError, install_command
 
 DEFAULT_FILES = ("trial.json", "hparams.yaml", "params.json", "config.json", ".hydra/config.yaml")
 PARAMETERS = ("hyperparameters", "hp")
-# What changes how a model is trained, or where it is saved, but not what its weights compute.
-_OF_TRAINING = re.compile(
+# These settings change how a model is trained, or where it is saved, but not what its weights compute.
+_TRAINING_SETTING = re.compile(
     r"(^|[._/-])(lr|learning.?rate|momentum|nesterov|weight.?decay|wd|betas?(_?\d)?|eps|optim\w*|sched\w*|warm.?up\w*|"
     r"decay\w*|bs|\w*epochs?|steps|patience|seed|tuner|\w*dir|\w*path|run.?(name|id)|date|timestamp)"
     r"($|[._/-])|(^|[._/-])(batch(.?size)?|clip(.?(grad\w*|norm|val\w*|range))?)$|grad\w*.clip",
     re.IGNORECASE,
 )
-# What says only where a model starts from or runs.
-_BEFORE_THE_WEIGHTS = re.compile(r"init|weights|pretrained|device|^name$|loss|metric|regulari")
+# These say only where a model starts from or runs.
+_SETUP_SETTING = re.compile(r"init|weights|pretrained|device|^name$|loss|metric|regulari")
 
 
 @dataclass(frozen=True)
 class Hyperparameters:
+    """The hyperparameters of one run."""
+
     values: dict[str, Any]
-    # KerasTuner's own description of them, for a trial's.
+    # KerasTuner's own description of them, if the run is one of its trials.
     tuner_config: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, document: dict[str, Any]) -> "Hyperparameters":
+        """Takes them from a parsed file, which is either a KerasTuner trial or a plain table."""
         trial = document.get("hyperparameters")
         if isinstance(trial, dict) and "space" in trial and isinstance(trial.get("values"), dict):
             return cls(trial["values"], trial)
@@ -51,17 +54,20 @@ class Hyperparameters:
 
     @property
     def lacks_secrets(self) -> bool:
+        """Returns whether any value has been hidden as a secret."""
         return secrets.HIDDEN in self.to_json()
 
     def with_secrets_of(self, other: "Hyperparameters") -> "Hyperparameters":
+        """Returns a copy whose hidden values are filled in from `other`."""
         return Hyperparameters.of(secrets.fill_in(json.loads(self.to_json()), json.loads(other.to_json())))
 
     def shown(self) -> dict[str, Any]:
-        """Nested names are joined by dots, and secrets are left out."""
+        """Returns the values as a flat table to show. Nested names are joined by dots, and secrets are left out."""
         return dict(islice(_flattened(self.without_secrets().values, ""), limits.HYPERPARAMETERS))
 
 
 def _flattened(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yields each value that is not hidden, under a name that joins the keys above it with dots."""
     for name, value in values.items():
         if isinstance(value, dict) and value:
             yield from _flattened(value, f"{prefix}{name}.")
@@ -70,43 +76,54 @@ def _flattened(values: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, An
 
 
 def _storable(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return list(map(_storable, value)) if isinstance(value, list) else dict(_flattened(value, ""))
+    """Returns a value as strict JSON can hold it, and without the mark of a URL's hidden user."""
+    if isinstance(value, list):
+        return [_storable(item) for item in value]
+    if isinstance(value, dict):
+        return dict(_flattened(value, ""))
     if isinstance(value, str):
         return value.replace(f"://{secrets.HIDDEN}@", "://")
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value
 
 
 def differing(runs: list[dict[str, Any]]) -> list[str]:
-    """A run with none at all differs in nothing."""
+    """Lists the hyperparameters whose values differ between runs. A run that has none at all is left out."""
     runs = [run for run in runs if run]
     names = dict.fromkeys(name for run in runs for name in run)
     return [name for name in names if any(run.get(name) != runs[0].get(name) for run in runs)]
 
 
 def may_change_the_model(name: str) -> bool:
-    return not _OF_TRAINING.search(name)
+    """Returns whether a hyperparameter of this name may change what a model's weights compute."""
+    return not _TRAINING_SETTING.search(name)
 
 
 def parameter_for_them(builder: Callable[..., Any]) -> str | None:
+    """Returns the name of the required parameter by which a builder takes hyperparameters, if it has one."""
     try:
         parameters = inspect.signature(builder).parameters
     except (TypeError, ValueError):
         return None
-    return next(
-        (name for name in PARAMETERS if name in parameters and parameters[name].default is inspect.Parameter.empty),
-        None,
-    )
+    for name in PARAMETERS:
+        if name in parameters and parameters[name].default is inspect.Parameter.empty:
+            return name
+    return None
 
 
-def require_same_choices(builder: Callable[..., Any], found: Hyperparameters | None) -> None:
-    """A wrong size shows in the weights' shapes. A wrong choice by name, as of an activation, shows nowhere else."""
-    if found is None or not inspect.isfunction(builder) or parameter_for_them(builder):
+def require_same_choices(builder: Callable[..., Any], hyperparameters: Hyperparameters | None) -> None:
+    """Raises EvaluationError if a builder's default for a choice by name is not what the run trained with.
+
+    A wrong size shows in the weights' shapes. A wrong choice by name, as of an activation, shows nowhere else.
+    """
+    if hyperparameters is None or not inspect.isfunction(builder) or parameter_for_them(builder):
         return
     for name, parameter in inspect.signature(builder).parameters.items():
-        default, trained = parameter.default, found.values.get(name)
+        default = parameter.default
+        trained = hyperparameters.values.get(name)
         are_choices = isinstance(default, str) and isinstance(trained, str) and trained != secrets.HIDDEN
-        matters = may_change_the_model(name) and not _BEFORE_THE_WEIGHTS.search(name)
+        matters = may_change_the_model(name) and not _SETUP_SETTING.search(name)
         if are_choices and matters and default.lower() != str(trained).lower():
             raise EvaluationError(
                 f"the run trained with {name} = {trained!r}, but `model` builds with {default!r}; set `model` to a "
@@ -114,23 +131,29 @@ def require_same_choices(builder: Callable[..., Any], found: Hyperparameters | N
             )
 
 
-def _for_keras_tuner(found: Hyperparameters) -> Any:
+def _as_keras_tuner_object(hyperparameters: Hyperparameters) -> Any:
     try:
         from keras_tuner import HyperParameters
     except ImportError:
         advice = f"run `{install_command('keras-tuner')}`"
         raise JobError(f"a `model` that takes `hp` needs KerasTuner; {advice}") from None
-    return HyperParameters.from_config(found.tuner_config or {"space": [], "values": found.values})
+    return HyperParameters.from_config(hyperparameters.tuner_config or {"space": [], "values": hyperparameters.values})
 
 
-def with_hyperparameters(builder: Callable[..., Any], found: Hyperparameters | None) -> Callable[[], Any]:
-    if (parameter := parameter_for_them(builder)) is None:
+def with_hyperparameters(builder: Callable[..., Any], hyperparameters: Hyperparameters | None) -> Callable[[], Any]:
+    """Returns the builder as a function of no arguments, with the hyperparameters bound if it takes them.
+
+    Raises EvaluationError if it takes them and the run has none.
+    """
+    parameter = parameter_for_them(builder)
+    if parameter is None:
         return builder
-    if found is None:
+    if hyperparameters is None:
         raise EvaluationError(
             f"`model` takes `{parameter}`, but the run has no file of hyperparameters that can be read; "
             f"have the trainer write one of {', '.join(DEFAULT_FILES)}, or name it in `hyperparameters`"
         )
-    # A copy, since builders often take entries out of it.
-    copy = Hyperparameters.from_json(found.to_json())
-    return partial(builder, **{parameter: _for_keras_tuner(copy) if parameter == "hp" else copy.values})
+    # The builder gets a copy, since builders often take entries out of it.
+    copy = Hyperparameters.from_json(hyperparameters.to_json())
+    argument = _as_keras_tuner_object(copy) if parameter == "hp" else copy.values
+    return partial(builder, **{parameter: argument})

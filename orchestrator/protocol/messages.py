@@ -24,7 +24,7 @@ class CheckpointCopy:
     format: str
     # The module of the back end that reads it, if any does.
     backend: str | None
-    # Its run's, for a `model` function that takes them.
+    # The hyperparameters of its run, for a `model` function that takes them.
     hyperparameters: Hyperparameters | None = None
     # When its original was last written, in seconds since the epoch.
     saved_at: float | None = None
@@ -42,6 +42,8 @@ class WorkerStart:
 
 @dataclass(frozen=True)
 class Request:
+    """Everything that a worker needs for one evaluation."""
+
     evaluation_id: int
     job_name: str
     job: "Job"
@@ -53,8 +55,9 @@ class Request:
     seed: int
     artifacts: Path
     scratch: Path
+    # What the job's earlier evaluations settled, which this one must agree with.
     earlier: Settled = field(default_factory=Settled)
-    # By set: which examples the job's scores so far are of.
+    # For each set, a digest of the examples that the job's scores so far were taken on.
     examples: dict[str, str] = field(default_factory=dict)
     # Where to copy the checkpoint for a job whose own code gets its path, and may write to it.
     private_copy: Path | None = None
@@ -64,7 +67,7 @@ class Request:
     room_for_data: int | None = None
     # The data is not the job's own, and may lack the columns that describe its examples.
     has_other_data: bool = False
-    # One batch or one episode only, with warnings about likely mistakes.
+    # A trial runs only one batch or one episode, and warns about likely mistakes.
     trial: bool = False
     # A trial of a job that has no checkpoint yet.
     setup_only: bool = False
@@ -73,6 +76,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Episode:
+    """How one episode in an environment went."""
+
     reward: float
     length: int | None
     seed: int | None = None
@@ -85,7 +90,7 @@ class Episode:
 class Outcomes:
     """One metric's value for each example, packed by `analysis.paired`."""
 
-    # Equal for two evaluations only when they saw the same examples in the same order.
+    # This digest is equal for two evaluations only when they saw the same examples in the same order.
     examples: str
     count: int
     values: bytes
@@ -94,6 +99,8 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class VariableStats:
+    """The diagnostic figures of one of a model's variables."""
+
     name: str
     norm: float
     gradient_norm: float | None
@@ -116,7 +123,11 @@ class SecondOpinion:
 
 @dataclass
 class Result:
-    """Scores and outcomes are keyed by dataset and metric; artifacts by name, relative to their folder."""
+    """What a successful evaluation found.
+
+    Scores and outcomes are keyed by dataset and metric. Artifacts are keyed by name, and their paths are relative to
+    their folder.
+    """
 
     scores: dict[tuple[str, str], float] = field(default_factory=dict)
     outcomes: dict[tuple[str, str], Outcomes] = field(default_factory=dict)
@@ -125,45 +136,49 @@ class Result:
     artifacts: dict[str, str] = field(default_factory=dict)
     variables: list[VariableStats] = field(default_factory=list)
     settled: Settled | None = None
-    # Equal for the same weights in any format, where the back end can tell.
+    # A digest that is equal for the same weights in any format, where the back end can tell.
     weights: str | None = None
-    # By set that a function gave: equal for the same examples in any order.
+    # For each set that a function gave, a digest that is equal for the same examples in any order.
     examples: dict[str, str] = field(default_factory=dict)
     second_opinions: list[SecondOpinion] = field(default_factory=list)
 
     @property
     def stored_bytes(self) -> int:
-        """Roughly what its rows take."""
-        packed = sum(len(each.values) + len(each.weights or b"") for each in self.outcomes.values())
-        packed += sum(len(each.answers or b"") for each in self.records.values())
+        """Estimates the bytes that its rows take in the database."""
+        packed = sum(len(outcomes.values) + len(outcomes.weights or b"") for outcomes in self.outcomes.values())
+        packed += sum(len(record.answers or b"") for record in self.records.values())
         return packed + _ROW_BYTES * (len(self.scores) + len(self.episodes) + len(self.variables))
 
 
 class Fault(StrEnum):
-    CHECKPOINT = "checkpoint"  # trying again would not help
-    CRASH = "crash"  # tried again, up to `retries` times
-    JOB = "job"  # the job is held
-    STALE = "stale"  # the job's files changed under it, so a new version is on its way
-    INTERRUPTED = "interrupted"  # nothing was wrong with it: it goes back into the queue
+    """What is to blame for a failed evaluation, which decides what happens next."""
+
+    CHECKPOINT = "checkpoint"  # Trying again would not help.
+    CRASH = "crash"  # It is tried again, up to `retries` times.
+    JOB = "job"  # The job is held.
+    STALE = "stale"  # The job's files changed under it, so a new version is on its way.
+    INTERRUPTED = "interrupted"  # Nothing was wrong with it, so it is queued again.
 
 
 @dataclass(frozen=True)
 class Failure:
+    """Why an evaluation gave no result."""
+
     fault: Fault
     reason: str
-    # Before the job was loaded, so no checkpoint can be to blame.
+    # It failed before the job was loaded, so no checkpoint can be to blame.
     in_setup: bool = False
     # Whether we ourselves have refused to score a model that had loaded its job, as we do in doubt.
     is_refusal: bool = False
-    # Set where the evaluation must run again, in a worker that starts so.
+    # If this is set, the evaluation must run again in a worker that starts this way.
     needs_start: WorkerStart | None = None
-    # What the data gave, where that is not what the job's scores so far are of.
+    # The digests of the examples that the data gave, if the job's scores so far were taken on others.
     other_examples: dict[str, str] | None = None
 
 
 @dataclass
 class Usage:
-    """Each phase maps to its seconds and its peak memory in MB."""
+    """The time and memory that an evaluation used. Each phase maps to its seconds and its peak memory in MB."""
 
     phases: dict[str, tuple[float, float]] = field(default_factory=dict)
     cpu_seconds: float = 0.0
@@ -172,6 +187,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class LogLine:
+    """One line of an evaluation's log."""
+
     at: str
     level: str
     message: str
@@ -179,6 +196,8 @@ class LogLine:
 
 @dataclass(frozen=True)
 class ResourceSample:
+    """A worker's use of memory and CPU at one moment."""
+
     at: str
     phase: str
     rss_mb: float
@@ -187,26 +206,30 @@ class ResourceSample:
 
 @dataclass(frozen=True)
 class Ready:
-    """From a worker: the factory has run, so `timeout` starts to count."""
+    """A worker's word that it has set its job up, so that `timeout` starts to count."""
 
-    # In a trial, whether the job's `model` function does.
+    # Whether the job's `model` function takes hyperparameters. Only a trial sets it.
     takes_hyperparameters: bool | None = None
 
 
 @dataclass(frozen=True)
 class Phase:
+    """A worker's word that its evaluation has entered this phase."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class Progress:
+    """A worker's word of how far its evaluation has come. `total` is None if it is not known."""
+
     done: float
     total: float | None
 
 
 @dataclass(frozen=True)
 class WorkerReply:
-    """From a worker. One that is not final secures the scores before diagnostics run."""
+    """A worker's answer to a request. One that is not final secures the scores before diagnostics run."""
 
     outcome: Result | Failure
     usage: Usage
@@ -215,7 +238,7 @@ class WorkerReply:
 
 @dataclass
 class Report:
-    """From an executor: news of a running evaluation, and at last its outcome."""
+    """An executor's news of a running evaluation. The last report has its outcome."""
 
     evaluation_id: int
     host: str
@@ -227,6 +250,7 @@ class Report:
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
     peak_rss_mb: float | None = None
+    # Its worker had served an evaluation before.
     warm: bool = False
     # Its job had to be loaded again, since its last worker had made room for another's.
     was_pushed_out: bool = False

@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Node:
-    """`name` has its scopes before it, separated by slashes. Each input is a name and the shape that comes from it."""
+    """One layer or op of a model.
+
+    `name` has its scopes before it, separated by slashes. Each input is a name and the shape that comes from it.
+    """
 
     name: str
     kind: str
     inputs: list[tuple[str, str]] = field(default_factory=list)
     for_training: bool = False
-    # Constants, reads and the like, which clutter a picture.
+    # This marks constants, reads and the like, which clutter a picture.
     is_minor: bool = False

@@ -1,4 +1,4 @@
-"""Inputs that are images, as bytes that can be shown."""
+"""Turns inputs that are images into bytes that can be shown."""
 
 import io
 from pathlib import Path
@@ -10,7 +10,7 @@ _LEAST_SIDE = 4
 
 
 def as_images(array: np.ndarray) -> np.ndarray | None:
-    """With their channels last and values from 0 to 255. None if they are no images."""
+    """Returns a batch as images with their channels last and values from 0 to 255, or None if it holds no images."""
     images = array[..., None] if array.ndim == 3 else array
     if images.ndim != 4 or images.dtype.kind not in "fiub":
         return None
@@ -21,23 +21,30 @@ def as_images(array: np.ndarray) -> np.ndarray | None:
     if images.dtype == np.uint8:
         return images
     images = np.nan_to_num(images.astype(float), posinf=0, neginf=0)
-    low, high = min(images.min(), 0), max(images.max(), 1)
+    low = min(images.min(), 0)
+    high = max(images.max(), 1)
     return np.round((images - low) / (high - low) * 255).astype(np.uint8)
 
 
 def small_png(source: np.ndarray | Path, side: int) -> tuple[bytes, int, int] | None:
-    """With its width and height. None for a file that is no image."""
+    """Shrinks an image to fit a square of this side, and returns it as a PNG with its width and height.
+
+    Returns None for a file that is no image.
+    """
     from PIL import Image
 
+    opened: Image.Image
+    output = io.BytesIO()
     try:
-        with (
-            Image.open(source)
-            if isinstance(source, Path)
-            else Image.fromarray(source.squeeze(-1) if source.shape[-1] == 1 else source) as opened
-        ):
+        if isinstance(source, Path):
+            opened = Image.open(source)
+        else:
+            pixels = source.squeeze(-1) if source.shape[-1] == 1 else source
+            opened = Image.fromarray(pixels)
+        with opened:
             image = opened.copy() if opened.mode in ("L", "RGB", "RGBA") else opened.convert("RGBA")
         image.thumbnail((side, side))
-        image.save(output := io.BytesIO(), "PNG", compress_level=3)
+        image.save(output, "PNG", compress_level=3)
     except (OSError, ValueError, Image.DecompressionBombError):
         return None
     return output.getvalue(), *image.size

@@ -17,13 +17,13 @@ DEFAULT_THRESHOLD = 0.5
 
 @dataclass(frozen=True)
 class Description:
-    """Of one output. `kind` and `form` are None where they are in doubt or have no meaning."""
+    """What one output of a model means. `kind` and `form` are None where they are in doubt or have no meaning."""
 
     kind: Kind | None = None
     form: Form | None = None
     # Whether each logit becomes a probability by itself, and not through a softmax with the others.
     is_sigmoid: bool = False
-    # Counted from the examples' axis, which is 0. None when the outputs have no axis for classes.
+    # It counts from the examples' axis, which is 0. It is None when the outputs have no axis for classes.
     class_axis: int | None = None
     class_count: int | None = None
     classes: list[Label] = field(default_factory=list)
@@ -37,7 +37,8 @@ class Description:
         if self.class_count:
             names = f" ({short_list(self.classes)})" if self.classes else ""
             axis = "" if self.class_axis is None else f" on axis {self.class_axis}"
-            parts.append(f"{self.class_count} {'labels' if self.kind == 'multilabel' else 'classes'}{names}{axis}")
+            noun = "labels" if self.kind == "multilabel" else "classes"
+            parts.append(f"{self.class_count} {noun}{names}{axis}")
         if self.form:
             parts.append(f"outputs are {self.form}")
         if self.kind in ("binary", "multilabel") and self.form != "classes":
@@ -55,7 +56,7 @@ class Description:
 class Settled:
     """What a job's first evaluation found, and its later ones must agree with."""
 
-    # By the output's name in `metrics`, which is empty for a job that scores one output.
+    # The key is the output's name in `metrics`, which is empty for a job that scores one output.
     descriptions: dict[str, Description] = field(default_factory=dict)
     # The columns of a table, in the order in which they made up the model's input.
     columns: list[str] = field(default_factory=list)
@@ -72,14 +73,18 @@ class Settled:
         return cls(descriptions, **stored)
 
     def contradicts(self, other: "Settled") -> bool:
-        """Whether they read an output differently. What only one of them had to decide is no difference."""
-        pairs = (
-            (getattr(ours, key), getattr(theirs, key))
-            for name, ours in self.descriptions.items()
-            if (theirs := other.descriptions.get(name))
-            for key in ("kind", "form", "class_axis", "classes")
-        )
-        return any(first and second and first != second for first, second in pairs)
+        """Returns whether the two read an output differently. What only one of them had to decide is no difference."""
+        for name, ours in self.descriptions.items():
+            theirs = other.descriptions.get(name)
+            if not theirs:
+                continue
+            for key in ("kind", "form", "class_axis", "classes"):
+                our_value = getattr(ours, key)
+                their_value = getattr(theirs, key)
+                if our_value and their_value and our_value != their_value:
+                    return True
+        return False
 
     def lines(self) -> list[str]:
-        return [f"{name}: {each}" if name else str(each) for name, each in self.descriptions.items()]
+        """Returns a line of text for each output."""
+        return [f"{name}: {output}" if name else str(output) for name, output in self.descriptions.items()]

@@ -10,7 +10,7 @@ Rows = slice | np.ndarray
 
 
 def leaves(structure: Any) -> list[Any]:
-    """Dicts go in the order of their keys, as in Keras. None is left out."""
+    """Lists the arrays in a structure. Dicts are read in the order of their keys, as in Keras, and None is skipped."""
     if isinstance(structure, dict):
         structure = tuple(structure[key] for key in sorted(structure))
     if isinstance(structure, tuple):
@@ -19,6 +19,7 @@ def leaves(structure: Any) -> list[Any]:
 
 
 def mapped(function: Callable[[Any], Any], structure: Any) -> Any:
+    """Returns the same structure with the function applied to each array."""
     if isinstance(structure, dict):
         return {key: mapped(function, part) for key, part in structure.items()}
     if isinstance(structure, tuple):
@@ -27,16 +28,17 @@ def mapped(function: Callable[[Any], Any], structure: Any) -> Any:
 
 
 def sliced(structure: Any, rows: Rows) -> Any:
+    """Returns the same structure with only these rows of each array."""
     return mapped(lambda array: array[rows], structure)
 
 
 def joined(parts: list[Any]) -> Any:
-    """The rows of several structures of dense arrays, as one."""
+    """Concatenates the rows of several like structures of dense arrays."""
     first = parts[0]
     if isinstance(first, dict):
         return {key: joined([part[key] for part in parts]) for key in first}
     if isinstance(first, tuple):
-        return tuple(joined(list(each)) for each in zip(*parts, strict=True))
+        return tuple(joined(list(members)) for members in zip(*parts, strict=True))
     return None if first is None else np.concatenate(parts)
 
 
@@ -45,13 +47,13 @@ def is_text(array: Any) -> bool:
 
 
 def aligned(array: np.ndarray, rank: int) -> np.ndarray:
-    """With axes added at the end, so that it broadcasts from the examples' axis on."""
+    """Adds axes at the end of an array up to this rank, so that it broadcasts from the examples' axis on."""
     return array.reshape(array.shape + (1,) * max(0, rank - array.ndim))
 
 
 @dataclass(frozen=True, eq=False)
 class _Packed:
-    """Row `i` has the values from `starts[i]` up to `starts[i + 1]`."""
+    """Rows whose values lie in one array. Row `i` has those from `starts[i]` up to `starts[i + 1]`."""
 
     values: Any
     starts: np.ndarray
@@ -83,28 +85,39 @@ class _Packed:
         return replace(self, values=self.values.astype(dtype, copy=copy))
 
     def _pick(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        """Where the values of these rows are, and where each row then starts."""
+        """Returns where the values of these rows lie, and where each row starts once they are taken out."""
         firsts = self.starts[:-1][rows]
         lengths = self.starts[1:][rows] - firsts
         starts = starts_of(lengths)
-        return np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1]), starts
+        positions = np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1])
+        return positions, starts
+
+
+def _fill_value(values: Any, padding: int) -> bytes | int:
+    """Returns what stands in the empty positions of a dense array. Only signed integers get `padding`."""
+    if is_text(values):
+        return b""
+    return padding if values.dtype.kind == "i" else 0
 
 
 def starts_of(lengths: Any) -> np.ndarray:
+    """Returns where each row of these lengths starts, followed by where the last one ends."""
     return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class Ragged(_Packed):
-    """Rows of differing length. Its values may be ragged in turn."""
+    """An array whose rows differ in length. Its values may be ragged in turn."""
 
     # The user asked for padding, as `[?]` does in a TFRecord's `features`.
     may_be_padded: bool = False
 
     @classmethod
     def of(cls, rows: Any) -> "Ragged":
+        """Packs a sequence of rows."""
         filled = [np.asarray(row) for row in rows if len(row)]
-        return cls(np.concatenate(filled) if filled else np.zeros(0, int), starts_of([len(row) for row in rows]))
+        values = np.concatenate(filled) if filled else np.zeros(0, int)
+        return cls(values, starts_of([len(row) for row in rows]))
 
     @property
     def shape(self) -> tuple[int | None, ...]:
@@ -119,25 +132,29 @@ class Ragged(_Packed):
         return replace(self, values=self.values[picked], starts=starts)
 
     def filled(self, length: int = 0) -> np.ndarray:
-        """Which positions of `dense` hold a value."""
+        """Returns a mask of the positions in `dense` that hold a value."""
         return np.arange(max(length, self.lengths.max(initial=0))) < self.lengths[:, None]
 
     def dense(self, padding: int = 0, length: int = 0) -> np.ndarray:
-        values, filled = dense(self.values, padding), self.filled(length)
-        fill = b"" if is_text(values) else padding if values.dtype.kind == "i" else 0
-        array = np.full(filled.shape + values.shape[1:], fill, values.dtype)
+        """Pads the rows to the longest one, or to `length` if that is more."""
+        values = dense(self.values, padding)
+        filled = self.filled(length)
+        array = np.full(filled.shape + values.shape[1:], _fill_value(values, padding), values.dtype)
         array[filled] = values
         return array
 
 
 @dataclass(frozen=True, eq=False)
 class Sparse(_Packed):
+    """An array of a fixed shape that stores only some of its positions."""
+
     # For each value, its place within its row.
     places: np.ndarray
     row_shape: tuple[int, ...]
 
     @classmethod
     def of(cls, indices: np.ndarray, values: np.ndarray, shape: Any) -> "Sparse":
+        """Packs values that are given with their coordinates, in any order."""
         order = np.lexsort(indices.T[::-1])
         starts = starts_of(np.bincount(indices[:, 0], minlength=shape[0]))
         return cls(values[order], starts, indices[order, 1:], tuple(map(int, shape[1:])))
@@ -159,27 +176,30 @@ class Sparse(_Packed):
         return Sparse(self.values[picked], starts, self.places[picked], self.row_shape)
 
     def dense(self, padding: int = 0) -> np.ndarray:
-        fill = b"" if is_text(self) else padding if self.dtype.kind == "i" else 0
-        array = np.full(self.shape, fill, self.dtype)
+        array = np.full(self.shape, _fill_value(self, padding), self.dtype)
         array[tuple(self.indices.T)] = self.values
         return array
 
 
 def dense(array: Any, padding: int = 0) -> np.ndarray:
+    """Returns any array as a dense one, with a ragged or sparse one padded."""
     return array.dense(padding) if isinstance(array, Ragged | Sparse) else array
 
 
 def values_of(array: Any) -> np.ndarray:
+    """Returns the values that any array holds, without padding."""
     return values_of(array.values) if isinstance(array, Ragged | Sparse) else array
 
 
 def agree(expected: np.ndarray, found: np.ndarray, tolerance: float, share_of_size: float = 0.1) -> bool:
-    """Returns whether two outputs are equal to within that share of the first one's spread.
+    """Returns whether two outputs are equal to within `tolerance` times the spread of the expected one.
 
-    `share_of_size` says how much of its largest value is added to that spread, which may be 0.
+    The spread may be 0, so `share_of_size` times the largest absolute value is added to it.
     """
     if expected.shape != found.shape or expected.dtype.kind != "f":
         return np.array_equal(expected, found)
     finite = expected[np.isfinite(expected)]
-    scale = np.ptp(finite) + share_of_size * np.abs(finite).max() if finite.size else 0
+    scale = 0
+    if finite.size:
+        scale = np.ptp(finite) + share_of_size * np.abs(finite).max()
     return np.allclose(expected, found, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -21,16 +21,20 @@ _ARTIFACTS_LISTED = 10_000
 
 
 def seed_everything(seed: int) -> None:
-    """TensorFlow is left to the models: seeding it throws away its compiled functions."""
+    """Seeds Python's and NumPy's generators.
+
+    TensorFlow is left to the models, since seeding it throws away its compiled functions.
+    """
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
 class Attempt:
-    """One evaluation in a worker."""
+    """One evaluation in a worker. It gathers the result, and sends the daemon its logs, phases and progress."""
 
     def __init__(self, request: Request, send: Callable[[object], None]) -> None:
-        self.request, self._send = request, send
+        self.request = request
+        self._send = send
         self.result = Result()
         self.meter = Meter(lambda name: send(Phase(name)))
         self.phase = self.meter.phase
@@ -38,13 +42,14 @@ class Attempt:
         self.model: Any = None
         self.fixed_batches: dict[str, Any] = {}
         self.suspect_batch: Any = None
-        # Sets a batch's labels beside the first scored output for it, as the metrics see them.
+        # This sets a batch's labels beside the first scored output for it, as the metrics see them.
         self.view_of: Callable[[Any, np.ndarray], Any] | None = None
         self.resources = ExitStack()
         self._progress_at = -math.inf
 
     @property
     def wants_diagnostics(self) -> bool:
+        """Returns whether diagnostics follow, because the job asks for some or because a score is not finite."""
         job = self.request.job
         has_own_summaries = job.kind == "graph" and bool(job.summaries)
         is_suspect = self.model is not None and not all(map(math.isfinite, self.result.scores.values()))
@@ -54,12 +59,14 @@ class Attempt:
         self._send(LogLine(timestamp(), level, storable(str(message)[: limits.LOG_LINE_CHARACTERS])))
 
     def progress(self, done: float, total: float | None) -> None:
-        if (now := time.monotonic()) - self._progress_at >= _PROGRESS_SECONDS:
+        """Tells the daemon how far the evaluation has come, unless it has just been told."""
+        now = time.monotonic()
+        if now - self._progress_at >= _PROGRESS_SECONDS:
             self._progress_at = now
             self._send(Progress(float(done), None if total is None else float(total)))
 
     def artifact(self, name: str, suffix: str = "") -> Path:
-        """Where to write the artifact of that name."""
+        """Adds an artifact to the result, and returns the path to write it to."""
         relative = "/".join(path_part(part or "_") for part in name.split("/")) + suffix
         self.result.artifacts[name] = relative
         path = self.request.artifacts / relative
@@ -67,10 +74,11 @@ class Attempt:
         return path
 
     def list_artifacts(self) -> None:
-        """Files that a job wrote by itself go by their paths."""
+        """Adds the files that the job wrote by itself to the result's artifacts, named by their paths."""
         named = set(self.result.artifacts.values())
         for path in sorted(self.request.artifacts.rglob("*"))[:_ARTIFACTS_LISTED]:
-            if (relative := str(path.relative_to(self.request.artifacts))) not in named and path.is_file():
+            relative = str(path.relative_to(self.request.artifacts))
+            if relative not in named and path.is_file():
                 self.result.artifacts[relative] = relative
 
     def usage(self) -> Usage:

@@ -1,4 +1,4 @@
-"""Which disks several machines share, and where this machine has one of its own."""
+"""Tells which disks several machines share, and finds a folder on one that is this machine's own."""
 
 import os
 import tempfile
@@ -13,25 +13,35 @@ _LOCAL_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 
 
 def _file_system(path: Path) -> str:
+    """Returns the type of the file system that a path lies on, or "" if no mount holds it."""
     import psutil
 
     real = Path(os.path.realpath(path))
     mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    if not mounts:
+        return ""
+    # Of two mounts at the same point, the later one hides the earlier.
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint))
+    return innermost.fstype
 
 
 def network_file_system(path: Path) -> str | None:
-    """Its type, if the path is sure to lie on one."""
-    return kind if (kind := _file_system(path)) in _SHARED else None
+    """Returns the type of the network file system that a path lies on, or None unless it is sure to lie on one."""
+    kind = _file_system(path)
+    return kind if kind in _SHARED else None
 
 
 def may_be_shared(path: Path) -> bool:
+    """Returns whether other machines may see the disk that a path lies on."""
     kind = _file_system(path)
     return kind in _SHARED or (kind.startswith("fuse") and kind not in _LOCAL_FUSE)
 
 
 def local_folder_for(root: Path) -> Path:
-    """For a state directory on a shared disk. On clusters, TMPDIR is often shared too."""
-    places = [Path(each) for each in (tempfile.gettempdir(), *_LOCAL_PLACES)]
-    place = next((each for each in places if not may_be_shared(each) and os.access(each, os.W_OK)), places[0])
-    return place / f"orchestrator-{os.getuid()}-{zlib.crc32(os.fsencode(os.path.realpath(root))):08x}"
+    """Chooses a folder on a local disk for the working files of a state directory that is on a shared one."""
+    # On clusters, TMPDIR is often shared too.
+    places = [Path(name) for name in (tempfile.gettempdir(), *_LOCAL_PLACES)]
+    usable = (place for place in places if not may_be_shared(place) and os.access(place, os.W_OK))
+    parent = next(usable, places[0])
+    checksum = zlib.crc32(os.fsencode(os.path.realpath(root)))
+    return parent / f"orchestrator-{os.getuid()}-{checksum:08x}"

@@ -8,7 +8,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-# Short, since a worker's sockets lie in such a folder and their paths have a limit.
+# The name is short, since a worker's sockets lie in such a folder and their paths have a limit.
 _DRAFT_NAME = re.compile(r"\.orch-[0-9a-f]{8}(\.\w+)?")
 
 
@@ -29,7 +29,7 @@ def drafts_in(folder: Path) -> list[Path]:
 
 
 def discard(draft: Path) -> None:
-    """Deletes a draft with all that is in it. This is the only place that deletes a folder unseen."""
+    """Deletes a draft with all that is in it. No other function deletes a folder without checking its files."""
     assert is_draft(draft.name), draft
     shutil.rmtree(draft, ignore_errors=True)
     with suppress(OSError):
@@ -37,12 +37,13 @@ def discard(draft: Path) -> None:
 
 
 def discard_all(folder: Path) -> None:
-    """Deletes the drafts in a folder where nothing is at work."""
+    """Deletes all the drafts in a folder. Nothing may still be writing to them."""
     for draft in drafts_in(folder):
         discard(draft)
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """Writes a file through a draft, so that readers see the old content or the new. It keeps the file's mode."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft_in(path.parent)
     try:

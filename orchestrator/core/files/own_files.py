@@ -24,6 +24,8 @@ _FOLDER = "folder"
 
 
 class ListedFile(NamedTuple):
+    """One entry of a folder's list, which says how a file looked when we had written it."""
+
     size: int
     mtime_ns: int
     ctime_ns: int
@@ -41,27 +43,32 @@ class Proof(Enum):
 
 def names_in(folder: Path) -> list[str]:
     """Lists everything below a folder, the deepest first. It never follows a link out of the folder."""
-    found = []
+    names = []
     for parent, folders, files in os.walk(folder, topdown=False):
-        found += [os.path.relpath(os.path.join(parent, name), folder) for name in (*files, *folders)]
-    return [name for name in found if name != LIST]
+        names += [os.path.relpath(os.path.join(parent, name), folder) for name in (*files, *folders)]
+    return [name for name in names if name != LIST]
 
 
 def _read_entry(path: Path) -> ListedFile:
+    """Makes the list's entry for a file, a link or a folder as it is on the disk."""
     status = path.lstat()
     if stat.S_ISREG(status.st_mode):
         with path.open("rb") as file:
             content = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     elif stat.S_ISLNK(status.st_mode):
         content = f"link to {os.readlink(path)}"
+    elif stat.S_ISDIR(status.st_mode):
+        content = _FOLDER
     else:
-        content = _FOLDER if stat.S_ISDIR(status.st_mode) else "special"
+        content = "special"
     return ListedFile(status.st_size, status.st_mtime_ns, status.st_ctime_ns, content)
 
 
 def read_list(folder: Path) -> dict[str, ListedFile]:
+    """Returns a folder's list of our files. It is empty if the list is missing or cannot be read."""
     with suppress(OSError, ValueError, TypeError, AttributeError):
-        return {name: ListedFile(*entry) for name, entry in json.loads((folder / LIST).read_bytes()).items()}
+        stored = json.loads((folder / LIST).read_bytes())
+        return {name: ListedFile(*entry) for name, entry in stored.items()}
     return {}
 
 
@@ -70,6 +77,7 @@ def _write_list(folder: Path, entries: dict[str, ListedFile]) -> None:
 
 
 def _with_parents(names: Iterable[str]) -> set[str]:
+    """Returns these relative paths together with every folder above them."""
     return {str(path) for name in names for path in (Path(name), *Path(name).parents)}
 
 
@@ -84,6 +92,7 @@ def record(folder: Path, names: Iterable[str] | None = None) -> None:
 
 
 def _is_unchanged(path: Path, entry: ListedFile, proof: Proof = Proof.MODIFICATION_TIME) -> bool:
+    """Returns whether a file still matches its entry in the list."""
     try:
         status = path.lstat()
         is_untouched = (status.st_size, status.st_mtime_ns) == (entry.size, entry.mtime_ns)
@@ -104,7 +113,10 @@ def unchanged(folder: Path) -> list[str]:
 
 
 def is_damaged(folder: Path, names: Collection[str], proof: Proof) -> bool:
-    """Tells whether any of these files differs from what we wrote. If none does, their times are noted anew."""
+    """Returns whether any of these files differs from what we wrote. Files that are missing do not count.
+
+    If none differs, and the proof is stricter than the modification time, the list gets their present times.
+    """
     entries = read_list(folder)
     present = [name for name in names if name in entries and os.path.lexists(folder / name)]
     with suppress(OSError):
@@ -121,7 +133,10 @@ def is_damaged(folder: Path, names: Collection[str], proof: Proof) -> bool:
 
 
 def _drop_list(folder: Path) -> None:
-    """The list stays while a changed file does, since it alone shows that the file is no longer ours."""
+    """Deletes a folder's list, unless a listed file is still there.
+
+    The list stays while a changed file does, since it alone shows that the file is no longer ours.
+    """
     files = (name for name, entry in read_list(folder).items() if entry.content != _FOLDER)
     if not any(os.path.lexists(folder / name) for name in files):
         (folder / LIST).unlink(missing_ok=True)
@@ -129,7 +144,8 @@ def _drop_list(folder: Path) -> None:
 
 def empty(folder: Path) -> None:
     """Deletes what we wrote in a folder, and leaves everything else."""
-    for path in (folder / name for name in unchanged(folder)):
+    for name in unchanged(folder):
+        path = folder / name
         with suppress(OSError):
             if stat.S_ISDIR(path.lstat().st_mode):
                 path.rmdir()
@@ -148,15 +164,19 @@ def remove(folder: Path) -> None:
 
 
 def _in_the_way(target: Path, entries: dict[str, ListedFile]) -> list[Path]:
+    """Lists what stands in `target` under the names of these entries, and may not be overwritten or merged."""
     if os.path.lexists(target) and not target.is_dir():
         return [target]
     ours = set(unchanged(target))
-    found = []
-    for name in filter(entries.__contains__, names_in(target)):
+    obstacles = []
+    for name in names_in(target):
+        if name not in entries:
+            continue
         is_folder = stat.S_ISDIR((target / name).lstat().st_mode)
-        if is_folder != (entries[name].content == _FOLDER) or not (is_folder or name in ours):
-            found.append(target / name)
-    return found
+        needs_folder = entries[name].content == _FOLDER
+        if is_folder != needs_folder or not (is_folder or name in ours):
+            obstacles.append(target / name)
+    return obstacles
 
 
 def move(source: Path, target: Path, free_room_for: Callable[[Path], object]) -> None:
@@ -180,18 +200,20 @@ def move(source: Path, target: Path, free_room_for: Callable[[Path], object]) ->
             continue
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         if (target / name).is_symlink():
-            (target / name).unlink()  # Or one to a folder would be moved into.
+            (target / name).unlink()  # Otherwise the file would be moved into a folder that the link points at.
         shutil.move(source / name, target / name)
     remove(source)
 
 
 def link(source: Path, target: Path, names: Iterable[str] | None = None) -> None:
-    """Gives a new folder the listed files of another, by hard links where it can. `names` takes only some."""
+    """Fills a new folder with the listed files of another, by hard links where it can. `names` selects only some."""
     listed = read_list(source)
     wanted = listed.keys() if names is None else _with_parents(names)
     entries = {name: entry for name, entry in listed.items() if name in wanted}
     target.mkdir(parents=True)
-    for name in (name for name, entry in entries.items() if entry.content != _FOLDER):
+    for name, entry in entries.items():
+        if entry.content == _FOLDER:
+            continue
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         try:
             os.link(source / name, target / name)
@@ -201,8 +223,9 @@ def link(source: Path, target: Path, names: Iterable[str] | None = None) -> None
 
 
 def sync(folder: Path) -> None:
-    """Returns once the folder would survive a power cut."""
-    for path in (*(folder / name for name in (*read_list(folder), LIST)), folder, folder.parent):
+    """Flushes a folder and its listed files to the disk, so that they survive a power cut."""
+    listed = [folder / name for name in read_list(folder)]
+    for path in (*listed, folder / LIST, folder, folder.parent):
         if path.exists() and not path.is_symlink():
             descriptor = os.open(path, os.O_RDONLY)
             try:

@@ -16,7 +16,7 @@ ENCODING_ADVICE = 'save it as UTF-8, or set `encoding` to its code page, such as
 
 
 def unicode_encoding(path: Path) -> str | None:
-    """Returns None for a file that is not Unicode."""
+    """Detects a file's Unicode encoding from its start. Returns None for a file that is not Unicode."""
     with path.open("rb") as file:
         head = file.read(_SNIFF_BYTES)
     encoding = json.detect_encoding(head)
@@ -28,14 +28,21 @@ def unicode_encoding(path: Path) -> str | None:
 
 
 def open_text(path: Path, code_page: str | None = None) -> TextIO:
-    """Reads without the BOM, and with every line ending as `\\n`. `code_page` is for a file that is not Unicode."""
-    if encoding := unicode_encoding(path) or code_page:
+    """Opens a text file, to be read without its BOM and with every line ending as `\\n`.
+
+    `code_page` is used for a file that is not Unicode.
+    """
+    encoding = unicode_encoding(path) or code_page
+    if encoding:
         return path.open(encoding=encoding)
     return path.open(encoding=_GUESS, errors="replace")
 
 
 def read_lines(path: Path, key: str, code_page: str | None) -> list[str]:
-    """Of a file that the config's `key` names, without the empty lines at its end."""
+    """Returns the lines of a file that the config's `key` names, without the empty ones at its end.
+
+    Raises JobError if the file is too large, unreadable or empty.
+    """
     try:
         if path.stat().st_size > limits.VOCABULARY_BYTES:
             raise JobError(f"{path} is over the limit of {size(limits.VOCABULARY_BYTES)} for `{key}`")

@@ -1,1 +1,1 @@
-"""The processes that run TensorFlow and users' code."""
+"""The processes that run the frameworks and users' code."""

@@ -1,4 +1,4 @@
-"""Keeps what a job writes from harming others: not the checkpoint that they share, and not the disk."""
+"""Keeps what a job writes from harming the checkpoint that jobs share, and from filling the disk."""
 
 import fcntl
 import resource
@@ -14,7 +14,7 @@ _FICLONE = 0x40049409
 
 
 def _clone_or_copy(source: str, target: str) -> None:
-    """Some file systems share the blocks until one side writes, which takes no time or space."""
+    """Copies a file, as a clone where the file system can. A clone takes no time or space until one side writes."""
     try:
         with open(source, "rb") as original, open(target, "wb") as copy:
             fcntl.ioctl(copy, _FICLONE, original.fileno())
@@ -23,6 +23,7 @@ def _clone_or_copy(source: str, target: str) -> None:
 
 
 def with_private_copy(request: Request) -> Request:
+    """Copies the checkpoint to the request's private folder, and returns a request that points at the copy."""
     assert request.private_copy is not None
     shared = request.checkpoint.path
     request.private_copy.mkdir(mode=0o700, parents=True)
@@ -32,8 +33,11 @@ def with_private_copy(request: Request) -> Request:
 
 
 @contextmanager
-def files_up_to(largest: int | None) -> Iterator[None]:
-    """One write can fill a small disk before the daemon next looks at it."""
+def limit_file_size(largest: int | None) -> Iterator[None]:
+    """Keeps any file from growing past this size inside the block, unless a stricter limit is set already.
+
+    One write can fill a small disk before the daemon next looks at it.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     if largest is not None and not 0 <= soft <= largest:
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest, hard))

@@ -1,4 +1,4 @@
-"""Imports once, then forks workers on request. When the daemon goes, it takes them all with it.
+"""The fork server. It imports once, forks workers on request, and kills them all when the daemon ends.
 
 It has one thread and has run no op of a framework when it forks, which is what makes forking safe.
 """
@@ -17,22 +17,24 @@ from pathlib import Path
 from typing import NoReturn
 
 from orchestrator.backends.registry import registration_of
-from orchestrator.core.processes import end_group, go_first_when_memory_runs_out
+from orchestrator.core.processes import end_group, prefer_for_oom_kill
 from orchestrator.execution.worker import frameworks, serving
 
 _PRELOADED = ("orchestrator.evaluation.kinds.dataset", "orchestrator.evaluation.kinds.episodes")
 
 
 def _yield_to_training(nice: int) -> None:
+    """Lowers this process's claim on the CPU and on memory, which its workers inherit."""
     with suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, max(nice, os.getpriority(os.PRIO_PROCESS, 0)))
     # With Linux's autogroups, a nice value counts only within its own session.
     with suppress(OSError):
         Path("/proc/self/autogroup").write_text(str(nice))
-    go_first_when_memory_runs_out()
+    prefer_for_oom_kill()
 
 
 def _preload(control: socket.socket, backend: str) -> None:
+    """Imports a back end and the usual evaluators. If the daemon ends meanwhile, the process exits at once."""
     done, finish = os.pipe()
 
     def exit_with_the_daemon() -> None:
@@ -47,6 +49,7 @@ def _preload(control: socket.socket, backend: str) -> None:
     gc.disable()
     frameworks.keep_others_from(backend)
     postponed = registration_of(backend).postponed
+    # A module that is None in `sys.modules` cannot be imported.
     sys.modules.update(dict.fromkeys(postponed))  # type: ignore[arg-type]
     # A worker meets the same error again, and has a way to report it.
     with suppress(Exception):
@@ -64,6 +67,7 @@ def _preload(control: socket.socket, backend: str) -> None:
 
 
 def _become_worker(channel: int, output: int, inherited: list[int]) -> NoReturn:
+    """Turns a forked child into a worker with its own process group, and without the server's descriptors."""
     try:
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
@@ -80,11 +84,13 @@ def _become_worker(channel: int, output: int, inherited: list[int]) -> NoReturn:
 
 
 def _tell(lifeline: int, number: int) -> None:
+    """Sends the daemon a worker's pid or exit status, if it still listens."""
     with suppress(OSError):
         os.write(lifeline, b"%d\n" % number)
 
 
 def _reap(lifelines: dict[int, int], options: int) -> None:
+    """Collects the workers that have ended, kills what is left of their groups, and reports their exit statuses."""
     for pid in list(lifelines):
         ended, status = os.waitpid(pid, options)
         if ended:
@@ -95,14 +101,17 @@ def _reap(lifelines: dict[int, int], options: int) -> None:
 
 
 def serve(descriptor: int, nice: int, backend: str | None) -> NoReturn:
+    """Forks a worker for each request on the control socket, until the daemon closes it."""
     control = socket.socket(fileno=descriptor)
     _yield_to_training(nice)
     if backend:
         _preload(control, backend)
+    # The end of a worker wakes the loop through this pipe.
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    # Each worker's pid maps to the pipe on which the daemon hears of it.
     lifelines: dict[int, int] = {}
     poller = select.poll()
     for source in (descriptor, woken):
@@ -113,10 +122,12 @@ def serve(descriptor: int, nice: int, backend: str | None) -> NoReturn:
             os.read(woken, 1024)
             _reap(lifelines, os.WNOHANG)
         if descriptor in ready:
-            if not (descriptors := socket.recv_fds(control, 1, 3)[1]):
+            _, descriptors, _, _ = socket.recv_fds(control, 1, 3)
+            if not descriptors:
                 break
             channel, output, lifeline = descriptors
-            if (pid := os.fork()) == 0:
+            pid = os.fork()
+            if pid == 0:
                 _become_worker(channel, output, [control.detach(), woken, wake, lifeline, *lifelines.values()])
             with suppress(OSError):
                 os.setpgid(pid, pid)

@@ -19,8 +19,8 @@ KERAS_ADVICE = '; if its layers need PyTorch or JAX, set keras_backend = "torch"
 _OTHER_FRAMEWORK = re.compile(r"torch|jax|flax", re.IGNORECASE)
 
 
-class _Hiding(PathFinder):
-    """Libraries that use a package if they find it then do without."""
+class _HidingFinder(PathFinder):
+    """An import finder that does not find the hidden packages, so that libraries do without them."""
 
     hidden: ClassVar[set[str]] = set()
 
@@ -34,11 +34,12 @@ def keep_others_from(backend: str) -> None:
     record = registration_of(backend)
     os.environ.update(record.environment)
     if record.hidden:
-        _Hiding.hidden.update(record.hidden)
-        sys.meta_path[:] = [_Hiding if finder is PathFinder else finder for finder in sys.meta_path]
+        _HidingFinder.hidden.update(record.hidden)
+        sys.meta_path[:] = [_HidingFinder if finder is PathFinder else finder for finder in sys.meta_path]
 
 
 def isolate(request: Request) -> None:
+    """Sets this process up for the back end that a request needs, if its job tells which."""
     if request.job.loads_models:
         keep_others_from(backend_of(request))
     elif name := getattr(request.job, "keras_backend", None):
@@ -46,6 +47,7 @@ def isolate(request: Request) -> None:
 
 
 def keras_backend_in_use() -> str:
+    """Returns what Keras runs on, or what the environment asks for if Keras has not been imported."""
     keras = sys.modules.get("keras")
     return keras.backend.backend() if keras else os.environ.get("KERAS_BACKEND", "")
 
@@ -54,24 +56,31 @@ def lacks_keras_backend(reason: str, request: Request) -> bool:
     """Returns whether a Keras model that failed on TensorFlow seems to need PyTorch or JAX."""
     is_keras_file = request.checkpoint.format in ("", *formats.KERAS_FILES)
     has_own_code = bool(request.job.code) or getattr(request.job, "trust", False)
-    if not (request.job.loads_models and is_keras_file and has_own_code and backend_of(request) == DEFAULT_BACKEND):
+    if not (request.job.loads_models and is_keras_file and has_own_code):
+        return False
+    if backend_of(request) != DEFAULT_BACKEND:
         return False
     is_set_by_its_code = keras_on(os.environ.get("KERAS_BACKEND")) != DEFAULT_BACKEND
     return is_set_by_its_code or bool(_OTHER_FRAMEWORK.search(reason)) or _imports_another_framework(request)
 
 
 def _imports_another_framework(request: Request) -> bool:
-    """TensorFlow imports JAX by itself, so only the job's own modules tell."""
+    """Returns whether one of the job's modules has imported something from PyTorch or JAX.
+
+    TensorFlow imports JAX by itself, so only the job's own modules tell.
+    """
     for name in request.job.code:
         with suppress(JobError):
-            members = vars(import_module(module_of(name), request.base)).values()
-            homes = {getattr(each, "__module__", None) or getattr(each, "__name__", "") for each in members}
-            if any(_OTHER_FRAMEWORK.match(str(home)) for home in homes):
+            module = import_module(module_of(name), request.base)
+            members = vars(module).values()
+            origins = {getattr(member, "__module__", None) or getattr(member, "__name__", "") for member in members}
+            if any(_OTHER_FRAMEWORK.match(str(origin)) for origin in origins):
                 return True
     return False
 
 
 def advice_on(reason: str) -> str:
-    if "No module named 'tensorflow'" in reason and "tensorflow" in _Hiding.hidden:
+    """Returns advice to add to a failure's reason if it comes from TensorFlow being hidden, or else ""."""
+    if "No module named 'tensorflow'" in reason and "tensorflow" in _HidingFinder.hidden:
         return "; a PyTorch worker never imports TensorFlow, so give the data as arrays, a file or a DataLoader"
     return ""
