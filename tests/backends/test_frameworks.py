@@ -32,7 +32,8 @@ def scored(tmp_path_factory):
     @cache
     def score(framework):
         with Project(tmp_path_factory.mktemp(framework) / "project") as project:
-            project.environment["KERAS_BACKEND"] = framework.partition("keras-on-")[2] or "tensorflow"
+            if "keras-on-" in framework:
+                project.environment["KERAS_BACKEND"] = framework.removeprefix("keras-on-")
             try:
                 return project, cases.train_and_score(project, TRAINERS[framework])
             except (AssertionError, subprocess.TimeoutExpired) as error:

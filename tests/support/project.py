@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from tests.support import toy
+from tests.support.commands import can_run_here, run_here
 
 ROOT = Path(__file__).parents[2]
 REAL = ROOT.parent / "shared" / "real"
@@ -65,9 +66,13 @@ class Project:
         return toy.save(self.root / run / f"ckpt-{step}.safetensors", step if value is None else value, **content)
 
     def run(self, *arguments, status=0, **options):
-        command = [*COMMAND, *map(str, arguments)]
-        options = {"cwd": self.root, "env": self.environment, "capture_output": True, "text": True} | options
-        done = subprocess.run(command, timeout=300, **options)
+        """Runs the command in this process where that makes no difference. Any option asks for a new process."""
+        arguments = list(map(str, arguments))
+        if not options and can_run_here(arguments, self.environment):
+            done = run_here(arguments, self.root, self.environment)
+        else:
+            options = {"cwd": self.root, "env": self.environment, "capture_output": True, "text": True} | options
+            done = subprocess.run([*COMMAND, *arguments], timeout=300, **options)
         assert status in (None, done.returncode), done.stdout + done.stderr
         assert "Traceback" not in done.stderr or arguments[0] == "logs", done.stderr
         return done
