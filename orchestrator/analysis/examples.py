@@ -1,4 +1,4 @@
-"""One evaluation's examples as columns, and how those are packed for storing."""
+"""Holds one evaluation's examples as columns, and packs those for storing."""
 
 import io
 import json
@@ -13,17 +13,22 @@ from orchestrator.protocol.records import IMAGE_PATH, LABEL, POSITION, ROW, WEIG
 
 
 def pack(arrays: dict[str, np.ndarray], *, compress: bool) -> bytes:
-    """A mark for compression, a line of names, and each array as an `.npy`."""
+    """Returns the arrays as bytes: a mark for compression, a line of their names, and then each as an `.npy`."""
     output = io.BytesIO()
     output.write(json.dumps(list(arrays)).encode() + b"\n")
     for array in arrays.values():
         np.save(output, array, allow_pickle=False)
-    return b"z" + zlib.compress(output.getvalue(), 1) if compress else b"-" + output.getvalue()
+    if compress:
+        return b"z" + zlib.compress(output.getvalue(), 1)
+    return b"-" + output.getvalue()
 
 
 def unpack(packed: bytes) -> dict[str, np.ndarray]:
-    content = io.BytesIO(zlib.decompress(packed[1:]) if packed[:1] == b"z" else packed[1:])
-    return {name: np.load(content, allow_pickle=False) for name in json.loads(content.readline())}
+    """Returns the arrays that `pack` has packed."""
+    is_compressed = packed[:1] == b"z"
+    content = io.BytesIO(zlib.decompress(packed[1:]) if is_compressed else packed[1:])
+    names = json.loads(content.readline())
+    return {name: np.load(content, allow_pickle=False) for name in names}
 
 
 def pack_column(values: np.ndarray) -> bytes:
@@ -36,15 +41,16 @@ def unpack_column(packed: bytes) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Examples:
-    """In the order in which the evaluation met them, which is that of its predictions and its outcomes.
+    """The examples of one dataset, with the answers that one evaluation gave.
 
-    `label`, `weight` and `prediction` have a second axis where an example has several positions or labels.
+    They are in the order in which the evaluation met them, which is that of its predictions and its outcomes. `label`,
+    `weight` and `prediction` have a second axis where an example has several positions or labels.
     """
 
     about: RecordHeader
     example_set: str
     answers: dict[str, np.ndarray]
-    # A column of the example set, in the set's own order.
+    # This returns a column of the example set by its name, in the set's own order.
     stored_column: Callable[[str], np.ndarray | None]
 
     @property
@@ -53,17 +59,23 @@ class Examples:
 
     @property
     def order(self) -> np.ndarray:
-        """Each one's place in the example set. Only a function's examples may come in another order."""
+        """Each example's place in the example set. Only a function's examples may come in another order."""
         return self.answers["order"] if "order" in self.answers else np.arange(self.count)
 
     def column(self, name: str) -> np.ndarray | None:
+        """Returns that column in the evaluation's order, or None if it is not stored."""
         values = self.stored_column(name)
-        return values if values is None or "order" not in self.answers else values[self.order]
+        if values is None or "order" not in self.answers:
+            return values
+        return values[self.order]
 
     def ids(self, name: str | None) -> np.ndarray:
-        """`name` is the job's `id`."""
-        found = (self.column(each) for each in (name, f":{IMAGE_PATH}", ROW, POSITION) if each)
-        return next((values for values in found if values is not None), np.arange(self.count))
+        """Returns what identifies each example: the column `name`, which is the job's `id`, or else the next best."""
+        for column in (name, f":{IMAGE_PATH}", ROW, POSITION):
+            values = self.column(column) if column else None
+            if values is not None:
+                return values
+        return np.arange(self.count)
 
     @property
     def label(self) -> np.ndarray | None:
@@ -75,13 +87,16 @@ class Examples:
 
     @property
     def weight(self) -> np.ndarray:
-        """For each position; 0 where it does not count."""
-        weights, label = self.column(WEIGHT), self.label
-        return np.ones(self.count if label is None else label.shape) if weights is None else weights.astype(float)
+        """The weight of each position, which is 0 where it does not count."""
+        weights = self.column(WEIGHT)
+        label = self.label
+        if weights is not None:
+            return weights.astype(float)
+        return np.ones(self.count if label is None else label.shape)
 
     @property
     def counts(self) -> np.ndarray:
-        """Whether anything of each example counts."""
+        """For each example, whether any of its positions counts."""
         return self.weight.reshape(self.count, -1).max(1) > 0
 
     @property
@@ -94,21 +109,28 @@ class Examples:
 
     @property
     def is_right(self) -> np.ndarray | None:
-        """Whether all of an example is."""
-        return (
-            self.answers.get("is_right") if not self.has_one_class_each else np.asarray(self.label == self.prediction)
-        )
+        """For each example, whether all of its prediction is right. It is None where that is not known."""
+        if self.has_one_class_each:
+            return np.asarray(self.label == self.prediction)
+        return self.answers.get("is_right")
 
     def named(self, values: np.ndarray) -> np.ndarray:
-        """Class numbers as the labels that they stand for."""
-        names = self.about.classes if self.about.kind in ("binary", "multiclass") else []
-        return np.array(names)[values] if names else values.astype(np.int64) if self.classifies else values
+        """Returns class numbers as the labels that they stand for, and other values as they are."""
+        if self.about.kind in ("binary", "multiclass") and self.about.classes:
+            return np.array(self.about.classes)[values]
+        if self.classifies:
+            return values.astype(np.int64)
+        return values
 
     def aligned_with(self, other: "Examples") -> np.ndarray | None:
-        """For each of the other's examples, its row here. None if they are not the same examples."""
-        return np.argsort(self.order)[other.order] if self.example_set == other.example_set else None
+        """Returns the row here of each of the other's examples, or None if they are not the same examples."""
+        if self.example_set != other.example_set:
+            return None
+        return np.argsort(self.order)[other.order]
 
 
 def as_text(value: Any) -> str:
-    """A slice's value as it reads in its name."""
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    """Returns a column's value as it reads in a slice's name, where a whole number has no decimals."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)

@@ -1,4 +1,4 @@
-"""Which examples a checkpoint gets wrong, which no late one gets right, and what changed between two."""
+"""Finds which examples a checkpoint gets wrong, which no late one gets right, and what changed between two."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,34 +10,43 @@ from orchestrator.analysis.slices import rows_by_slice
 
 
 def badness(examples: Examples) -> np.ndarray | None:
-    """Each one's loss, or else whether it is wrong."""
+    """Returns each example's loss, or else 1 where it is wrong and 0 where it is right, or None if neither is known.
+
+    An example that does not count, or whose loss is NaN, gets a value below all others.
+    """
     is_right = examples.is_right
-    found = examples.answers.get("loss", None if is_right is None else ~is_right)
-    return (
-        None if found is None else np.where(examples.counts, np.nan_to_num(found.astype(float), nan=-np.inf), -np.inf)
-    )
+    is_wrong = None if is_right is None else ~is_right
+    values = examples.answers.get("loss", is_wrong)
+    if values is None:
+        return None
+    return np.where(examples.counts, np.nan_to_num(values.astype(float), nan=-np.inf), -np.inf)
 
 
 def worst_first(values: np.ndarray, most: int | None = None) -> np.ndarray:
+    """Returns the rows with the highest values, the highest first, and without those at -inf."""
     rows = np.argsort(-values, kind="stable")[:most]
     return rows[values[rows] > -np.inf]
 
 
 def never_right(examples: Examples, late: list[Examples]) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of those that are wrong in all of `late`, by their mean loss there, and those losses."""
-    is_wrong, losses = np.ones(examples.count, bool), []
+    """Returns the rows of the examples that are wrong in all of `late`, and their mean losses there, highest first."""
+    is_wrong = np.ones(examples.count, bool)
+    losses = []
     for other in late:
-        rows, is_right, loss = other.aligned_with(examples), other.is_right, badness(other)
+        rows = other.aligned_with(examples)
+        is_right = other.is_right
+        loss = badness(other)
         if rows is not None and is_right is not None and loss is not None:
             is_wrong &= ~is_right[rows]
             losses.append(loss[rows])
     mean = np.where(is_wrong, np.mean(losses, 0), -np.inf) if losses else np.zeros(0)
-    return (rows := worst_first(mean)), mean[rows]
+    worst = worst_first(mean)
+    return worst, mean[worst]
 
 
 @dataclass(frozen=True)
 class Flips:
-    """Among some examples: how many A has right and B had wrong, and the reverse."""
+    """How many examples of a class or a slice A has right and B had wrong (`fixed`), and the reverse (`broken`)."""
 
     name: Any
     examples: int
@@ -47,39 +56,62 @@ class Flips:
 
 @dataclass(frozen=True)
 class Changes:
-    # Rows of A.
+    """The examples on which an evaluation A differs from an evaluation B."""
+
+    # These two are rows of A, with the largest changes first.
     fixed: np.ndarray
     broken: np.ndarray
     by_class: list[Flips]
     by_slice: list[Flips]
 
 
+def _rows_by_class(examples: Examples) -> dict[Any, np.ndarray]:
+    """Returns the rows of each class, or no classes unless each example has just one."""
+    if examples.label is None or not examples.has_one_class_each:
+        return {}
+    classes = examples.named(examples.label)
+    return {name: np.flatnonzero(classes == name) for name in np.unique(classes).tolist()}
+
+
+def _rows_by_slices(examples: Examples, columns: list[str]) -> dict[str, np.ndarray]:
+    """Returns the rows of each slice of those of the columns that are stored."""
+    rows: dict[str, np.ndarray] = {}
+    for column in columns:
+        values = examples.column(column)
+        if values is not None:
+            rows |= rows_by_slice(column, values)
+    return rows
+
+
 def changes(a: Examples, b: Examples, columns: list[str]) -> Changes | None:
-    """Where nothing is simply right or wrong, a lower loss counts as fixed. The largest changes come first."""
-    rows, ours, theirs = b.aligned_with(a), badness(a), badness(b)
-    if rows is None or ours is None or theirs is None:
+    """Returns what `a` has fixed and broken compared with `b`, or None if they cannot be compared.
+
+    Where nothing is simply right or wrong, a lower loss counts as fixed.
+    """
+    rows = b.aligned_with(a)
+    badness_in_a = badness(a)
+    badness_in_b = badness(b)
+    if rows is None or badness_in_a is None or badness_in_b is None:
         return None
     with np.errstate(invalid="ignore"):
-        gain = np.where(a.counts, theirs[rows] - ours, 0)
-    is_fixed, is_broken = gain > 0, gain < 0
+        gain = np.where(a.counts, badness_in_b[rows] - badness_in_a, 0)
     if a.is_right is not None and b.is_right is not None:
-        is_fixed, is_broken = a.is_right & ~b.is_right[rows] & a.counts, ~a.is_right & b.is_right[rows] & a.counts
+        is_fixed = a.is_right & ~b.is_right[rows] & a.counts
+        is_broken = ~a.is_right & b.is_right[rows] & a.counts
+    else:
+        is_fixed = gain > 0
+        is_broken = gain < 0
 
-    def flips(parts: dict[Any, np.ndarray]) -> list[Flips]:
-        found = [
-            Flips(name, int(a.counts[own].sum()), int(is_fixed[own].sum()), int(is_broken[own].sum()))
-            for name, own in parts.items()
+    def count_flips(parts: dict[Any, np.ndarray]) -> list[Flips]:
+        """Returns the flips in each part, starting with the part that has lost most."""
+        flips = [
+            Flips(name, int(a.counts[part].sum()), int(is_fixed[part].sum()), int(is_broken[part].sum()))
+            for name, part in parts.items()
         ]
-        return sorted(found, key=lambda each: (each.fixed - each.broken, -each.broken))
+        return sorted(flips, key=lambda flip: (flip.fixed - flip.broken, -flip.broken))
 
-    classes = a.named(a.label) if a.label is not None and a.has_one_class_each else np.zeros(0)
-    by_class = {name: np.flatnonzero(classes == name) for name in np.unique(classes).tolist()}
-    found = ((column, a.column(column)) for column in columns)
-    by_slice = {
-        name: own
-        for column, values in found
-        if values is not None
-        for name, own in rows_by_slice(column, values).items()
-    }
-    fixed, broken = (worst_first(np.where(chosen, np.abs(gain), -np.inf)) for chosen in (is_fixed, is_broken))
-    return Changes(fixed, broken, flips(by_class), flips(by_slice))
+    by_class = _rows_by_class(a)
+    by_slice = _rows_by_slices(a, columns)
+    fixed = worst_first(np.where(is_fixed, np.abs(gain), -np.inf))
+    broken = worst_first(np.where(is_broken, np.abs(gain), -np.inf))
+    return Changes(fixed, broken, count_flips(by_class), count_flips(by_slice))

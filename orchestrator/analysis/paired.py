@@ -1,4 +1,4 @@
-"""Is a difference real? Two evaluations of the same examples are compared example by example."""
+"""Packs what an evaluation scored on each example, and compares two evaluations example by example."""
 
 import numpy as np
 import xxhash
@@ -8,19 +8,23 @@ from orchestrator.protocol.messages import Outcomes
 
 
 def fingerprint(array: np.ndarray) -> str:
+    """Returns a hash of the array's values."""
     content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
     return xxhash.xxh3_64_hexdigest(content)
 
 
 def pack(examples: str, values: np.ndarray, weights: np.ndarray | None = None) -> Outcomes:
-    """Right-or-wrong takes a bit for each example, anything else four bytes."""
+    """Packs each example's value: in a bit if all are 0 or 1, and otherwise in four bytes.
+
+    The weights are stored only if they differ from each other.
+    """
     is_binary = bool(((values == 0) | (values == 1)).all())
     with np.errstate(over="ignore"):
         packed = np.packbits(values.astype(bool)) if is_binary else values.astype("<f4")
-    is_even = weights is None or (weights == weights[0]).all()
-    return Outcomes(
-        examples, len(values), packed.tobytes(), None if weights is None or is_even else weights.astype("<f4").tobytes()
-    )
+    packed_weights = None
+    if weights is not None and not (weights == weights[0]).all():
+        packed_weights = weights.astype("<f4").tobytes()
+    return Outcomes(examples, len(values), packed.tobytes(), packed_weights)
 
 
 def _is_binary(outcomes: Outcomes) -> bool:
@@ -28,17 +32,24 @@ def _is_binary(outcomes: Outcomes) -> bool:
 
 
 def values_of(outcomes: Outcomes) -> np.ndarray:
+    """Unpacks each example's value."""
     if _is_binary(outcomes):
         return np.unpackbits(np.frombuffer(outcomes.values, np.uint8), count=outcomes.count).astype(float)
     return np.frombuffer(outcomes.values, "<f4").astype(float)
 
 
 def weights_of(outcomes: Outcomes) -> np.ndarray:
-    return np.ones(outcomes.count) if outcomes.weights is None else np.frombuffer(outcomes.weights, "<f4").astype(float)
+    """Unpacks each example's weight, which is 1 if no weights are stored."""
+    if outcomes.weights is None:
+        return np.ones(outcomes.count)
+    return np.frombuffer(outcomes.weights, "<f4").astype(float)
 
 
 def difference(first: Outcomes, second: Outcomes) -> Interval | None:
-    """Returns first minus second. That is None when they saw other examples, too few, or hold NaN or infinity."""
+    """Returns first minus second, with its interval.
+
+    Returns None if they saw different examples or too few, or if they hold NaN or infinity.
+    """
     if (first.examples, first.count, first.weights) != (second.examples, second.count, second.weights):
         return None
     weights = weights_of(first)

@@ -1,4 +1,4 @@
-"""Each metric on the examples that share a column's value."""
+"""Works out each metric on each slice, which is the examples that share a column's value."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,16 +13,18 @@ from orchestrator.protocol.records import SliceScore
 
 
 def rows_by_slice(column: str, values: np.ndarray) -> dict[str, np.ndarray]:
-    """Empty for a column with too many values."""
+    """Returns the rows of each of the column's slices by its name, or no slices if it has too many values."""
     distinct, places = np.unique(values, return_inverse=True)
     if len(distinct) > limits.SLICES_PER_COLUMN:
         return {}
-    return {
-        f"{column}={as_text(value)}": np.flatnonzero(places == place) for place, value in enumerate(distinct.tolist())
-    }
+    rows = {}
+    for place, value in enumerate(distinct.tolist()):
+        rows[f"{column}={as_text(value)}"] = np.flatnonzero(places == place)
+    return rows
 
 
 def group_numbers(examples: Examples, group: str) -> np.ndarray | None:
+    """Returns each example's group, numbered from 0, or None if the column `group` is not stored."""
     values = examples.column(group)
     return None if values is None else np.unique(values, return_inverse=True)[1]
 
@@ -35,18 +37,25 @@ def slice_scores(
     columns: list[str],
     group: str | None,
 ) -> Iterator[SliceScore]:
-    """Of the metrics that the record allows, and the columns that it has."""
-    groups, counts = group_numbers(examples, group) if group else None, examples.counts
+    """Yields each slice's score for each metric, as far as the record has the column and allows the metric."""
+    groups = group_numbers(examples, group) if group else None
+    counts = examples.counts
     for column in columns:
         values = examples.column(column)
-        for name, rows in ({} if values is None else rows_by_slice(column, values)).items():
+        if values is None:
+            continue
+        for name, rows in rows_by_slice(column, values).items():
             for metric, whole in scores.items():
                 measure = measures.get(metric, Measure(metric))
-                if sample := sample_of(measure, whole, outcomes.get(metric), examples, rows):
-                    is_known = groups is not None or not group
-                    bounds = (
-                        intervals.around(sample.grouped(None if groups is None else groups[rows])) if is_known else None
-                    )
-                    yield SliceScore(
-                        column, name, metric, sample.value, int(counts[rows].sum()), *(bounds or (None, None))
-                    )
+                sample = sample_of(measure, whole, outcomes.get(metric), examples, rows)
+                if sample is None:
+                    continue
+                if groups is not None:
+                    bounds = intervals.around(sample.grouped(groups[rows]))
+                elif group:
+                    # The job's groups are not stored, and an interval that ignored them could be too narrow.
+                    bounds = None
+                else:
+                    bounds = intervals.around(sample)
+                low, high = bounds or (None, None)
+                yield SliceScore(column, name, metric, sample.value, int(counts[rows].sum()), low, high)

@@ -7,13 +7,13 @@ EVALUATIONS = """
 """
 # Keeps the tracks `t` of each job's current version, and adds the job `j`.
 CURRENT_VERSION = "JOIN _jobs j ON j.name = t.job AND j.version = t.version"
-# Along the run's line of training, which starts with what the trainer has abandoned.
+# These order evaluations along the run's line of training. Those that the trainer has abandoned count as the oldest.
 OLDEST_FIRST = "e.position, e.id"
 NEWEST_FIRST = "e.position DESC, e.id DESC"
 ON_THE_LINE = "e.position >= 0"
-# The `repeat` of a row that is to give a checkpoint's first evaluation the scores that it lacks, and then goes.
+# The `repeat` of a row that is to give a checkpoint's first evaluation the scores that it lacks. It is then deleted.
 COMPLETION = -1
-# That of a row that scores a checkpoint again after an upgrade, to be compared, and then goes.
+# The `repeat` of a row that scores a checkpoint again after an upgrade. It is compared, and then deleted.
 RECHECK = -2
 # The name of the format of the checkpoint `c`. The first release stored it by position.
 FORMAT = "coalesce(json_extract(c.found, '$.format'), json_extract(c.found, '$[3].format'))"

@@ -1,4 +1,4 @@
-"""The tables. They are private: users get the views, which live in `migrations/` with the triggers."""
+"""Declares the tables. They are private: users get the views, which live in `migrations/` with the triggers."""
 
 from enum import StrEnum
 
@@ -25,13 +25,18 @@ metadata = MetaData()
 class Cause(StrEnum):
     """Why an evaluation is in its state, where that decides what may reopen it."""
 
-    POLICY = "policy"  # `select`, `every` or `max_evaluations`; reopened when they change
-    GONE = "gone"  # reopened if the checkpoint comes back
-    SUPERSEDED = "superseded"  # reopened if its job version comes back
-    REQUESTED = "requested"  # a user's `retry`, which no policy skips
+    # It was skipped by `select`, `every` or `max_evaluations`, and is reopened when they change.
+    POLICY = "policy"
+    # It is reopened if the checkpoint comes back.
+    GONE = "gone"
+    # It is reopened if its job version comes back.
+    SUPERSEDED = "superseded"
+    # A user asked for it with `retry`, so no policy skips it.
+    REQUESTED = "requested"
 
 
 def _owned_by(table: str, *, primary_key: bool = False) -> Column:
+    """Returns a foreign key to that table. Deleting the owner's row deletes the rows that refer to it."""
     key = ForeignKey(f"_{table}s.id", ondelete="CASCADE")
     return Column(f"{table}_id", Integer, key, nullable=False, primary_key=primary_key)
 
@@ -44,7 +49,7 @@ def _flag(name: str) -> Column:
     return Column(name, Boolean, nullable=False, server_default="0")
 
 
-# One row: a `Home`. Stored paths start at its `path`, so that they survive a move.
+# Its one row is an `Identity`. Stored paths start at its `path`, so that they survive a move.
 home = Table(
     "_home",
     metadata,
@@ -146,7 +151,7 @@ evaluations = Table(
     _owned_by("checkpoint"),
     # 0 for a checkpoint's first, and `COMPLETION` while that one is given the scores that an edit added.
     _counter("repeat"),
-    # With `step`, the order of arrival. They repeat the checkpoint's so that one index holds it.
+    # With `step`, these give the order of arrival. They repeat the checkpoint's columns, so that one index holds it.
     Column("scan", Integer, nullable=False),
     Column("modified", Float, nullable=False),
     Column("step", Integer),
@@ -171,7 +176,7 @@ evaluations = Table(
     Column("same_as", Integer),
     # It lacks scores that an edit added.
     _flag("is_partial"),
-    # An earlier release gave its scores; see `rechecks`.
+    # An earlier release gave its scores; see `write/rechecks.py`.
     _flag("is_unchecked"),
     Index("_evaluations_unchecked", "track_id", sqlite_where=text("is_unchecked = 1")),
     Index("_evaluations_on_line", "track_id", "state", "position"),
@@ -189,12 +194,12 @@ scores = Table(
     Column("dataset", Text, primary_key=True),
     Column("metric", Text, primary_key=True),
     Column("value", Float),
-    # NULL for a repeat, which cannot be the best.
+    # The id of the track in which it is ranked. It is NULL for a repeat, which cannot be the best.
     Column("ranked_in", Integer),
     Index("_scores_ranked", "ranked_in", "dataset", "metric", "value"),
 )
 
-# What other versions of its family had scored; see `carrying`.
+# What the other versions of an evaluation's family had scored; see `write/score_reuse.py`.
 earlier_scores = Table(
     "_earlier_scores",
     metadata,
@@ -313,7 +318,7 @@ hyperparameters = Table(
     # The job's key, which is empty for the default files, and that file's modification time.
     Column("file", Text, nullable=False),
     Column("since", Float, nullable=False),
-    # As a builder gets them, and as users see them.
+    # The values as a builder gets them, and as users see them.
     Column("document", Text, nullable=False),
     Column("shown", Text, nullable=False),
     Index("_hyperparameters_by_run", "run_id", "file"),

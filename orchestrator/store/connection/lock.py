@@ -1,4 +1,4 @@
-"""One daemon per state directory. The lock file also says who holds it, and what troubles it."""
+"""Allows one daemon for each state directory. The lock file also says who holds it, and what troubles it."""
 
 import fcntl
 import json
@@ -14,9 +14,9 @@ from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files.disks import may_be_shared
 from orchestrator.core.files.state_files import require_free_names
 from orchestrator.core.paths import StateDir
-from orchestrator.store.connection.lease import Lease, Taken, holder_of, this_machine
+from orchestrator.store.connection.lease import Lease, LeaseTaken, holder_of, this_machine
 
-# Rewritten in place at this size, which works even on a full disk.
+# The lock file is rewritten in place at this size, which works even on a full disk.
 _RECORD_BYTES = 8192
 _TROUBLE_CHARACTERS = 300
 # Readers hold the lock for an instant to test it.
@@ -24,11 +24,13 @@ _PATIENCE_SECONDS = 0.5
 
 
 class AlreadyRunning(OrchestratorError):
-    pass
+    """Another daemon holds the state directory."""
 
 
 @dataclass(frozen=True)
 class DaemonState:
+    """What the lock file says of a state directory's daemon."""
+
     running: bool = False
     pid: int | None = None
     host: str | None = None
@@ -36,7 +38,7 @@ class DaemonState:
     died: bool = False
     troubles: tuple[str, ...] = ()
     is_local: bool = False
-    # Where it publishes snapshots: its own database, on its machine.
+    # For a daemon that publishes snapshots, this is the path of its own database on its machine.
     live_database: Path | None = None
 
 
@@ -54,57 +56,81 @@ def _lock_beside(database: Path) -> Path:
 
 
 def is_live_here(state: StateDir) -> bool:
-    """Of a state directory with a snapshot: whether its database is in use on this machine."""
+    """Returns whether the live database of a state directory with a snapshot is in use on this machine."""
     return _is_locked(_lock_beside(state.database)) and state.database.exists()
 
 
 def daemon_state(state: StateDir) -> DaemonState:
-    locked = _is_locked(state.lock)
+    """Reads from the lock file whether a daemon is running, has died or has ended."""
+    is_locked = _is_locked(state.lock)
     try:
         record = json.loads(state.lock.read_bytes())
         if record.get("is_leased") and (holder := holder_of(state.lease)):
-            locked = holder.seems_alive and holder.record.get("pid") == record.get("pid")
+            is_locked = holder.seems_alive and holder.record.get("pid") == record.get("pid")
     except (OSError, ValueError):
         return DaemonState()
-    pid, troubles = record.get("pid"), tuple(record.get("troubles", {}).values())
-    if locked and pid:
+    pid = record.get("pid")
+    troubles = tuple(record.get("troubles", {}).values())
+    if is_locked and pid:
         is_local = record.get("machine", this_machine()) == this_machine() and record["host"] == socket.gethostname()
-        live = Path(record["live"]) if record.get("live") else None
+        live_database = Path(record["live"]) if record.get("live") else None
         return DaemonState(
-            True, pid, record["host"], record["ready"], troubles=troubles, is_local=is_local, live_database=live
+            running=True,
+            pid=pid,
+            host=record["host"],
+            ready=record["ready"],
+            troubles=troubles,
+            is_local=is_local,
+            live_database=live_database,
         )
-    return DaemonState(died=pid is not None, troubles=troubles if pid is None else ())
+    # A daemon that ends in good order clears its pid.
+    if pid is not None:
+        return DaemonState(died=True)
+    return DaemonState(troubles=troubles)
 
 
 class DaemonLock:
-    """Raises AlreadyRunning. `announce=False` borrows the state directory without posing as a daemon."""
+    """Takes the state directory for this process, or raises AlreadyRunning.
+
+    With `announce=False`, it borrows the state directory without posing as a daemon.
+    """
 
     def __init__(self, state: StateDir, *, announce: bool = True) -> None:
-        self._state, self._descriptors = state, list[int]()
+        self._state = state
+        self._descriptors: list[int] = []
         self._record: dict[str, Any] | None = None
         # Why the daemon ended, for `status` to show.
         self.last_word: str | None = None
         if announce:
-            self._record = {"pid": os.getpid(), "host": socket.gethostname(), "ready": False}
-            self._record |= {"database": str(state.results), "troubles": {}}
+            self._record = {
+                "pid": os.getpid(),
+                "host": socket.gethostname(),
+                "ready": False,
+                "database": str(state.results),
+                "troubles": {},
+            }
         self._lease: Lease | None = None
         self._is_leased = may_be_shared(state.root)
         if self._record and self._is_leased:
             self._record |= {
                 "is_leased": True,
                 "machine": this_machine(),
-                "live": state.snapshot and str(state.database),
+                "live": str(state.database) if state.snapshot else None,
             }
         self.follows_a_crash = daemon_state(state).died
         self._take()
 
-    def _paths(self) -> list[Path]:
-        """A database outside has a lock too, since a copy of the project would name the same one."""
+    def _lock_files(self) -> list[Path]:
+        """Returns the files to lock, with the state directory's first."""
         state = self._state
-        is_outside = not state.database.is_relative_to(state.root) and state.database.parent.is_dir()
-        return [state.lock, *[_lock_beside(state.database)] * is_outside]
+        paths = [state.lock]
+        # A database outside has a lock too, since a copy of the project would name the same one.
+        if not state.database.is_relative_to(state.root) and state.database.parent.is_dir():
+            paths.append(_lock_beside(state.database))
+        return paths
 
     def _take(self) -> None:
+        """Takes the lease and the locks, and writes the record. If that fails, it releases what it has taken."""
         try:
             self._state.root.mkdir(parents=True, exist_ok=True)
             require_free_names(self._state)
@@ -113,30 +139,33 @@ class DaemonLock:
                 _make_own_folder(self._state.database.parent)
             with suppress(OSError):  # Opening the database says what is wrong there.
                 self._state.database.parent.mkdir(parents=True, exist_ok=True)
-            for path in self._paths():
+            for path in self._lock_files():
                 self._descriptors.append(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
-                if not (self._lease and path == self._state.lock):
+                is_covered_by_lease = self._lease is not None and path == self._state.lock
+                if not is_covered_by_lease:
                     self._acquire(path)
             if self._record:
                 self._write()
         except BaseException as error:
             self._close()
             if isinstance(error, OSError):
-                raise _unwritable(self._state, error) from None
+                raise _unwritable_error(self._state, error) from None
             raise
 
     def _take_lease(self) -> None:
         try:
             self._lease = Lease(self._state.lease) if self._is_leased else None
-        except Taken as taken:
-            raise _already_running(self._state, taken.record.get("pid"), taken.record.get("host")) from None
+        except LeaseTaken as taken:
+            raise _already_running_error(self._state, taken.record.get("pid"), taken.record.get("host")) from None
 
     def is_ours(self) -> bool:
-        """False once a daemon on another machine has taken this one for dead."""
+        """Returns False once a daemon on another machine has taken this one for dead."""
         return self._lease is None or self._lease.is_held()
 
     def _acquire(self, path: Path) -> None:
-        deadline, state = time.monotonic() + _PATIENCE_SECONDS, self._state
+        """Locks the file that was opened last. Raises OrchestratorError if another process keeps it locked."""
+        state = self._state
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
                 return fcntl.flock(self._descriptors[-1], fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -150,7 +179,7 @@ class DaemonLock:
                     ) from None
                 else:
                     other = daemon_state(state)
-                    raise _already_running(state, other.pid, other.host) from None
+                    raise _already_running_error(state, other.pid, other.host) from None
 
     def _close(self) -> None:
         while self._descriptors:
@@ -159,7 +188,10 @@ class DaemonLock:
             self._lease.end()
 
     def renew(self) -> None:
-        """Its file may have gone with the state directory. Raises AlreadyRunning if another daemon was quicker."""
+        """Takes the lock afresh, since its file may have been deleted with the state directory.
+
+        Raises AlreadyRunning if another daemon was quicker.
+        """
         self._close()
         if self._record:
             self._record |= {"ready": False, "troubles": {}}
@@ -168,9 +200,10 @@ class DaemonLock:
     def _write(self) -> None:
         os.pwrite(self._descriptors[0], json.dumps(self._record).encode().ljust(_RECORD_BYTES), 0)
         if self._is_leased:
-            os.fsync(self._descriptors[0])  # Or other machines would not see it.
+            os.fsync(self._descriptors[0])  # Without this, other machines would not see it.
 
     def _update(self, **changes: Any) -> None:
+        """Changes the record in the lock file, as long as this daemon holds it. A failed write is ignored."""
         if self._record is not None and self._descriptors and self.is_ours():
             self._record |= changes
             with suppress(OSError):
@@ -180,7 +213,10 @@ class DaemonLock:
         self._update(ready=True)
 
     def set_trouble(self, topic: str, message: str | None) -> bool:
-        """Returns whether this is news."""
+        """Records the trouble under that topic, or clears it if there is no message.
+
+        Returns whether that changed it.
+        """
         troubles = dict(self._record["troubles"]) if self._record else {}
         earlier = troubles.pop(topic, None)
         if message:
@@ -198,22 +234,26 @@ class DaemonLock:
         self._close()
 
 
-def _unwritable(state: StateDir, error: OSError) -> OrchestratorError:
+def _unwritable_error(state: StateDir, error: OSError) -> OrchestratorError:
     return OrchestratorError(
         f"cannot write in the state directory {state.root}: {error.strerror}; "
         "make it writable with room to spare, or pass another --state-dir"
     )
 
 
-def _already_running(state: StateDir, pid: int | None, host: str | None) -> AlreadyRunning:
+def _already_running_error(state: StateDir, pid: int | None, host: str | None) -> AlreadyRunning:
+    holder = f" (pid {pid} on {host})" if pid else ""
     return AlreadyRunning(
-        f"a daemon is already running on {state.root}{f' (pid {pid} on {host})' if pid else ''}; end it with "
+        f"a daemon is already running on {state.root}{holder}; end it with "
         "`orchestrator stop`, watch it with `orchestrator board`, or pass another --state-dir"
     )
 
 
 def _make_own_folder(folder: Path) -> None:
-    """Its name can be guessed, and it lies where every user can write."""
+    """Creates a private folder, or raises OrchestratorError if it is another user's.
+
+    The check is needed because its name can be guessed, and it lies where every user can write.
+    """
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.is_symlink() or folder.stat().st_uid != os.getuid():
         raise OrchestratorError(f"{folder} is another user's; set TMPDIR to a folder of your own on a local disk")

@@ -14,17 +14,21 @@ from orchestrator.core import secrets
 from orchestrator.core.errors import OrchestratorError, describe
 from orchestrator.core.paths import shipped
 from orchestrator.protocol.hyperparameters import Hyperparameters
-from orchestrator.store.connection.revisions import stored_revision, too_new
+from orchestrator.store.connection.revisions import stored_revision, too_new_error
 
 
 def make_engine(driver: sqlite3.Connection) -> Engine:
+    """Returns an engine on that one connection, whose transactions take the write lock as they begin."""
     engine = create_engine("sqlite://", creator=lambda: driver, poolclass=StaticPool)
     event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
     return engine
 
 
 def _add_functions(driver: Any) -> None:
-    """Migrations import no live code, but what counts as a secret must be what counts today."""
+    """Adds the SQL functions with which migrations hide secrets.
+
+    Migrations import no live code, but what counts as a secret must be what counts today.
+    """
     functions: dict[str, Callable[[str], str]] = {
         "hide_in_text": secrets.hide_in_text,
         "hide_in_json": lambda text: json.dumps(secrets.hide(json.loads(text))),
@@ -36,6 +40,7 @@ def _add_functions(driver: Any) -> None:
 
 
 def _unless_null(function: Callable[[str], str], text: str | None) -> str | None:
+    """Applies the function to a column's text, and leaves NULL as it is."""
     try:
         return None if text is None else function(text)
     except RecursionError:  # Settings that are nested too deeply to be judged are not kept.
@@ -43,7 +48,7 @@ def _unless_null(function: Callable[[str], str], text: str | None) -> str | None
 
 
 def migrate(connection: Connection, path: Path, revision: str | None, scripts: Path) -> None:
-    """All revisions in one transaction, so that a failure leaves the database as it was."""
+    """Applies all missing revisions in one transaction, so that a failure leaves the database as it was."""
     from alembic import command
     from alembic.config import Config
     from alembic.script import ScriptDirectory
@@ -52,7 +57,7 @@ def migrate(connection: Connection, path: Path, revision: str | None, scripts: P
     config.set_main_option("script_location", str(scripts).replace("%", "%%"))
     known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
     if revision is not None and revision not in known:
-        raise too_new(path, revision)
+        raise too_new_error(path, revision)
     _add_functions(connection.connection.driver_connection)
     try:
         with connection.begin():
@@ -62,5 +67,6 @@ def migrate(connection: Connection, path: Path, revision: str | None, scripts: P
 
 
 def upgrade_in_place(driver: sqlite3.Connection, path: Path) -> None:
+    """Upgrades the database of that connection. `path` only names it in messages."""
     with make_engine(driver).connect() as connection:
         migrate(connection, path, stored_revision(driver, path), shipped("migrations"))

@@ -1,6 +1,7 @@
-"""One run's scores and resources, for the board. Every query reads a bounded number of rows."""
+"""Reads one run's scores and resources for the board. Every query reads a bounded number of rows."""
 
 import math
+import sqlite3
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -40,22 +41,33 @@ class Glance:
 
 @dataclass
 class Detail:
+    """What the board shows of the selected run."""
+
+    # Each metric's steps and values, by its label.
     curves: dict[str, list[tuple[float, float]]]
     rewards: list[float]
-    # Seconds before the last sample, megabytes, and percent of a core.
+    # Each sample has its seconds before the last sample, megabytes, and percent of a core.
     samples: list[tuple[float, float, float]]
     phases: dict[str, tuple[float, float | None]]
     log: list[tuple[str, str, str]]
 
 
+def _nan_if_null(value: float | None) -> float:
+    return math.nan if value is None else value
+
+
 def _add_scores(db: Reader, job: JobStatus, run: RunStatus, evaluation_id: int, glance: Glance) -> None:
-    """Shows the metric that ranks the job, or else the first that the evaluation has."""
+    """Adds the trend and the best of the metric that ranks the job, or else of the evaluation's first metric."""
     ranking = ranking_of(db, job.name)
-    query = "SELECT dataset, metric FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 1"
-    names = [ranking[:2]] if ranking else db.rows(query, evaluation_id)
-    if not names:
-        return
-    dataset, metric = names[0]
+    if ranking:
+        dataset = ranking.dataset
+        metric = ranking.metric
+    else:
+        query = "SELECT dataset, metric FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 1"
+        names = db.rows(query, evaluation_id)
+        if not names:
+            return
+        dataset, metric = names[0]
     glance.metric = metric_label(dataset, metric)
     rows = db.rows(
         f"""SELECT s.value FROM (SELECT id, position FROM _evaluations e
@@ -67,67 +79,106 @@ def _add_scores(db: Reader, job: JobStatus, run: RunStatus, evaluation_id: int, 
         dataset,
         metric,
     )
-    glance.trend = [math.nan if value is None else value for (value,) in rows][::-1]
+    glance.trend = [_nan_if_null(value) for (value,) in reversed(rows)]
     if ranking and (best := leader_of(db, run.track_id, ranking)):
-        glance.best, glance.best_step = best.value, best.step
+        glance.best = best.value
+        glance.best_step = best.step
+
+
+def _non_finite_warning(db: Reader, evaluation_id: int) -> str | None:
+    """Returns a warning if the evaluation found NaN or infinite weights."""
+    query = "SELECT name, non_finite FROM _variables WHERE evaluation_id = ? AND non_finite > 0 ORDER BY rowid"
+    broken = db.rows(query, evaluation_id)
+    if not broken:
+        return None
+    more = f" and {len(broken) - 1} more" if len(broken) > 1 else ""
+    return f"NaN or infinite weights in {broken[0]['name']}{more}"
+
+
+def _steps_behind(scored_step: int | None, unfinished: list[sqlite3.Row]) -> int | None:
+    """Returns by how many steps the last result lags behind these evaluations, or None if no step is known."""
+    steps = [row["step"] for row in unfinished if row["step"] is not None]
+    if steps:
+        return max(0, max(steps) - (scored_step or 0))
+    return None if scored_step is None else 0
+
+
+def _add_progress(db: Reader, run: RunStatus, running: list[sqlite3.Row], glance: Glance) -> None:
+    """Adds the progress and the memory of the running evaluation, and the time until the run's queue is empty."""
+    seconds_each = glance.seconds
+    seconds_left = 0.0
+    # The counts say that nothing is running if the daemon has died, whatever rows it has left.
+    if running and run.counts["running"]:
+        row = running[0]
+        elapsed = max(0.0, time.time() - epoch_seconds(row["started_at"]))
+        if row["progress_total"] and row["progress_done"]:
+            glance.fraction = min(1.0, row["progress_done"] / row["progress_total"])
+            seconds_each = seconds_each or elapsed / glance.fraction
+        if glance.fraction:
+            seconds_left = elapsed * (1 / glance.fraction - 1)
+        else:
+            seconds_left = max(0.0, (seconds_each or 0) - elapsed)
+        query = "SELECT rss_mb FROM _samples WHERE evaluation_id = ? ORDER BY id DESC LIMIT 1"
+        glance.rss_mb = db.value(query, row["id"]) or glance.rss_mb
+    if seconds_each is not None and (run.counts["queued"] or run.counts["running"]):
+        glance.seconds_left = seconds_left + seconds_each * run.counts["queued"]
 
 
 def glance_at(db: Reader, job: JobStatus, run: RunStatus) -> Glance:
-    glance, done = Glance(), newest(db, run.track_id, "done", 5)
-    running, queued, failed = (newest(db, run.track_id, state) for state in ("running", "queued", "failed"))
+    """Returns the run's line on the board, from its newest evaluations in each state."""
+    done = newest(db, run.track_id, "done", 5)
+    running = newest(db, run.track_id, "running")
+    queued = newest(db, run.track_id, "queued")
+    failed = newest(db, run.track_id, "failed")
+    glance = Glance()
     if done:
-        _add_scores(db, job, run, done[0]["id"], glance)
-        glance.step, glance.rss_mb = done[0]["step"], done[0]["peak_rss_mb"]
+        latest = done[0]
+        _add_scores(db, job, run, latest["id"], glance)
+        glance.step = latest["step"]
+        glance.rss_mb = latest["peak_rss_mb"]
         glance.seconds = statistics.median(row["seconds"] or 0 for row in done)
-        query = "SELECT name, non_finite FROM _variables WHERE evaluation_id = ? AND non_finite > 0 ORDER BY rowid"
-        if broken := db.rows(query, done[0]["id"]):
-            more = f" and {len(broken) - 1} more" if len(broken) > 1 else ""
-            glance.warning = f"NaN or infinite weights in {broken[0]['name']}{more}"
-    if steps := [row["step"] for row in (*queued, *running) if row["step"] is not None]:
-        glance.behind = max(0, max(steps) - (glance.step or 0))
-    elif glance.step is not None:
-        glance.behind = 0
+        glance.warning = _non_finite_warning(db, latest["id"])
+    glance.behind = _steps_behind(glance.step, queued + running)
     if failed:
         glance.failure = f"{failed[0]['checkpoint']}: {failed[0]['reason']}"
     elif queued and queued[0]["reason"] and job.state != "held":
         glance.warning = f"to be tried again: {queued[0]['reason']}"
-    left, each = 0.0, glance.seconds
-    for row in running if run.counts["running"] else ():
-        elapsed = max(0.0, time.time() - epoch_seconds(row["started_at"]))
-        if row["progress_total"] and row["progress_done"]:
-            glance.fraction = min(1.0, row["progress_done"] / row["progress_total"])
-            each = each or elapsed / glance.fraction
-        left = elapsed * (1 / glance.fraction - 1) if glance.fraction else max(0.0, (each or 0) - elapsed)
-        query = "SELECT rss_mb FROM _samples WHERE evaluation_id = ? ORDER BY id DESC LIMIT 1"
-        glance.rss_mb = db.value(query, row["id"]) or glance.rss_mb
-    if each is not None and (run.counts["queued"] or run.counts["running"]):
-        glance.seconds_left = left + each * run.counts["queued"]
+    _add_progress(db, run, running, glance)
     return glance
 
 
 def _last_done(db: Reader, run: RunStatus) -> list[Any]:
-    return [row for row in newest(db, run.track_id, "done", _CURVE_POINTS)[::-1] if row["position"] >= 0]
+    """Returns the last evaluations that are done on the run's line of training, the oldest first."""
+    rows = newest(db, run.track_id, "done", _CURVE_POINTS)
+    return [row for row in reversed(rows) if row["position"] >= 0]
 
 
 def scores_by_step(
     db: Reader, run: RunStatus, done: list[Any] | None = None
 ) -> dict[tuple[str, str], list[tuple[float, float]]]:
-    """By dataset and metric. Checkpoints without a step are numbered, unless others have one."""
-    done = _last_done(db, run) if done is None else done
+    """Returns the run's curves, by dataset and metric.
+
+    Checkpoints without a step are left out. If none has a step, they are numbered instead.
+    """
+    if done is None:
+        done = _last_done(db, run)
+    with_steps = [row for row in done if row["step"] is not None]
+    query = "SELECT dataset, metric, value FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 12"
     curves: dict[tuple[str, str], list[tuple[float, float]]] = {}
-    for index, row in enumerate([row for row in done if row["step"] is not None] or done):
-        for dataset, metric, value in db.rows(
-            "SELECT dataset, metric, value FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 12", row["id"]
-        ):
-            point = index if row["step"] is None else row["step"], math.nan if value is None else value
-            curves.setdefault((dataset, metric), []).append(point)
+    for index, row in enumerate(with_steps or done):
+        step = index if row["step"] is None else row["step"]
+        for dataset, metric, value in db.rows(query, row["id"]):
+            curves.setdefault((dataset, metric), []).append((step, _nan_if_null(value)))
     return curves
 
 
 def detail_of(db: Reader, run: RunStatus) -> Detail:
+    """Returns the run's curves, with the resources and the log of its recent evaluations."""
     done = _last_done(db, run)
     curves = {metric_label(*name): points for name, points in scores_by_step(db, run, done).items()}
-    others = [row for state in ("running", "failed", "queued") for row in newest(db, run.track_id, state, 3)]
+    others = []
+    for state in ("running", "failed", "queued"):
+        others += newest(db, run.track_id, state, 3)
     recent = ",".join(str(row["id"]) for row in (*done[-_RECENT:], *others))
     last = done[-1]["id"] if done else None
     samples = db.rows(
@@ -140,9 +191,9 @@ def detail_of(db: Reader, run: RunStatus) -> Detail:
     )
     rewards = db.rows("SELECT reward FROM _episodes WHERE evaluation_id = ? ORDER BY episode LIMIT 1000", last)
     return Detail(
-        curves,
-        [math.nan if reward is None else reward for (reward,) in rewards],
-        [(epoch_seconds(at) - end, rss, cpu) for at, rss, cpu in reversed(samples)],
-        {phase: (seconds, peak) for phase, seconds, peak in phase_costs(db, last)},
-        [tuple(row) for row in log][::-1],
+        curves=curves,
+        rewards=[_nan_if_null(reward) for (reward,) in rewards],
+        samples=[(epoch_seconds(at) - end, rss, cpu) for at, rss, cpu in reversed(samples)],
+        phases={phase: (seconds, peak) for phase, seconds, peak in phase_costs(db, last)},
+        log=[tuple(row) for row in reversed(log)],
     )

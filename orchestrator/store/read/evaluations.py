@@ -12,12 +12,14 @@ from orchestrator.store.fragments import CURRENT_VERSION, EVALUATIONS, OLDEST_FI
 from orchestrator.store.read import leaderboard
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp")
-# By dataset and metric.
+# An evaluation's scores, by dataset and metric.
 Scores = dict[tuple[str, str], float]
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """One evaluation of one checkpoint by one version of a job, in any state."""
+
     id: int
     job: str
     version: str
@@ -37,21 +39,25 @@ class Evaluation:
 
     @property
     def title(self) -> str:
+        """The words that name it in messages."""
         step = "" if self.step is None else f", step {self.step}"
         return f"{self.run}/{self.checkpoint} (id {self.id}, job {self.job}{step})"
 
     def summary(self) -> dict[str, object]:
+        """Returns the fields that name it in JSON output."""
         return {key: getattr(self, key) for key in ("id", "run", "job", "step", "checkpoint")}
 
 
 class PhaseCost(NamedTuple):
+    """The time and memory that one phase of an evaluation took."""
+
     phase: str
     seconds: float
     peak_rss_mb: float | None
 
 
 def select_evaluations(db: Reader, clauses: str, *parameters: object) -> list[Evaluation]:
-    """For the other modules of the store."""
+    """Returns the evaluations that these SQL clauses select. It is only for the modules of the store."""
     columns = "e.id, t.job, t.version, r.name, c.name, e.step, e.repeat, e.state, e.reason, e.finished_at"
     columns += f", c.present, c.learning_rate, NOT ({ON_THE_LINE}), e.same_as NOT NULL"
     query = f"SELECT {columns} FROM {EVALUATIONS} {clauses}"
@@ -63,36 +69,62 @@ def by_id(db: Reader, evaluation_id: int) -> Evaluation:
 
 
 def in_current_version(db: Reader, evaluation_id: int) -> Evaluation | None:
+    """Returns the evaluation if it belongs to its job's current version, and otherwise None."""
     return next(iter(select_evaluations(db, f"{CURRENT_VERSION} WHERE e.id = ?", evaluation_id)), None)
 
 
 def of_job(db: Reader, job: str, state: str) -> list[Evaluation]:
-    """Of its current version."""
+    """Returns the evaluations of the job's current version that are in that state."""
     return select_evaluations(db, f"{CURRENT_VERSION} WHERE t.job = ? AND e.state = ?", job, state)
 
 
 def of_track(db: Reader, track_id: int, state: str) -> list[Evaluation]:
-    """Oldest first."""
+    """Returns the track's evaluations that are in that state, the oldest first."""
     return select_evaluations(db, f"WHERE t.id = ? AND e.state = ? ORDER BY {OLDEST_FIRST}", track_id, state)
 
 
 def names_one(text: str) -> bool:
-    """Whether it has the form of a name for an evaluation."""
+    """Returns whether the text has one of the forms that `find` takes."""
     _, at, which = text.rpartition("@")
-    return (which.isdecimal() and len(which) < 19) or which == "best" or (bool(at) and which == "latest")
+    # A longer number may not fit in one of SQLite's integers.
+    is_number = which.isdecimal() and len(which) < 19
+    return is_number or which == "best" or (bool(at) and which == "latest")
 
 
 def _best(db: Reader, run: str | None, job: str | None) -> list[Evaluation]:
-    found = []
+    """Returns the best evaluation of that job or of each, in that run or in any."""
+    best = []
     for name in leaderboard.ranked_jobs(db, job):
-        firsts = leaderboard.leaders(db, name, leaderboard.require_ranking(db, name))
-        found += [by_id(db, each.evaluation_id) for each in firsts if run in (None, each.run)][:1]
-    return found
+        ranking = leaderboard.require_ranking(db, name)
+        leaders = leaderboard.leaders(db, name, ranking)
+        in_run = [by_id(db, leader.evaluation_id) for leader in leaders if run in (None, leader.run)]
+        best += in_run[:1]
+    return best
 
 
 def _latest(db: Reader, run: str, job: str | None) -> list[Evaluation]:
+    """Returns the run's latest evaluation by that job or by each."""
     query = "SELECT DISTINCT evaluation_id FROM latest WHERE run = ? AND job = coalesce(?, job)"
     return [by_id(db, evaluation_id) for evaluation_id in db.column(query, run, job)]
+
+
+def _at_step(db: Reader, run: str, step: int, job: str | None) -> list[Evaluation]:
+    """Returns the run's evaluations at that step. It prefers those that are done, not abandoned, and no alias."""
+    wanted = "r.name = ? AND e.step = ? AND t.job = coalesce(?, t.job)"
+    matches = select_evaluations(db, f"{CURRENT_VERSION} WHERE {wanted} ORDER BY e.id", run, step, job)
+    matches = [match for match in matches if match.state == "done"] or matches
+    matches = [match for match in matches if not match.is_abandoned] or matches
+    return [match for match in matches if not match.is_alias] or matches
+
+
+def _ambiguous_error(text: str, matches: list[Evaluation]) -> OrchestratorError:
+    choices = []
+    for match in matches[:20]:
+        repeat = ", a repeat" if match.repeat > 0 else ""
+        choices.append(f"{match.id} (job {match.job}, {match.checkpoint}{repeat})")
+    jobs = {match.job for match in matches}
+    with_job = "pass --job, or " if len(jobs) > 1 else ""
+    return OrchestratorError(f"{text} is ambiguous; {with_job}give one of these ids: {', '.join(choices)}")
 
 
 def require_done(evaluation: Evaluation) -> None:
@@ -101,7 +133,11 @@ def require_done(evaluation: Evaluation) -> None:
 
 
 def find(db: Reader, text: str, job: str | None = None) -> Evaluation:
-    """By its id, or among current versions as RUN@STEP, RUN@best, RUN@latest or `best`."""
+    """Returns the evaluation that a user has named by its id, or as RUN@STEP, RUN@best, RUN@latest or `best`.
+
+    Only an id reaches beyond the current versions. Raises UsageError if the text has none of these forms, and
+    OrchestratorError if it fits no evaluation or several.
+    """
     run, at, which = text.rpartition("@")
     run = str(Path(run))
     if not names_one(text):
@@ -109,53 +145,48 @@ def find(db: Reader, text: str, job: str | None = None) -> Evaluation:
             f"{text!r} names no evaluation; write its id, RUN@STEP as in runs/a@1000, RUN@best, RUN@latest or best"
         )
     if which == "best":
-        found = _best(db, run if at else None, job)
+        matches = _best(db, run if at else None, job)
     elif which == "latest":
-        found = _latest(db, run, job)
+        matches = _latest(db, run, job)
     elif not at:
-        found = select_evaluations(db, "WHERE e.id = ?", int(which))
+        matches = select_evaluations(db, "WHERE e.id = ?", int(which))
     else:
-        wanted = "r.name = ? AND e.step = ? AND t.job = coalesce(?, t.job)"
-        found = select_evaluations(db, f"{CURRENT_VERSION} WHERE {wanted} ORDER BY e.id", run, int(which), job)
-        found = [each for each in found if each.state == "done"] or found
-        found = [each for each in found if not each.is_abandoned] or found
-        found = [each for each in found if not each.is_alias] or found
-    if not found:
+        matches = _at_step(db, run, int(which), job)
+    if not matches:
         raise OrchestratorError(
             f"there is no evaluation {text}; list them with "
             'orchestrator query "SELECT id, run, job, step, state FROM evaluations"'
         )
-    if len(found) > 1:
-        choices = ", ".join(
-            f"{each.id} (job {each.job}, {each.checkpoint}{', a repeat' * (each.repeat > 0)})" for each in found[:20]
-        )
-        with_job = "pass --job, or " if len({each.job for each in found}) > 1 else ""
-        raise OrchestratorError(f"{text} is ambiguous; {with_job}give one of these ids: {choices}")
-    return found[0]
+    if len(matches) > 1:
+        raise _ambiguous_error(text, matches)
+    return matches[0]
 
 
 def reasons(db: Reader) -> list[str]:
-    """Of all evaluations that have one."""
+    """Returns the reason of every evaluation that has one."""
     return db.column("SELECT reason FROM evaluations WHERE reason IS NOT NULL")
 
 
 def scores(db: Reader, evaluation_id: int) -> Scores:
-    """In the order in which they were recorded. SQLite stores NaN as NULL."""
+    """Returns the evaluation's scores, in the order in which they were recorded."""
     rows = db.rows("SELECT dataset, metric, value FROM _scores WHERE evaluation_id = ? ORDER BY rowid", evaluation_id)
+    # SQLite stores NaN as NULL.
     return {(dataset, metric): math.nan if value is None else value for dataset, metric, value in rows}
 
 
 def outcomes(db: Reader, evaluation_id: int) -> dict[tuple[str, str], Outcomes]:
-    """What it scored on each example."""
+    """Returns what the evaluation scored on each example, by dataset and metric."""
     query = "SELECT dataset, metric, examples, count, packed, weights FROM _outcomes WHERE evaluation_id = ?"
     return {(dataset, metric): Outcomes(*rest) for dataset, metric, *rest in db.rows(query, evaluation_id)}
 
 
 def outcome(db: Reader, evaluation_id: int, dataset: str, metric: str) -> Outcomes | None:
+    """Returns what the evaluation scored on each example for one metric, or None if that is not stored."""
     query = (
         "SELECT examples, count, packed, weights FROM _outcomes WHERE evaluation_id = ? AND dataset = ? AND metric = ?"
     )
-    return next((Outcomes(*row) for row in db.rows(query, evaluation_id, dataset, metric)), None)
+    rows = db.rows(query, evaluation_id, dataset, metric)
+    return Outcomes(*rows[0]) if rows else None
 
 
 def finite_rewards(db: Reader, evaluation_id: int) -> list[float]:
@@ -163,15 +194,14 @@ def finite_rewards(db: Reader, evaluation_id: int) -> list[float]:
 
 
 def artifacts(db: Reader, evaluation_id: int) -> dict[str, str]:
-    """Each one's path from the state directory, by its name."""
+    """Returns the path from the state directory of each artifact that is not lost, by its name."""
     return db.pairs("SELECT name, path FROM _artifacts WHERE evaluation_id = ? AND NOT is_lost", evaluation_id)
 
 
 def saved_images(db: Reader, evaluation_id: int) -> list[tuple[str, str]]:
-    """The artifacts that are named as images, each with its path."""
-    return [
-        (name, path) for name, path in artifacts(db, evaluation_id).items() if path.lower().endswith(_IMAGE_SUFFIXES)
-    ]
+    """Returns the name and the path of each artifact whose file is named as an image."""
+    paths = artifacts(db, evaluation_id)
+    return [(name, path) for name, path in paths.items() if path.lower().endswith(_IMAGE_SUFFIXES)]
 
 
 def phase_costs(db: Reader, evaluation_id: int | None) -> list[PhaseCost]:

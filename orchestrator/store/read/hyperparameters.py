@@ -12,7 +12,10 @@ _LEEWAY_SECONDS = 0.05
 
 
 def of_run(db: Reader, run: str, file: str | None, at: float | None = None) -> Hyperparameters | None:
-    """As they were at that time, or else the first that came; without a time, the newest. `file` is the job's key."""
+    """Returns the run's hyperparameters as they were at that time, or the first that came if it had none yet.
+
+    Without a time, it returns the newest. `file` is the job's key `hyperparameters`.
+    """
     was_there = f"since <= coalesce(? + {_LEEWAY_SECONDS}, since)"
     query = f"SELECT document {_OF_RUN} ORDER BY iif({was_there}, h.id, -h.id) DESC LIMIT 1"
     text = db.value(query, run, file or "", at)
@@ -20,5 +23,6 @@ def of_run(db: Reader, run: str, file: str | None, at: float | None = None) -> H
 
 
 def shown_by_run(db: Reader, file: str | None) -> dict[str, dict[str, Any]]:
+    """Returns each run's newest hyperparameters, as users see them."""
     query = "SELECT r.name, shown FROM _hyperparameters h JOIN _runs r ON r.id = h.run_id WHERE file = ? ORDER BY h.id"
     return {run: json.loads(text) for run, text in db.pairs(query, file or "").items()}

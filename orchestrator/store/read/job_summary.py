@@ -1,4 +1,4 @@
-"""What readers need to know of a job's keys, since they do not read the config."""
+"""Holds what readers need to know of a job's keys, since they do not read the config."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -9,7 +9,7 @@ from orchestrator.store.connection.reader import Reader
 
 @dataclass(frozen=True)
 class JobSummary:
-    """Its fields are the job's keys of the same names, unless a comment says otherwise."""
+    """The keys of a job that readers need. Each field is the key of the same name, unless a comment says otherwise."""
 
     kind: str = ""
     repeat: bool = False
@@ -36,9 +36,10 @@ class JobSummary:
     @classmethod
     def from_json(cls, text: str) -> "JobSummary":
         stored = json.loads(text)
-        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+        names = [known.name for known in fields(cls)]
+        return cls(**{name: stored[name] for name in names if name in stored})
 
 
 def summary_of(db: Reader, job: str) -> JobSummary:
-    """Returns an empty summary for a job that the database does not have."""
+    """Returns the job's summary, which is empty for a job that the database does not have."""
     return JobSummary.from_json(db.value("SELECT summary FROM _jobs WHERE name = ?", job) or "{}")

@@ -12,6 +12,8 @@ from orchestrator.store.read.jobs import job_names
 
 
 class Leader(NamedTuple):
+    """The best checkpoint of one run."""
+
     evaluation_id: int
     run: str
     step: int | None
@@ -20,14 +22,17 @@ class Leader(NamedTuple):
 
 
 class Rival(NamedTuple):
+    """One of the scores that a job's best checkpoints were picked from."""
+
     evaluation_id: int
     run: str
     value: float
 
 
 def ranking_of(db: Reader, job: str) -> Ranking | None:
-    """`best`, or else the job's first metric if that has a known direction."""
-    if stored := json.loads(db.value("SELECT ranking FROM _jobs WHERE name = ?", job) or "null"):
+    """Returns what the job is ranked by: its `best`, or else its first metric if that has a known direction."""
+    stored = json.loads(db.value("SELECT ranking FROM _jobs WHERE name = ?", job) or "null")
+    if stored:
         return Ranking(stored["dataset"], stored["metric"], stored["mode"])
     # Only a result tells what a job's own code records.
     query = f"""SELECT dataset, metric FROM _scores WHERE evaluation_id = (
@@ -37,6 +42,7 @@ def ranking_of(db: Reader, job: str) -> Ranking | None:
 
 
 def require_ranking(db: Reader, job: str) -> Ranking:
+    """Returns what the job is ranked by, or raises OrchestratorError if that is not known."""
     if ranking := ranking_of(db, job):
         return ranking
     raise OrchestratorError(
@@ -46,18 +52,20 @@ def require_ranking(db: Reader, job: str) -> Ranking:
 
 
 def ranked_jobs(db: Reader, job: str | None) -> list[str]:
-    """That job, or all that can be ranked. Raises OrchestratorError if there is none."""
+    """Returns the name of that job, or of all that can be ranked. Raises OrchestratorError if there is none."""
     names = job_names(db)
     if job is not None and job not in names:
         raise OrchestratorError(f"there is no job {job!r}; the jobs are {short_list(names, 20)}")
     wanted = [job] if job else names
-    if not (found := [name for name in wanted if ranking_of(db, name)]):
+    ranked = [name for name in wanted if ranking_of(db, name)]
+    if not ranked:
+        # This raises the error that says what is missing.
         require_ranking(db, wanted[0] if wanted else "")
-    return found
+    return ranked
 
 
 def _leaders(db: Reader, column: str, value: object, ranking: Ranking) -> Iterator[Leader]:
-    """Of the tracks that have that value in that column."""
+    """Returns the best checkpoint of each current track that has that value in that column."""
     ranked = "s.ranked_in = t.id AND s.dataset = ?2 AND s.metric = ?3"
     extreme = "max" if ranking.mode == "max" else "min"
     top = f"SELECT {extreme}(value) FROM _scores s WHERE {ranked} AND value > -9e999 AND value < 9e999"
@@ -76,28 +84,29 @@ def leader_of(db: Reader, track_id: int, ranking: Ranking) -> Leader | None:
 
 
 def leaders(db: Reader, job: str, ranking: Ranking) -> list[Leader]:
-    """The best first, in the order of the view `leaderboard`."""
-    found = _leaders(db, "job", job, ranking)
-    return sorted(found, key=lambda each: (-ranking.merit(each.value), each.evaluation_id))
+    """Returns each run's best checkpoint, the best first, in the order of the view `leaderboard`."""
+    unsorted = _leaders(db, "job", job, ranking)
+    return sorted(unsorted, key=lambda leader: (-ranking.merit(leader.value), leader.evaluation_id))
 
 
 def rivals(db: Reader, job: str, ranking: Ranking) -> list[Rival]:
-    """Every finite score of distinct weights, the best first."""
+    """Returns each of the job's finite scores of distinct weights, the best first."""
+    direction = "DESC" if ranking.mode == "max" else ""
     query = f"""SELECT e.id, r.name, s.value FROM _tracks t {CURRENT_VERSION} JOIN _runs r ON r.id = t.run_id
         CROSS JOIN _scores s ON s.ranked_in = t.id CROSS JOIN _evaluations e ON e.id = s.evaluation_id
         WHERE t.job = ? AND s.dataset = ? AND s.metric = ? AND abs(s.value) < 9e999 AND e.same_as IS NULL
-        ORDER BY s.value {"DESC" if ranking.mode == "max" else ""}, e.id"""
+        ORDER BY s.value {direction}, e.id"""
     return list(map(Rival._make, db.rows(query, job, ranking.dataset, ranking.metric)))
 
 
 def has_examples(db: Reader, job: str, ranking: Ranking) -> bool:
-    """Whether any run's best has something stored of each example."""
+    """Returns whether any run's best checkpoint has something stored of each example."""
     query = "SELECT 1 FROM _outcomes WHERE evaluation_id = ?1 UNION ALL SELECT 1 FROM _records WHERE evaluation_id = ?1"
-    return any(db.value(query, each.evaluation_id) for each in leaders(db, job, ranking))
+    return any(db.value(query, leader.evaluation_id) for leader in leaders(db, job, ranking))
 
 
 def tests_of(db: Reader, job: str, identity: str) -> dict[int, dict[str, Any]]:
-    """By evaluation: the scores that `export --test` stored for that data."""
+    """Returns the scores that `export --test` stored for the data with that identity, by evaluation id."""
     query = """SELECT e.id, x.scores FROM _tests x JOIN _evaluations e ON e.id = x.evaluation_id
         JOIN _tracks t ON t.id = e.track_id WHERE t.job = ? AND x.identity = ?"""
     return {id_: json.loads(text) for id_, text in db.rows(query, job, identity)}

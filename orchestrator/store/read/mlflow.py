@@ -1,4 +1,4 @@
-"""What a tracker is told of a track."""
+"""Reads what MLflow is told of a track."""
 
 import json
 from dataclasses import dataclass
@@ -10,17 +10,21 @@ from orchestrator.store.read.job_summary import summary_of
 
 
 class Score(NamedTuple):
+    """One evaluation's score for one metric."""
+
     evaluation_id: int
     dataset: str
     metric: str
     step: int | None
-    # None for NaN.
+    # This is None for NaN.
     value: float | None
     evaluated_at: str
 
 
 @dataclass(frozen=True)
 class Tracked:
+    """A track with its scores and its run's hyperparameters."""
+
     job: str
     run: str
     # When this database first met the job, which tells it from a namesake in any other.
@@ -29,7 +33,7 @@ class Tracked:
     family: str
     scores: list[Score]
     hyperparameters: dict[str, Any]
-    # A run that is forgotten and scored again gets another.
+    # A run that is forgotten and scored again gets another id.
     track_id: int
     # All that we may ever have sent of this job and run, which tells ours from what a user has added.
     every_score: list[Score]
@@ -37,6 +41,7 @@ class Tracked:
 
 
 def _every_score(db: Reader, job: str, run: str) -> list[Score]:
+    """Returns the run's scores under every version of the job."""
     query = (
         "SELECT evaluation_id, dataset, metric, step, value, evaluated_at FROM all_results WHERE job = ? AND run = ?"
     )
@@ -44,25 +49,28 @@ def _every_score(db: Reader, job: str, run: str) -> list[Score]:
 
 
 def _every_setting(db: Reader, run: str) -> list[dict[str, Any]]:
+    """Returns every state of the run's hyperparameters, as users see them."""
     query = "SELECT shown FROM _hyperparameters h JOIN _runs r ON r.id = h.run_id WHERE r.name = ?"
     return [json.loads(text) for text in db.column(query, run)]
 
 
 def tracked(db: Reader, track_id: int) -> Tracked | None:
-    """None for one that is no longer current."""
-    for track in jobs.current_tracks(db, track_id=track_id):
-        query = """SELECT x.evaluation_id, x.dataset, x.metric, e.step, x.value, e.finished_at
+    """Returns what MLflow is told of the track, or None if it does not belong to its job's current version."""
+    tracks = jobs.current_tracks(db, track_id=track_id)
+    if not tracks:
+        return None
+    track = tracks[0]
+    query = """SELECT x.evaluation_id, x.dataset, x.metric, e.step, x.value, e.finished_at
             FROM _evaluations e JOIN _scores x ON x.evaluation_id = e.id WHERE e.track_id = ? ORDER BY e.id"""
-        found = hyperparameters.of_run(db, track.run, summary_of(db, track.job).hyperparameters)
-        return Tracked(
-            track.job,
-            track.run,
-            db.value("SELECT min(created_at) FROM _versions WHERE job = ?", track.job),
-            db.value("SELECT family FROM _versions WHERE job = ? AND version = ?", track.job, track.version),
-            [Score(*row) for row in db.rows(query, track_id)],
-            found.shown() if found else {},
-            track_id,
-            _every_score(db, track.job, track.run),
-            _every_setting(db, track.run),
-        )
-    return None
+    settings = hyperparameters.of_run(db, track.run, summary_of(db, track.job).hyperparameters)
+    return Tracked(
+        job=track.job,
+        run=track.run,
+        since=db.value("SELECT min(created_at) FROM _versions WHERE job = ?", track.job),
+        family=db.value("SELECT family FROM _versions WHERE job = ? AND version = ?", track.job, track.version),
+        scores=[Score(*row) for row in db.rows(query, track_id)],
+        hyperparameters=settings.shown() if settings else {},
+        track_id=track_id,
+        every_score=_every_score(db, track.job, track.run),
+        every_setting=_every_setting(db, track.run),
+    )

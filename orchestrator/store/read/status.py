@@ -1,4 +1,4 @@
-"""What each job is doing, from the counts that triggers keep. The cost does not grow with the results."""
+"""Reads what each job is doing from the counts that triggers keep, so the cost does not grow with the results."""
 
 import json
 import re
@@ -22,6 +22,8 @@ _MOST_WARNINGS = 5
 
 @dataclass
 class RunStatus:
+    """How far a job's current version has come with one run."""
+
     track_id: int
     name: str
     counts: dict[str, int]
@@ -32,6 +34,8 @@ class RunStatus:
 
 @dataclass
 class JobStatus:
+    """A job's state, with what it is waiting for and the status of each of its runs."""
+
     name: str
     state: str
     waiting_for: str | None
@@ -44,13 +48,16 @@ class JobStatus:
 
     @property
     def counts(self) -> dict[str, int]:
+        """The number of evaluations in each state, over all runs."""
         return {state: sum(run.counts[state] for run in self.runs) for state in COUNTED}
 
     def is_finished(self, run: RunStatus) -> bool:
+        """Returns whether the run has reached the job's `max_evaluations`."""
         return run.counts["done"] >= (self.summary.max_evaluations or float("inf"))
 
 
-def _describe(job: JobStatus, row: sqlite3.Row, is_alive: bool, is_any_running: bool) -> tuple[str, str | None]:
+def _state_and_wait(job: JobStatus, row: sqlite3.Row, is_alive: bool, is_any_running: bool) -> tuple[str, str | None]:
+    """Returns the job's state, and what it is waiting for."""
     counts = job.counts
     if row["paused"]:
         return "paused", f"`orchestrator resume {job.name}`"
@@ -60,7 +67,8 @@ def _describe(job: JobStatus, row: sqlite3.Row, is_alive: bool, is_any_running: 
         return "finished", None
     if not is_alive:
         has_backlog = counts["queued"] or counts["running"]
-        return "stopped", row["blocked_by"] or ("`orchestrator start`" if has_backlog else row["waiting_for"])
+        waiting_for = "`orchestrator start`" if has_backlog else row["waiting_for"]
+        return "stopped", row["blocked_by"] or waiting_for
     if counts["running"]:
         return "running", None
     if not counts["queued"]:
@@ -68,19 +76,22 @@ def _describe(job: JobStatus, row: sqlite3.Row, is_alive: bool, is_any_running: 
     if job.next_tick_in is None:
         return "queued", row["blocked_by"] or "a free worker"
     tick = f"the next tick, in {duration(max(1, round(job.next_tick_in)))}"
-    return "queued", row["blocked_by"] or (f"a free worker or {tick}" if is_any_running else tick)
+    waiting_for = f"a free worker or {tick}" if is_any_running else tick
+    return "queued", row["blocked_by"] or waiting_for
 
 
-def _lost_copies(db: Reader, job: str) -> list[str]:
+def _notes_on_lost_copies(db: Reader, job: str) -> list[str]:
+    """Returns a note if the job has lost kept copies whose originals are gone too."""
     query = f"""SELECT r.name || '/' || c.name FROM _kept k CROSS JOIN {EVALUATIONS} {CURRENT_VERSION}
         WHERE k.is_lost AND e.id = k.evaluation_id AND t.job = ? AND NOT c.present"""
-    if not (names := db.column(query, job)):
+    names = db.column(query, job)
+    if not names:
         return []
     return [f"kept copies are gone, and so are their originals: {short_list(names, 3)}; their scores stay in `results`"]
 
 
 def _notes_on_scores(db: Reader, job: str) -> list[str]:
-    """Says why earlier scores have left the ranking, and whether those in it are unchecked."""
+    """Returns notes on why earlier scores have left the ranking, and whether those in it are unchecked."""
     query = """SELECT new.created_at, old.had_other_examples, old.failed_its_recheck FROM _jobs j
         JOIN _versions new ON new.job = j.name AND new.version = j.version
         JOIN _versions old ON old.job = j.name AND old.successor = new.version WHERE j.name = ?"""
@@ -101,48 +112,65 @@ def _notes_on_scores(db: Reader, job: str) -> list[str]:
 
 
 def _warnings(db: Reader, runs: list[RunStatus]) -> list[str]:
-    """Returns those of each run's newest result. None of them casts doubt on its scores."""
+    """Returns the warnings of each run's newest result. None of them casts doubt on its scores."""
     query = "SELECT message FROM _logs WHERE evaluation_id = ? AND level = 'warning' ORDER BY id LIMIT ?"
-    found: list[str] = []
-    for run in (run for run in runs if run.counts["done"]):
-        found += db.column(query, newest(db, run.track_id, "done")[0]["id"], _MOST_WARNINGS)
-    return [f"warning: {message}" for message in dict.fromkeys(found)][:_MOST_WARNINGS]
+    messages: list[str] = []
+    for run in runs:
+        if run.counts["done"]:
+            latest = newest(db, run.track_id, "done")[0]
+            messages += db.column(query, latest["id"], _MOST_WARNINGS)
+    distinct = list(dict.fromkeys(messages))
+    return [f"warning: {message}" for message in distinct[:_MOST_WARNINGS]]
+
+
+def _run_status(track: sqlite3.Row, is_alive: bool) -> RunStatus:
+    counts = {state: track[state] for state in COUNTED}
+    if not is_alive:
+        # What a dead daemon left running will be queued again.
+        counts["queued"] += counts["running"]
+        counts["running"] = 0
+    early_stop = track["early_stop"] and json.loads(track["early_stop"])["reason"]
+    return RunStatus(track["id"], track["name"], counts, track["waiting_for"], early_stop, track["is_unwatched"])
+
+
+def _natural_order(run: RunStatus) -> list[str]:
+    """Returns a key that sorts `run2` before `run10`."""
+    parts = re.split(r"(\d+)", run.name)
+    return [part.zfill(20) if part.isdecimal() else part for part in parts]
+
+
+def _job_status(db: Reader, row: sqlite3.Row, is_alive: bool, is_any_running: bool) -> JobStatus:
+    summary = JobSummary.from_json(row["summary"])
+    notes = json.loads(row["notes"] or "[]")
+    job = JobStatus(row["name"], state="", waiting_for=None, summary=summary, notes=notes)
+    query = (
+        "SELECT t.*, r.name, r.waiting_for FROM _tracks t JOIN _runs r ON r.id = t.run_id WHERE job = ? ORDER BY r.name"
+    )
+    for track in db.rows(query, job.name):
+        if track["version"] == row["version"]:
+            job.runs.append(_run_status(track, is_alive))
+        else:
+            job.earlier_results += track["done"]
+    job.settled = job_record(db, job.name).settled
+    job.notes += _notes_on_lost_copies(db, job.name)
+    job.notes += _notes_on_scores(db, job.name)
+    job.notes += _warnings(db, job.runs)
+    job.runs.sort(key=_natural_order)
+    if is_alive and row["next_tick_at"]:
+        job.next_tick_in = max(0.0, epoch_seconds(row["next_tick_at"]) - time.time())
+    job.state, job.waiting_for = _state_and_wait(job, row, is_alive, is_any_running)
+    return job
 
 
 def read_jobs(db: Reader, *, is_alive: bool) -> list[JobStatus]:
-    jobs, is_any_running = [], bool(db.value("SELECT 1 FROM _tracks WHERE running LIMIT 1"))
-    for row in db.rows("SELECT * FROM _jobs WHERE position IS NOT NULL ORDER BY position"):
-        job = JobStatus(
-            row["name"], "", None, JobSummary.from_json(row["summary"]), notes=json.loads(row["notes"] or "[]")
-        )
-        query = (
-            "SELECT t.*, r.name, r.waiting_for FROM _tracks t JOIN _runs r ON "
-            "r.id = t.run_id WHERE job = ? ORDER BY r.name"
-        )
-        for track in db.rows(query, job.name):
-            if track["version"] != row["version"]:
-                job.earlier_results += track["done"]
-                continue
-            counts = {state: track[state] for state in COUNTED}
-            if not is_alive:  # What a dead daemon left running will be queued again.
-                counts |= {"queued": counts["queued"] + counts["running"], "running": 0}
-            stop = track["early_stop"] and json.loads(track["early_stop"])["reason"]
-            job.runs.append(
-                RunStatus(track["id"], track["name"], counts, track["waiting_for"], stop, track["is_unwatched"])
-            )
-        job.settled = job_record(db, job.name).settled
-        job.notes += _lost_copies(db, job.name) + _notes_on_scores(db, job.name) + _warnings(db, job.runs)
-        job.runs.sort(
-            key=lambda run: [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", run.name)]
-        )
-        if is_alive and row["next_tick_at"]:
-            job.next_tick_in = max(0.0, epoch_seconds(row["next_tick_at"]) - time.time())
-        job.state, job.waiting_for = _describe(job, row, is_alive, is_any_running)
-        jobs.append(job)
-    return jobs
+    """Returns the status of each job, in the config's order. `is_alive` says whether a daemon is running."""
+    is_any_running = bool(db.value("SELECT 1 FROM _tracks WHERE running LIMIT 1"))
+    rows = db.rows("SELECT * FROM _jobs WHERE position IS NOT NULL ORDER BY position")
+    return [_job_status(db, row, is_alive, is_any_running) for row in rows]
 
 
 def newest(db: Reader, track_id: int, state: str, count: int = 1) -> list[sqlite3.Row]:
+    """Returns the rows of the track's newest evaluations in that state, each with its checkpoint's name."""
     return db.rows(
         f"""SELECT e.*, c.name AS checkpoint FROM _evaluations e JOIN _checkpoints c ON c.id = e.checkpoint_id
         WHERE e.track_id = ? AND e.state = ? ORDER BY {NEWEST_FIRST} LIMIT ?""",
@@ -153,6 +181,8 @@ def newest(db: Reader, track_id: int, state: str, count: int = 1) -> list[sqlite
 
 
 class LastReason(NamedTuple):
+    """Why a run's newest evaluation in some state is in that state."""
+
     id: int
     run: str
     checkpoint: str
@@ -160,7 +190,7 @@ class LastReason(NamedTuple):
 
 
 def last_reasons(db: Reader, job: JobStatus, state: str, most: int = 3) -> list[LastReason]:
-    """The newest of each run, for the runs where that was most recent."""
+    """Returns the reason of each run's newest evaluation in that state, for the runs where that was most recent."""
     rows = [(run, newest(db, run.track_id, state)[0]) for run in job.runs if run.counts[state]]
     rows.sort(key=lambda pair: pair[1]["finished_at"] or "", reverse=True)
     return [LastReason(row["id"], run.name, row["checkpoint"], row["reason"]) for run, row in rows[:most]]

@@ -1,9 +1,10 @@
-"""An evaluation's classes and slices, the weakest first. It needs no NumPy, so the board starts fast."""
+"""Lists an evaluation's classes and slices, the weakest first. It needs no NumPy, so the board starts fast."""
 
 import math
 from typing import Any
 
 from orchestrator.config.metric_names import natural_mode
+from orchestrator.config.ranking import Ranking
 from orchestrator.core import limits
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import evaluations, example_records, leaderboard
@@ -13,30 +14,51 @@ Row = dict[str, Any]
 
 
 def classes(db: Reader, evaluation_id: int, dataset: str) -> list[Row]:
-    found = sorted(example_records.classes(db, evaluation_id, dataset), key=lambda each: (not each.examples, each.f1))
-    return [
-        {"class": each.name, **{key: value for key, value in each._asdict().items() if key != "name"}} for each in found
-    ]
+    """Returns a row for each class, the lowest F1 first. Classes without examples come last."""
+    scores = example_records.classes(db, evaluation_id, dataset)
+    rows = []
+    for score in sorted(scores, key=lambda score: (not score.examples, score.f1)):
+        fields = score._asdict()
+        name = fields.pop("name")
+        rows.append({"class": name, **fields})
+    return rows
+
+
+def _choose_metric(metrics: list[str], ranking: Ranking | None) -> tuple[str | None, str | None]:
+    """Returns the metric that ranks the job if it is among these, or else the first of these, and its mode."""
+    if ranking is not None and ranking.metric in metrics:
+        return ranking.metric, ranking.mode
+    metric = metrics[0] if metrics else None
+    return metric, natural_mode(metric or "")
 
 
 def slices(db: Reader, evaluation: Evaluation, dataset: str) -> list[Row]:
-    """By the metric that ranks the job, or else its first. Small ones come last."""
-    found, ranking = example_records.slices(db, evaluation.id, dataset), leaderboard.ranking_of(db, evaluation.job)
-    metrics = [metric for _, metric in evaluations.scores(db, evaluation.id) if any(s.metric == metric for s in found)]
-    is_ranked = ranking is not None and ranking.metric in metrics
-    metric = ranking.metric if ranking and is_ranked else next(iter(metrics), None)
-    sign = -1 if (ranking.mode if ranking and is_ranked else natural_mode(metric or "")) == "min" else 1
-    rows = [
+    """Returns a row for each slice, the worst first by the job's ranking metric, or else by its first metric.
+
+    Small slices come last.
+    """
+    stored = example_records.slices(db, evaluation.id, dataset)
+    ranking = leaderboard.ranking_of(db, evaluation.job)
+    sliced_metrics = {score.metric for score in stored}
+    metrics = [metric for _, metric in evaluations.scores(db, evaluation.id) if metric in sliced_metrics]
+    metric, mode = _choose_metric(metrics, ranking)
+    sign = -1 if mode == "min" else 1
+    rows: list[Row] = [
         {
-            "slice": name,
+            "slice": score.name,
             "metric": metric,
-            "value": value,
-            "examples": count,
-            "low": low,
-            "high": high,
-            "small": count < limits.SMALL_SLICE,
+            "value": score.value,
+            "examples": score.examples,
+            "low": score.low,
+            "high": score.high,
+            "small": score.examples < limits.SMALL_SLICE,
         }
-        for name, own, value, count, low, high in found
-        if own == metric
+        for score in stored
+        if score.metric == metric
     ]
-    return sorted(rows, key=lambda row: (row["small"], math.inf if row["value"] is None else sign * row["value"]))
+
+    def order(row: Row) -> tuple[bool, float]:
+        merit = math.inf if row["value"] is None else sign * row["value"]
+        return row["small"], merit
+
+    return sorted(rows, key=order)

@@ -35,12 +35,14 @@ class Unread(NamedTuple):
 
 
 def _admit(db: Database, claim: Claim, record: CheckpointRecord, *, has_changed: bool = False) -> int | None:
-    """Returns the id of the row that this has queued, if the checkpoint needs one."""
+    """Queues the checkpoint in the claim's track if it needs an evaluation there, and returns that row's id or None."""
     known = queue.row_state(db, claim.track_id, record.id)
     if known is None:
         return queue.add(db, claim.track_id, record, claim.step)
     if known.state == "done":
-        return queue.add_completion(db, claim.track_id, record, claim.step) if known.is_partial else None
+        if not known.is_partial:
+            return None
+        return queue.add_completion(db, claim.track_id, record, claim.step)
     if known.cause in (Cause.GONE, Cause.SUPERSEDED) or (has_changed and known.state == "failed"):
         queue.reopen(db, [known.id])
         return known.id
@@ -76,7 +78,10 @@ def add_arrival(
 def add_unread(
     db: Database, unread: Unread, claims: list[Claim], state: str, reason: str
 ) -> tuple[dict[int, int], list[int]]:
-    """Closes a row in that state for each claim. Returns the new rows by track, and the rows that were there."""
+    """Stores a checkpoint that could not be read, and adds a closed row in that state for each claim.
+
+    Returns the ids of the new rows by track, and the ids of the rows that were there already.
+    """
     record = checkpoints.record_unread(
         db,
         unread.run,
@@ -86,7 +91,8 @@ def add_unread(
         scan=unread.scan,
         modified=unread.modified,
     )
-    added, known = {}, []
+    added = {}
+    known = []
     for claim in claims:
         if row := queue.row_state(db, claim.track_id, record.id):
             known.append(row.id)
@@ -101,10 +107,17 @@ def add_hyperparameters(
     db: Database, run: str, file: str, found: Hyperparameters, modified: float, track_ids: Iterable[int]
 ) -> list[int]:
     """Stores a new state of a run's file. Queues what has failed in those tracks again, and returns those rows."""
-    values = {"run": registration.ensure_run(db, run), "file": file, "since": modified}
-    values |= {"document": found.to_json(), "shown": json.dumps(found.shown())}
+    values = {
+        "run": registration.ensure_run(db, run),
+        "file": file,
+        "since": modified,
+        "document": found.to_json(),
+        "shown": json.dumps(found.shown()),
+    }
     db.change("INSERT INTO _hyperparameters VALUES (NULL, :run, :file, :since, :document, :shown)", values)
-    failed = [each for track_id in track_ids for each in evaluations.of_track(db, track_id, "failed")]
-    ids = [each.id for each in failed if each.is_present]
+    ids: list[int] = []
+    for track_id in track_ids:
+        failed = evaluations.of_track(db, track_id, "failed")
+        ids += [evaluation.id for evaluation in failed if evaluation.is_present]
     queue.reopen(db, ids, Cause.REQUESTED)
     return ids

@@ -1,4 +1,4 @@
-"""The checkpoints that have been seen in each run."""
+"""Reads and writes the rows of the checkpoints that have been seen in each run."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +15,14 @@ from orchestrator.store.write.registration import ensure_run
 
 @dataclass(frozen=True)
 class CheckpointRecord:
+    """A checkpoint's row in the database."""
+
     id: int
     # With the step, these give the order of arrival.
     scan: int
     modified: float
     is_present: bool
-    # None for one that never came whole.
+    # This is None for a checkpoint that was never complete.
     saved: SavedCheckpoint | None
 
 
@@ -42,14 +44,17 @@ def _by_id(db: Database, checkpoint_id: int) -> CheckpointRecord:
 
 
 def last_scan(db: Database) -> int:
+    """Returns the number of the last scan that stored a checkpoint, or 0."""
     return db.value("SELECT coalesce(max(scan), 0) FROM _checkpoints")
 
 
 def present(db: Database) -> list[SavedCheckpoint]:
+    """Returns the checkpoints that are marked as present, in all runs."""
     return list(map(SavedCheckpoint.from_json, db.column("SELECT found FROM _checkpoints WHERE present = 1")))
 
 
 def find(db: Database, saved: SavedCheckpoint) -> CheckpointRecord | None:
+    """Returns the record with this checkpoint's run, name and digest, or None."""
     query = """SELECT c.* FROM _checkpoints c JOIN _runs r ON r.id = c.run_id
         WHERE r.name = ? AND c.name = ? AND digest = ?"""
     return next(map(_record, db.rows(query, saved.run, storable(saved.name), saved.digest)), None)
@@ -60,7 +65,7 @@ def of_evaluation(db: Database, evaluation_id: int) -> CheckpointRecord:
 
 
 def unknown_to(db: Database, track_id: int) -> list[CheckpointRecord]:
-    """Those of the track's run that are present, and for which it has no row, or one that is not final."""
+    """Returns the present checkpoints of the track's run for which it has no row, or one that is not final."""
     query = """SELECT c.* FROM _checkpoints c JOIN _tracks t ON t.run_id = c.run_id
         LEFT JOIN _evaluations e ON e.checkpoint_id = c.id AND e.track_id = t.id AND e.repeat = 0
         WHERE t.id = ? AND c.present = 1 AND c.found IS NOT NULL AND (e.id IS NULL OR e.cause IN (?, ?) OR e.is_partial)
@@ -69,7 +74,10 @@ def unknown_to(db: Database, track_id: int) -> list[CheckpointRecord]:
 
 
 def departed_before(db: Database, track_id: int) -> list[Departed]:
-    """Of those that the track has yet to score in full: the kept ones, and the ones that no version scored."""
+    """Returns the checkpoints that have left the run, and that the track has yet to score in full.
+
+    It returns only those of which a copy is kept, and those that no version has scored.
+    """
     query = """SELECT c.*, max(k.evaluation_id) AS kept FROM _tracks ours
         JOIN _tracks t ON t.job = ours.job AND t.run_id = ours.run_id
         JOIN _evaluations e ON e.track_id = t.id AND (t.id != ours.id OR e.is_partial)
@@ -82,25 +90,32 @@ def departed_before(db: Database, track_id: int) -> list[Departed]:
 
 
 def formats_scored(db: Database, job: str) -> list[str]:
-    """By its current version."""
+    """Returns the formats of the checkpoints that the job's current version has scored."""
     query = f"SELECT DISTINCT {FORMAT} FROM {EVALUATIONS} {CURRENT_VERSION} WHERE t.job = ? AND e.state = 'done'"
     return list(filter(None, db.column(query, job)))
 
 
 def cut_off(db: Database, saved: SavedCheckpoint, since: str) -> list[int]:
-    """Its evaluations that an edit took out of their queues after that time."""
+    """Returns the ids of the checkpoint's evaluations that an edit took out of their queues after that time."""
+    record = find(db, saved)
+    if record is None:
+        return []
     query = """SELECT id FROM _evaluations
         WHERE checkpoint_id = ? AND +state = 'cancelled' AND cause = ? AND finished_at > ?"""
-    return db.column(query, record.id, Cause.SUPERSEDED, since) if (record := find(db, saved)) else []
+    return db.column(query, record.id, Cause.SUPERSEDED, since)
 
 
 def _named(run: str, name: str) -> ColumnElement[bool]:
+    """Returns the condition for the checkpoints of that name in that run, whatever their digests."""
     run_id = select(runs.c.id).where(runs.c.name == run).scalar_subquery()
     return (checkpoints.c.run_id == run_id) & (checkpoints.c.name == storable(name))
 
 
 def _drop_damage_reports(db: Database, run: str, name: str, *, but: str = "") -> None:
-    """A checkpoint that failed as incomplete is a new question once it changes."""
+    """Deletes the rows of that name that failed as incomplete, except the one whose digest is `but`.
+
+    Such a checkpoint is a new question once it changes.
+    """
     failed = select(evaluations.c.id).where(
         evaluations.c.checkpoint_id == checkpoints.c.id, evaluations.c.state == "failed"
     )
@@ -110,6 +125,7 @@ def _drop_damage_reports(db: Database, run: str, name: str, *, but: str = "") ->
 
 @atomic
 def mark_absent(db: Database, run: str, *, changed: list[str], vanished: list[str]) -> None:
+    """Marks the run's checkpoints with these names as absent, and forgets that the changed ones were damaged."""
     for name in (*changed, *vanished):
         db.execute(update(checkpoints).where(_named(run, name)).values(present=False))
     for name in changed:
@@ -119,14 +135,17 @@ def mark_absent(db: Database, run: str, *, changed: list[str], vanished: list[st
 def _write(
     db: Database, run: str, name: str, digest: str, values: dict[str, Any]
 ) -> tuple[CheckpointRecord, CheckpointRecord | None]:
-    run_id, namesakes = ensure_run(db, run), _named(run, name)
+    """Inserts or updates a checkpoint's row. Returns its record, and its earlier record if it is not new."""
+    run_id = ensure_run(db, run)
+    namesakes = _named(run, name)
     before = db.execute(select(checkpoints).where(namesakes, checkpoints.c.digest == digest)).mappings().first()
     if before is None:
         values |= {"run_id": run_id, "name": storable(name), "digest": digest, "discovered_at": timestamp()}
-        return _by_id(db, db.execute(insert(checkpoints), values).lastrowid), None
+        checkpoint_id = db.execute(insert(checkpoints), values).lastrowid
+        return _by_id(db, checkpoint_id), None
     newest_scan = db.execute(select(func.max(checkpoints.c.scan)).where(namesakes)).scalar()
     if before["scan"] == newest_scan or not values["present"]:
-        # Merely touched. Had other content stood in between, it would be the newest again.
+        # It was merely touched, and keeps its place. Had other content stood in between, it would be the newest again.
         rewritten = values["modified"] if values["modified"] > before["modified"] else None
         values |= {"scan": before["scan"], "modified": before["modified"], "rewritten": rewritten}
     else:
@@ -141,21 +160,25 @@ def _write(
 def record_whole(
     db: Database, saved: SavedCheckpoint, scan: int, *, is_present: bool
 ) -> tuple[CheckpointRecord, CheckpointRecord | None]:
-    """Returns its record, and the one that it had before if it is not new."""
+    """Stores a complete checkpoint. Returns its record, and its earlier record if it is not new."""
     _drop_damage_reports(db, saved.run, saved.name)
-    values = {"stored_step": saved.metadata.stored_step, "learning_rate": saved.metadata.learning_rate}
-    order = {"scan": scan, "modified": saved.candidate.modified}
-    return _write(
-        db, saved.run, saved.name, saved.digest, values | order | {"present": is_present, "found": saved.to_json()}
-    )
+    values = {
+        "stored_step": saved.metadata.stored_step,
+        "learning_rate": saved.metadata.learning_rate,
+        "scan": scan,
+        "modified": saved.candidate.modified,
+        "present": is_present,
+        "found": saved.to_json(),
+    }
+    return _write(db, saved.run, saved.name, saved.digest, values)
 
 
 @atomic
 def record_unread(
     db: Database, run: str, name: str, digest: str, *, stored_step: int | None, scan: int, modified: float
 ) -> CheckpointRecord:
-    """For one that was damaged, or gone too soon. `digest` only tells one such state from another."""
+    """Stores a checkpoint that was damaged or gone too soon. `digest` only tells one such state from another."""
     _drop_damage_reports(db, run, name, but=digest)
-    return _write(
-        db, run, name, digest, {"stored_step": stored_step, "scan": scan, "modified": modified, "present": False}
-    )[0]
+    values = {"stored_step": stored_step, "scan": scan, "modified": modified, "present": False}
+    record, _ = _write(db, run, name, digest, values)
+    return record

@@ -1,4 +1,4 @@
-"""The table through which commands such as `pause` reach a running daemon."""
+"""Reads and writes the table through which commands such as `pause` reach a running daemon."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -14,17 +14,22 @@ from orchestrator.store.tables import commands
 
 
 class Command(NamedTuple):
+    """A request to the daemon."""
+
     id: int
     action: str
     target: str
 
 
 class CommandReply(NamedTuple):
+    """The daemon's answer to a command."""
+
     succeeded: bool
     text: str
 
 
 def unanswered(db: Database) -> list[Command]:
+    """Returns the commands that wait for an answer, the oldest first."""
     query = "SELECT id, action, target FROM _commands WHERE succeeded IS NULL ORDER BY id"
     return [Command(*row) for row in db.rows(query)]
 
@@ -34,24 +39,27 @@ def answer(db: Database, command_id: int, given: CommandReply) -> None:
 
 
 def clear(db: Database) -> None:
-    """Answers stay, since their senders may not have read them yet."""
+    """Deletes the unanswered commands. Answers stay, since their senders may not have read them yet."""
     db.execute(delete(commands).where(commands.c.succeeded.is_(None)))
 
 
 class SentCommand:
-    """The sender's side. It is the only writer besides the daemon, and writes only this table."""
+    """A command as its sender sees it. The sender is the only writer besides the daemon, and writes only this table."""
 
     def __init__(self, connection: sqlite3.Connection, action: str, target: str) -> None:
         self._connection = connection
-        self._id = connection.execute(
-            "INSERT INTO _commands (action, target) VALUES (?, ?)", [action, target]
-        ).lastrowid
+        cursor = connection.execute("INSERT INTO _commands (action, target) VALUES (?, ?)", [action, target])
+        self._id = cursor.lastrowid
 
     def answer(self) -> CommandReply | None:
+        """Returns the daemon's reply, or None while there is none."""
         row = self._connection.execute("SELECT succeeded, answer FROM _commands WHERE id = ?", [self._id]).fetchone()
         if row is None:
             return CommandReply(False, "the daemon was restarted; try again")
-        return None if row[0] is None else CommandReply(bool(row[0]), row[1])
+        succeeded, text = row
+        if succeeded is None:
+            return None
+        return CommandReply(bool(succeeded), text)
 
     def withdraw(self) -> None:
         self._connection.execute("DELETE FROM _commands WHERE id = ?", [self._id])
@@ -59,6 +67,7 @@ class SentCommand:
 
 @contextmanager
 def send(path: Path, action: str, target: str) -> Iterator[SentCommand]:
+    """Adds a command to the database at `path`, and yields it. Raises OrchestratorError if that cannot be written."""
     try:
         with closing(sqlite3.connect(path, isolation_level=None, timeout=10)) as connection:
             # Only the daemon moves the log into the file.

@@ -11,13 +11,13 @@ from orchestrator.store.write.best import RankChange, Ranks
 
 @dataclass(frozen=True, kw_only=True)
 class Finished:
-    """An evaluation that has given a result."""
+    """An evaluation that has produced a result, with all that is to be stored of it."""
 
     # The row that gets the result. It differs from the report's where another row made the attempt.
     evaluation_id: int
     job: str
     version: str
-    # None for a repeat, whose scores rank nothing.
+    # This is None for a repeat, whose scores rank nothing.
     track_id: int | None
     report: Report
     result: Result
@@ -29,7 +29,8 @@ class Finished:
 
 def commit_result(db: Database, finished: Finished) -> Ranks | None:
     """Stores the scores, the examples, the `done` state and the ranks at once, and syncs them to the disk."""
-    evaluation_id, result = finished.evaluation_id, finished.result
+    evaluation_id = finished.evaluation_id
+    result = finished.result
 
     def store() -> Ranks | None:
         results.clear_partial_result(db, evaluation_id, finished.report.evaluation_id)
@@ -82,6 +83,6 @@ def put_back_while_held(db: Database, report: Report, reason: str, attempts: int
 def close_waiting(
     db: Database, ids: list[int], state: str, reason: str, cause: Cause | None, to_delete: list[int]
 ) -> None:
-    """Closes rows that have not run, and deletes those of them that have nothing to tell."""
+    """Closes rows that have not run, and deletes those in `to_delete`, which have nothing to tell."""
     queue.close(db, ids, state, reason, cause)
     queue.drop(db, to_delete)

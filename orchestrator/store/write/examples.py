@@ -14,12 +14,20 @@ from orchestrator.store.connection.writer import Database, atomic
 
 @atomic
 def add_record(db: Database, evaluation_id: int, version: str, dataset: str, record: Record) -> None:
-    values = {"evaluation": evaluation_id, "version": version, "dataset": dataset, "set": record.example_set}
-    values |= {"about": json.dumps(asdict(record.about)), "classes": json.dumps(record.classes)}
+    """Stores what an evaluation recorded of one dataset's examples."""
+    values = {
+        "evaluation": evaluation_id,
+        "version": version,
+        "dataset": dataset,
+        "set": record.example_set,
+        "about": json.dumps(asdict(record.about)),
+        "classes": json.dumps(record.classes),
+        "confusion": json.dumps(record.confusion),
+    }
     record_id = db.insert(
         """INSERT INTO _records VALUES (NULL, :evaluation, :dataset, :version, :dataset, :set, '', :about, :classes,
         :confusion)""",
-        values | {"confusion": json.dumps(record.confusion)},
+        values,
     )
     if record.answers:
         db.change("INSERT INTO _answers VALUES (:id, :packed)", {"id": record_id, "packed": record.answers})
@@ -39,7 +47,10 @@ def add_record(db: Database, evaluation_id: int, version: str, dataset: str, rec
 
 @atomic
 def set_slices(db: Database, record_id: int, scores: Iterable[SliceScore], signature: str) -> None:
-    """Others that it has stay: only a worker could work them out again."""
+    """Stores these slices of a record, unless the record has been deleted.
+
+    Its other slices stay, since only a worker could work them out again.
+    """
     if db.value("SELECT 1 FROM _records WHERE id = ?", record_id):
         db.change("UPDATE _records SET sliced_by = :by WHERE id = :id", {"id": record_id, "by": signature})
         for score in scores:
@@ -58,6 +69,7 @@ def replace_slices(db: Database, by_record: dict[int, list[SliceScore]], signatu
 
 @atomic
 def set_standings(db: Database, job: str, ranking: Ranking | None, rows: Iterable[dict[str, Any]]) -> None:
+    """Replaces the job's intervals and ties on the leaderboard, and stores the ranking if the job has none yet."""
     if ranking:
         values = {"job": job, "ranking": json.dumps(ranking._asdict())}
         db.change("UPDATE _jobs SET ranking = :ranking WHERE name = :job AND ranking IS NULL", values)
@@ -69,13 +81,17 @@ def set_standings(db: Database, job: str, ranking: Ranking | None, rows: Iterabl
 
 
 def add_test(db: Database, evaluation_id: int, identity: str, data: str, scores: dict[str, Any]) -> None:
+    """Stores an evaluation's scores on test data, and syncs them to the disk."""
     values = {"id": evaluation_id, "identity": identity, "data": storable(data), "scores": json.dumps(scores)}
     change = "INSERT OR REPLACE INTO _tests SELECT id, :identity, :data, :scores, :at FROM _evaluations WHERE id = :id"
     db.transaction(lambda: db.change(change, values | {"at": timestamp()}), durable=True)
 
 
 def drop_oldest_answers(db: Database, most: int = limits.RECORD_BYTES) -> None:
-    """Down to the bound on their size. Those of kept checkpoints and of each run's best stay."""
+    """Deletes the oldest answers until the rest fit in `most` bytes.
+
+    The answers of kept checkpoints and of each run's best stay.
+    """
     if db.value("PRAGMA page_count") * db.value("PRAGMA page_size") <= most:
         return
     db.change(
@@ -92,6 +108,7 @@ def drop_oldest_answers(db: Database, most: int = limits.RECORD_BYTES) -> None:
 
 @atomic
 def drop_unused_example_sets(db: Database) -> None:
+    """Deletes the columns and pictures of the example sets that no record refers to."""
     for table in ("_example_columns", "_pictures"):
         used = "SELECT example_set FROM _records WHERE example_set IS NOT NULL"
         db.change(f"DELETE FROM {table} WHERE example_set NOT IN ({used})", {})

@@ -1,4 +1,4 @@
-"""What ties the database to its state directory, and where that and the project last lay."""
+"""Reads and writes what ties the database to its state directory."""
 
 from dataclasses import asdict, dataclass
 
@@ -12,26 +12,31 @@ from orchestrator.store.tables import home
 
 @dataclass(frozen=True)
 class Identity:
+    """Where the state directory (`path`) and the project (`base`) last lay, and which database this is."""
+
     path: str = ""
     base: str | None = None
-    # Random, and also written in the state directory. None for a new database, and for one of the first release.
+    # A random text that the state directory holds too. It is None in a new database and in one of the first release.
     identity: str | None = None
-    # Grows with each result, so that a backup can be told from the database that it was taken of.
+    # This grows with each result, so that a backup can be told from the database that it was taken of.
     changes: int = 0
 
 
 def read(db: Reader) -> Identity:
-    return next((Identity(*row) for row in db.rows("SELECT path, base, identity, changes FROM _home")), Identity())
+    """Returns the stored identity, or an empty one for a new database."""
+    rows = db.rows("SELECT path, base, identity, changes FROM _home")
+    return Identity(*rows[0]) if rows else Identity()
 
 
 @atomic
 def write(db: Database, new: Identity) -> None:
     db.execute(delete(home))
-    db.execute(insert(home), asdict(new) | {"path": storable(new.path), "base": new.base and storable(new.base)})
+    paths = {"path": storable(new.path), "base": new.base and storable(new.base)}
+    db.execute(insert(home), asdict(new) | paths)
 
 
 def write_durably(db: Database, new: Identity) -> None:
-    """Stores it so that it survives a power cut, as it must before the state directory gets it too."""
+    """Stores the identity so that it survives a power cut, as it must before the state directory gets it too."""
     db.transaction(lambda: write(db, new), durable=True)
 
 

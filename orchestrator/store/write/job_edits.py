@@ -15,7 +15,7 @@ from orchestrator.store.write import queue, registration, score_reuse, versions
 
 @dataclass(frozen=True, kw_only=True)
 class JobEdit:
-    """One job as the config now has it."""
+    """One job as the edited config has it."""
 
     name: str
     version: Version
@@ -26,7 +26,7 @@ class JobEdit:
     # Whether the checkpoints that it skipped, and those that failed, get another chance.
     reconsiders_skipped: bool
     reconsiders_failed: bool
-    # Set where the rule for steps has changed. It gets a checkpoint's name and its stored step.
+    # This is set where the rule for steps has changed. It gets a checkpoint's name and its stored step.
     new_steps: Callable[[str, int | None], Step] | None
 
 
@@ -34,7 +34,8 @@ class JobEdit:
 def apply_edits(db: Database, edits: list[JobEdit]) -> None:
     """Makes these the jobs, in this order. Any other job is retired, and keeps its results."""
     for position, edit in enumerate(edits):
-        name, version = edit.name, edit.version
+        name = edit.name
+        version = edit.version
         if edit.reconsiders_skipped:
             queue.reconsider_skipped(db, name)
         if edit.reconsiders_failed:

@@ -1,5 +1,6 @@
 """Adds evaluations, and moves them between their states."""
 
+import sqlite3
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from orchestrator.store.fragments import COMPLETION, EVALUATIONS, NEWEST_FIRST, 
 from orchestrator.store.tables import Cause, evaluations, jobs, tracks
 from orchestrator.store.write.checkpoints import CheckpointRecord, of_evaluation
 
+# The evaluation that a completion or a recheck `e` is for. It is NULL for any other row.
 _COMPLETES = """iif(e.repeat < 0,
     (SELECT id FROM _evaluations WHERE checkpoint_id = c.id AND track_id = t.id AND repeat = 0), NULL)"""
 _ADD = insert(evaluations)
@@ -26,7 +28,7 @@ class QueueEntry:
     id: int
     track_id: int
     checkpoint: SavedCheckpoint
-    # Sorts from the oldest to the newest.
+    # This key sorts entries from the oldest to the newest.
     order: tuple[int, int, float, int]
     step: Step
     repeat: int
@@ -38,28 +40,34 @@ class QueueEntry:
 
 
 class RowState(NamedTuple):
+    """The state of the row that a checkpoint has in a track."""
+
     id: int
     state: str
     cause: str | None
     is_partial: bool
 
 
+def _entry_from(row: sqlite3.Row) -> QueueEntry:
+    step_order = -1 if row["step"] is None else row["step"]
+    return QueueEntry(
+        id=row["id"],
+        track_id=row["track_id"],
+        checkpoint=SavedCheckpoint.from_json(row["found"]),
+        order=(row["scan"], step_order, row["modified"], row["id"]),
+        step=Step(row["step"], row["step_source"]),
+        repeat=max(row["repeat"], 0),
+        attempts=row["attempts"],
+        is_requested=row["cause"] == Cause.REQUESTED or row["repeat"] < 0,
+        completes=row["completes"],
+        is_recheck=row["repeat"] == RECHECK,
+    )
+
+
 def _entries(db: Database, clauses: str, *parameters: object) -> list[QueueEntry]:
-    return [
-        QueueEntry(
-            id=row["id"],
-            track_id=row["track_id"],
-            checkpoint=SavedCheckpoint.from_json(row["found"]),
-            order=(row["scan"], -1 if row["step"] is None else row["step"], row["modified"], row["id"]),
-            step=Step(row["step"], row["step_source"]),
-            repeat=max(row["repeat"], 0),
-            attempts=row["attempts"],
-            is_requested=row["cause"] == Cause.REQUESTED or row["repeat"] < 0,
-            completes=row["completes"],
-            is_recheck=row["repeat"] == RECHECK,
-        )
-        for row in db.rows(f"SELECT e.*, c.found, {_COMPLETES} AS completes FROM {EVALUATIONS} {clauses}", *parameters)
-    ]
+    """Returns the entries that these SQL clauses select."""
+    query = f"SELECT e.*, c.found, {_COMPLETES} AS completes FROM {EVALUATIONS} {clauses}"
+    return [_entry_from(row) for row in db.rows(query, *parameters)]
 
 
 def entry(db: Database, evaluation_id: int) -> QueueEntry:
@@ -76,6 +84,7 @@ def newest_done(db: Database, track_id: int) -> QueueEntry | None:
 
 
 def row_state(db: Database, track_id: int, checkpoint_id: int, repeat: int = 0) -> RowState | None:
+    """Returns the state of the checkpoint's row in that track, or None if it has none."""
     query = (
         "SELECT id, state, cause, is_partial FROM _evaluations WHERE checkpoint_id = ? AND track_id = ? AND repeat = ?"
     )
@@ -87,13 +96,16 @@ def state_of(db: Database, evaluation_id: int) -> str | None:
 
 
 def last_id(db: Database) -> int:
-    """The highest that has ever been given."""
+    """Returns the highest id that an evaluation has ever had."""
     return db.value("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = '_evaluations'")
 
 
 @atomic
 def add(db: Database, track_id: int, checkpoint: CheckpointRecord, step: Step, *, repeat: int = 0) -> int:
-    """The unique index refuses a second row for the same question."""
+    """Queues an evaluation, and returns its id.
+
+    The unique index refuses a second row for the same checkpoint, track and repeat.
+    """
     values = {"state": "queued", "track_id": track_id, "checkpoint_id": checkpoint.id, "repeat": repeat}
     order = {"scan": checkpoint.scan, "modified": checkpoint.modified, "step": step.number, "step_source": step.source}
     if repeat:
@@ -104,14 +116,20 @@ def add(db: Database, track_id: int, checkpoint: CheckpointRecord, step: Step, *
 
 @atomic
 def add_repeat(db: Database, track_id: int, checkpoint: CheckpointRecord, step: Step) -> int:
+    """Queues a further evaluation of a checkpoint that the track has already, and returns its id."""
     query = "SELECT max(repeat) + 1 FROM _evaluations WHERE checkpoint_id = ? AND track_id = ?"
-    return add(db, track_id, checkpoint, step, repeat=db.value(query, checkpoint.id, track_id))
+    repeat = db.value(query, checkpoint.id, track_id)
+    return add(db, track_id, checkpoint, step, repeat=repeat)
 
 
 @atomic
 def add_completion(db: Database, track_id: int, checkpoint: CheckpointRecord, step: Step) -> int | None:
-    """None if it has one already."""
-    if (known := row_state(db, track_id, checkpoint.id, COMPLETION)) is None:
+    """Queues a row that completes the checkpoint's partial result, and returns its id.
+
+    Returns None if there is such a row already, unless that was superseded and can be reopened.
+    """
+    known = row_state(db, track_id, checkpoint.id, COMPLETION)
+    if known is None:
         return add(db, track_id, checkpoint, step, repeat=COMPLETION)
     if known.cause == Cause.SUPERSEDED:
         reopen(db, [known.id])
@@ -120,6 +138,7 @@ def add_completion(db: Database, track_id: int, checkpoint: CheckpointRecord, st
 
 
 def add_recheck(db: Database, evaluation_id: int) -> int:
+    """Queues a row that scores the evaluation's checkpoint again for comparison, and returns its id."""
     first = entry(db, evaluation_id)
     return add(db, first.track_id, of_evaluation(db, evaluation_id), first.step, repeat=RECHECK)
 
@@ -128,43 +147,46 @@ def drop(db: Database, ids: list[int]) -> None:
     db.execute(delete(evaluations).where(evaluations.c.id.in_(ids)))
 
 
-def _change(db: Database, which: ColumnElement[bool], **values: Any) -> None:
+def _update(db: Database, which: ColumnElement[bool], **values: Any) -> None:
     db.execute(update(evaluations).where(which), values)
 
 
 def _close(db: Database, which: ColumnElement[bool], state: str, reason: str, cause: Cause | None) -> None:
-    _change(db, which, state=state, reason=storable(reason), cause=cause, finished_at=timestamp(), phase=None)
+    _update(db, which, state=state, reason=storable(reason), cause=cause, finished_at=timestamp(), phase=None)
 
 
 def _requeue(db: Database, which: ColumnElement[bool], reason: str | None = None, **values: Any) -> None:
     cleared = dict.fromkeys(("finished_at", "phase", "progress_done", "progress_total"))
-    _change(db, which, state="queued", reason=reason and storable(reason), **cleared, **values)
+    _update(db, which, state="queued", reason=reason and storable(reason), **cleared, **values)
 
 
 @atomic
 def close(db: Database, ids: Iterable[int], state: str, reason: str, cause: Cause | None = None) -> None:
+    """Ends the evaluations without a result, in that state and for that reason."""
     for evaluation_id in ids:
         _close(db, evaluations.c.id == evaluation_id, state, reason, cause)
 
 
 @atomic
 def reopen(db: Database, ids: Iterable[int], cause: Cause | None = None) -> None:
+    """Queues closed evaluations again."""
     for evaluation_id in ids:
         _requeue(db, evaluations.c.id == evaluation_id, cause=cause)
 
 
 def put_back(db: Database, evaluation_id: int, reason: str | None, attempts: int) -> None:
-    """After an attempt that gave no result."""
+    """Queues an evaluation again after an attempt that gave no result, and sets its count of attempts."""
     _requeue(db, evaluations.c.id == evaluation_id, reason, attempts=attempts)
 
 
 def put_back_all_running(db: Database) -> None:
+    """Queues every evaluation again that is marked as running."""
     interrupted = evaluations.c.track_id.in_(select(tracks.c.id).where(tracks.c.running > 0))
     _requeue(db, interrupted & (evaluations.c.state == "running"))
 
 
 def cancel_outdated(db: Database) -> None:
-    """Closes what is open of removed jobs and earlier versions, which no worker could evaluate any more."""
+    """Cancels the open evaluations of removed jobs and earlier versions, which no worker could evaluate."""
     current = (jobs.c.name == tracks.c.job) & (jobs.c.version == tracks.c.version) & jobs.c.position.is_not(None)
     outdated = select(tracks.c.id).where(~select(jobs.c.name).where(current).exists())
     is_open = evaluations.c.track_id.in_(outdated) & evaluations.c.state.in_(["queued", "running"])
@@ -172,20 +194,21 @@ def cancel_outdated(db: Database) -> None:
 
 
 def reconsider_skipped(db: Database, job: str) -> None:
-    """Lets those that the job's policy skipped be reopened."""
+    """Allows the evaluations that the job's policy skipped to be reopened."""
     of_job = evaluations.c.track_id.in_(select(tracks.c.id).where(tracks.c.job == job))
-    _change(db, of_job & (evaluations.c.cause == Cause.POLICY), cause=Cause.SUPERSEDED)
+    _update(db, of_job & (evaluations.c.cause == Cause.POLICY), cause=Cause.SUPERSEDED)
 
 
 def reconsider_failed(db: Database, job: str) -> None:
+    """Allows the job's failed evaluations to be reopened."""
     of_job = evaluations.c.track_id.in_(select(tracks.c.id).where(tracks.c.job == job))
-    _change(db, of_job & (evaluations.c.state == "failed"), cause=Cause.SUPERSEDED)
+    _update(db, of_job & (evaluations.c.state == "failed"), cause=Cause.SUPERSEDED)
 
 
 @atomic
 def renumber(db: Database, job: str, step_of: Callable[[str, int | None], Step]) -> None:
-    """`step_of` gets each checkpoint's name and its stored step."""
+    """Gives each of the job's evaluations the step that `step_of` returns for its checkpoint's name and stored step."""
     query = f"SELECT e.id, c.name, c.stored_step FROM {EVALUATIONS} WHERE t.job = ?"
     for evaluation_id, name, stored in db.rows(query, job):
         step = step_of(name, stored)
-        _change(db, evaluations.c.id == evaluation_id, step=step.number, step_source=step.source)
+        _update(db, evaluations.c.id == evaluation_id, step=step.number, step_source=step.source)

@@ -1,4 +1,4 @@
-"""The scores that an earlier release gave, until this one has borne them out.
+"""Keeps track of the scores that an earlier release gave, until this one has confirmed them.
 
 A release that may score a kind of job differently sets `is_unchecked` on that kind's evaluations in its migration.
 """
@@ -17,22 +17,32 @@ _KEPT_AS = """(SELECT max(k.evaluation_id) FROM _evaluations o JOIN _kept k ON k
 
 
 class Survivor(NamedTuple):
+    """An unchecked evaluation whose checkpoint may still exist."""
+
     evaluation_id: int
     # The evaluation under whose id a copy of its checkpoint is kept, if one is.
     kept_as: int | None
 
 
 def survivors(db: Reader, job: str, ranking: Ranking | None) -> Iterator[Survivor]:
-    """Yields the unchecked evaluations whose checkpoints may still exist: by that ranking, or else the newest first."""
+    """Returns the job's survivors, the best first by that ranking, or the newest first if there is none."""
+    if ranking:
+        dataset = ranking.dataset
+        metric = ranking.metric
+        direction = "DESC" if ranking.mode == "max" else ""
+        order = f"s.value IS NULL, s.value {direction}, e.id"
+    else:
+        dataset = metric = ""
+        order = "e.modified DESC, e.id DESC"
     score = "LEFT JOIN _scores s ON s.evaluation_id = e.id AND s.dataset = ?2 AND s.metric = ?3"
-    by_score = f"s.value IS NULL, s.value {'DESC' if ranking and ranking.mode == 'max' else ''}, e.id"
     query = f"""SELECT e.id, {_KEPT_AS} AS kept_as FROM {EVALUATIONS} {CURRENT_VERSION} {score}
         WHERE t.job = ?1 AND e.is_unchecked = 1 AND e.state = 'done' AND e.repeat = 0 AND (c.present OR kept_as)
-        ORDER BY {by_score if ranking else "e.modified DESC, e.id DESC"}"""
-    return map(Survivor._make, db.rows(query, job, *(ranking[:2] if ranking else ("", ""))))
+        ORDER BY {order}"""
+    return map(Survivor._make, db.rows(query, job, dataset, metric))
 
 
 def has_open_recheck(db: Reader, job: str) -> bool:
+    """Returns whether a recheck of the job is queued or running."""
     query = (
         f"SELECT 1 FROM _evaluations WHERE track_id IN ({JOB_TRACKS}) AND state IN ('queued', 'running') AND repeat = ?"
     )
@@ -51,4 +61,5 @@ def drop_rechecks(db: Database, *states: str) -> list[int]:
 
 
 def mark_checked(db: Database, job: str) -> None:
+    """Marks all the scores of the job's current version as checked."""
     db.change(f"UPDATE _evaluations SET is_unchecked = 0 WHERE {UNCHECKED}", {"job": job})

@@ -32,34 +32,46 @@ class JobNews:
 
 
 def _ensure(db: Database, table: Table, **identity: Any) -> int:
-    found = db.execute(select(table.c.id).filter_by(**identity)).scalar()
-    return found or db.execute(insert(table).values(**identity)).lastrowid
+    """Returns the id of the row with these values, which it inserts if there is none."""
+    known_id = db.execute(select(table.c.id).filter_by(**identity)).scalar()
+    if known_id:
+        return known_id
+    return db.execute(insert(table).values(**identity)).lastrowid
 
 
 @atomic
 def ensure_run(db: Database, run: str) -> int:
+    """Returns the run's id, and adds the run if it is new."""
     return _ensure(db, runs, name=run)
 
 
 @atomic
 def ensure_track(db: Database, job: str, version: str, run: str) -> int:
+    """Returns the track's id, and adds the track and its run if they are new."""
     return _ensure(db, tracks, job=job, version=version, run_id=ensure_run(db, run))
 
 
 def register_job(
     db: Database, name: str, version: str, position: int, summary: JobSummary, ranking: Ranking | None
 ) -> None:
-    values = {"version": version, "position": position, "summary": summary.to_json()}
-    values["ranking"] = json.dumps(ranking._asdict()) if ranking else None
+    """Adds the job or updates it, and makes that version its current one."""
+    values = {
+        "version": version,
+        "position": position,
+        "summary": summary.to_json(),
+        "ranking": json.dumps(ranking._asdict()) if ranking else None,
+    }
     db.execute(upsert(jobs).values(name=name, **values).on_conflict_do_update(["name"], set_=values))
 
 
 def retire_other_jobs(db: Database, names: Iterable[str]) -> None:
+    """Marks every job but these as removed from the config. Their results stay."""
     db.execute(update(jobs).where(jobs.c.name.not_in(list(names))).values(position=None))
 
 
 @atomic
 def set_unwatched(db: Database, job: str, track_ids: list[int]) -> None:
+    """Marks these tracks of the job as unwatched, and its others as watched."""
     db.execute(update(tracks).filter_by(job=job).values(is_unwatched=tracks.c.id.in_(track_ids)))
 
 
@@ -72,25 +84,29 @@ def publish_job_news(db: Database, job: str, news: JobNews) -> None:
 
 
 def publish_run_wait(db: Database, run: str, waiting_for: str | None) -> None:
+    """Stores what the run is waiting for, so that readers can show it."""
     db.execute(update(runs).filter_by(name=run), {"waiting_for": waiting_for and storable(waiting_for)})
 
 
 @atomic
 def move_run(db: Database, old: str, new: str, directory: Path) -> None:
-    """Gives it its new name and its new place."""
+    """Renames a run, and stores its new name and directory with each of its checkpoints."""
     db.execute(update(runs).filter_by(name=old), {"name": new})
     query = "SELECT c.id, found FROM _checkpoints c JOIN _runs r ON r.id = c.run_id WHERE r.name = ? AND found NOT NULL"
-    for checkpoint_id, found in db.rows(query, new):
-        moved = replace(SavedCheckpoint.from_json(found), run=new, directory=directory)
+    for checkpoint_id, text in db.rows(query, new):
+        moved = replace(SavedCheckpoint.from_json(text), run=new, directory=directory)
         db.change(
             "UPDATE _checkpoints SET found = :found WHERE id = :id", {"id": checkpoint_id, "found": moved.to_json()}
         )
 
 
 def forget_run(db: Database, run: str) -> None:
-    """A part at a time, so that the log stays small enough for a disk that is all but full."""
-    some = f"SELECT e.id FROM {EVALUATIONS} WHERE r.name = :run LIMIT {_FORGOTTEN_AT_ONCE}"
-    while db.change(some, {"run": run}):
-        db.change(f"DELETE FROM _evaluations WHERE id IN ({some})", {"run": run})
+    """Deletes a run with all its evaluations.
+
+    It deletes a few at a time, so that the log stays small enough for a disk that is all but full.
+    """
+    batch = f"SELECT e.id FROM {EVALUATIONS} WHERE r.name = :run LIMIT {_FORGOTTEN_AT_ONCE}"
+    while db.change(batch, {"run": run}):
+        db.change(f"DELETE FROM _evaluations WHERE id IN ({batch})", {"run": run})
         db.shrink()
     db.transaction(lambda: db.execute(delete(runs).where(runs.c.name == run)), durable=True)
