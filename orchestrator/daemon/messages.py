@@ -1,4 +1,4 @@
-"""All that other threads may post to the daemon's inbox. Each message is defined beside the code that posts it."""
+"""Lists what other threads may post to the daemon's inbox. Each message is defined beside the code that posts it."""
 
 from orchestrator.checkpoints.copies.fetching import Fetched
 from orchestrator.checkpoints.watch.events import Abandoned, Arrived, Described, Listed, Missed, Scanned

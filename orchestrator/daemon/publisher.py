@@ -1,7 +1,7 @@
-"""Publishes snapshots of the database, and puts off whatever the last one would miss.
+"""Publishes snapshots of the database, and puts off each deletion until a snapshot has the rows that allow it.
 
-A node may be lost with all results since its last snapshot. So their pins stay until the next, for another node to
-score them again, and so do the kept copies that they pushed out.
+A machine may be lost with all results since its last snapshot. So their pins stay until the next one, for another
+machine to score them again, and so do the kept copies that they displaced.
 """
 
 import threading
@@ -19,18 +19,22 @@ Chore = Callable[[], None]
 _SOONEST_SECONDS = 1.0
 # Progress and ticks change the database too, and those can wait.
 _MINOR_SECONDS = 10.0
-_SHARE_OF_TIME, _MINOR_SHARE_OF_TIME = 0.1, 0.005
+# Publishing takes at most these shares of the time.
+_SHARE_OF_TIME = 0.1
+_MINOR_SHARE_OF_TIME = 0.005
 
 
 @dataclass(frozen=True)
 class Published:
-    # None if it failed.
+    """Says that an attempt to publish a snapshot has ended."""
+
+    # The snapshot's count of changes, or None if it was not published.
     changes: int | None
     problem: str | None = None
 
 
 class Publisher:
-    """Only the copying is on a thread of its own."""
+    """Decides when a snapshot is published. Only the copying runs on a thread of its own."""
 
     def __init__(
         self,
@@ -40,28 +44,38 @@ class Publisher:
         is_ours: Callable[[], bool],
         post: Callable[[Published], None],
     ) -> None:
-        self._db, self._state, self._space, self._is_ours, self._post = db, state, space, is_ours, post
+        self._db = db
+        self._state = state
+        self._space = space
+        self._is_ours = is_ours
+        self._post = post
         self._waiting: list[Chore] = []
         self._under_way: list[Chore] = []
         self._thread: threading.Thread | None = None
-        self._ended_at, self._took, self._writes = time.monotonic(), 0.0, -1
+        self._ended_at = time.monotonic()
+        self._took = 0.0
+        self._writes = -1
 
     def afterwards(self, chore: Chore) -> None:
-        """Does it once what the database now says would survive this machine."""
+        """Does the chore once the database, as it stands, would survive the loss of this machine."""
         if self._state.snapshot:
             self._waiting.append(chore)
         else:
             chore()
 
-    def soon(self) -> None:
+    def publish_soon(self) -> None:
+        """Asks for a snapshot as soon as one is allowed."""
         self.afterwards(lambda: None)
 
     def beat(self) -> None:
+        """Starts to publish in the background if a snapshot is due and none is under way."""
         waited = time.monotonic() - self._ended_at
         is_urgent = self._waiting and waited > max(_SOONEST_SECONDS, self._took / _SHARE_OF_TIME)
         is_due = self._db.writes != self._writes and waited > max(_MINOR_SECONDS, self._took / _MINOR_SHARE_OF_TIME)
         if self._state.snapshot and self._thread is None and (is_urgent or is_due):
-            self._under_way, self._waiting, self._writes = self._waiting, [], self._db.writes
+            self._under_way = self._waiting
+            self._waiting = []
+            self._writes = self._db.writes
             self._thread = threading.Thread(target=lambda: self._post(self._publish()), daemon=True)
             self._thread.start()
 
@@ -74,21 +88,30 @@ class Publisher:
         except OrchestratorError as error:
             return Published(None, f"{error}; other machines see older results, and copies are kept meanwhile")
         finally:
-            self._took, self._ended_at = time.monotonic() - began, time.monotonic()
+            self._took = time.monotonic() - began
+            self._ended_at = time.monotonic()
 
-    def ended(self, event: Published) -> None:
-        chores, self._under_way, self._thread = self._under_way, [], None
+    def finish(self, event: Published) -> None:
+        """Does the chores that waited for this snapshot. If it failed, they wait for another."""
+        chores = self._under_way
+        self._under_way = []
+        self._thread = None
         if event.problem:
+            # The empty chore makes the next attempt urgent even if there are no others.
             self._waiting[:0] = [*chores, lambda: None]
-        for chore in () if event.problem else chores:
+            return
+        for chore in chores:
             chore()
 
     def wait(self) -> None:
+        """Waits for the snapshot that is under way, if there is one."""
         if self._thread:
             self._thread.join()
 
-    def now(self) -> Published:
-        """At a start and at a stop, with no other under way."""
-        self._under_way, self._waiting = [*self._under_way, *self._waiting], []
-        self.ended(event := self._publish())
+    def publish_now(self) -> Published:
+        """Publishes on the caller's thread, and then does all chores. No other snapshot may be under way."""
+        self._under_way = [*self._under_way, *self._waiting]
+        self._waiting = []
+        event = self._publish()
+        self.finish(event)
         return event

@@ -53,39 +53,52 @@ def _nothing() -> None:
 
 @dataclass(frozen=True)
 class Mode:
+    """Says when the daemon ends by itself: after one pass, after an idle time, or by default never."""
+
     once: bool = False
     idle_timeout: float | None = None
 
 
 class Daemon:
+    """Owns the inbox, the threads and the executor, and runs the main loop."""
+
     def __init__(self, config: Config, mode: Mode, say: Callable[[str], None]) -> None:
-        self._config, self._mode, self._say = config, mode, say
+        self._config = config
+        self._mode = mode
+        self._say = say
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._stop_requested = False
         self._active_at = self._pruned_at = time.monotonic()
         self._pins: Pins | None = None
 
     def stop(self) -> None:
-        """Safe from a signal handler and from any thread."""
+        """Asks the daemon to stop. It is safe to call from a signal handler and from any thread."""
         self._stop_requested = True
         self._inbox.put(None)
 
     def stop_when_idle(self, seconds: float) -> None:
-        self._active_at, self._mode = time.monotonic(), Mode(idle_timeout=seconds)
+        """Makes the daemon end once it has been idle for that long, counted from this call."""
+        self._active_at = time.monotonic()
+        self._mode = Mode(idle_timeout=seconds)
 
     def run(self, on_ready: Callable[[], None] = _nothing) -> list[str]:
-        """Returns what stands failed or undone under `--once`."""
+        """Runs until it is stopped or finished. Under `--once`, returns what has failed or was left undone."""
         with DaemonLock(self._config.state) as self._lock:
             while True:
                 try:
-                    if (problems := self._serve(on_ready)) is not None:
+                    problems = self._serve(on_ready)
+                    if problems is not None:
                         return problems
                 except StateReplaced as mishap:
                     self._start_over(str(mishap))
-                on_ready, self._inbox = _nothing, queue.SimpleQueue()
+                on_ready = _nothing
+                self._inbox = queue.SimpleQueue()
 
     def _serve(self, on_ready: Callable[[], None]) -> list[str] | None:
-        """None if it must begin again, as after a run has been renamed."""
+        """Builds the parts, runs the loop and winds down.
+
+        Returns what `run` does, or None if the daemon must begin again because a run has been renamed.
+        """
         with ExitStack() as parts:
             self._assemble(parts)
             self._lock.mark_ready()
@@ -98,47 +111,62 @@ class Daemon:
                 if mishap := self._ownership.mishap():
                     raise StateReplaced(mishap) from None
                 raise
-            if command := self._renaming:
-                answer = controls.answer_to(self._db, self._config.state, command.action, command.target)
-                commands.answer(self._db, command.id, answer)
-                self._publish_now()
-                self._say(f"rename  {answer.text}")
+            if self._renaming:
+                self._rename_run(self._renaming)
                 return [] if self._stop_requested else None
             return self._coordinator.shortfalls() if self._mode.once else []
 
+    def _rename_run(self, command: commands.Command) -> None:
+        answer = controls.answer_to(self._db, self._config.state, command.action, command.target)
+        commands.answer(self._db, command.id, answer)
+        self._publish_now()
+        self._say(f"rename  {answer.text}")
+
     def _start_over(self, mishap: str) -> None:
-        time.sleep(_START_OVER_SECONDS)  # For whatever is deleting or copying to finish.
-        if (is_gone := not self._config.path.exists()) or self._stop_requested:
-            mishap = "the project was moved or deleted" if is_gone else mishap
+        """Prepares to begin again with a replaced state. Raises OrchestratorError if the daemon must end instead."""
+        time.sleep(_START_OVER_SECONDS)  # This lets whatever is deleting or copying finish.
+        is_project_gone = not self._config.path.exists()
+        if is_project_gone:
+            mishap = "the project was moved or deleted"
+        if is_project_gone or self._stop_requested:
             self._lock.last_word = (
                 f"{mishap} while the daemon ran, so it ended; `orchestrator start` goes on with what is there"
             )
             raise OrchestratorError(self._lock.last_word)
         self._lock.renew()
-        self._trouble("state", f"{mishap} at {timestamp()[:19]}Z, so the daemon started over with what was there")
+        self._set_trouble("state", f"{mishap} at {timestamp()[:19]}Z, so the daemon started over with what was there")
 
-    def _trouble(self, topic: str, message: str | None) -> None:
+    def _set_trouble(self, topic: str, message: str | None) -> None:
+        """Records a lasting problem in the lock file, or clears it with None, and prints any change."""
         if self._lock.set_trouble(topic, message):
             self._say(f"trouble  {message}" if message else f"recovered  the {topic} is in order again")
 
-    def _database_trouble(self, message: str | None) -> None:
-        self._trouble("database", message)
-        if message and (pins := self._pins) and pins.space.free < pins.space.min_free:
+    def _on_database_trouble(self, message: str | None) -> None:
+        """Reports a write that must wait, and frees room for it. Raises if the daemon should not wait any longer."""
+        self._set_trouble("database", message)
+        if not message:
+            return
+        pins = self._pins
+        if pins and pins.space.free < pins.space.min_free:
             delete_reserve(self._config.state)
             pins.give_back(lambda: pins.space.free >= pins.space.min_free)
-        if message and self._pins and (mishap := self._ownership.mishap()):
+        if pins and (mishap := self._ownership.mishap()):
             raise StateReplaced(mishap)
-        if message and (self._stop_requested or self._closing.is_set()):
+        if self._stop_requested or self._closing.is_set():
             raise OrchestratorError(f"stopped while waiting: {message}. The next start takes up what is left")
 
     def _assemble(self, parts: ExitStack) -> None:
-        config, post, once = self._config, self._inbox.put, self._mode.once
+        """Builds and starts the daemon's parts. `parts` closes them in the reverse order."""
+        config = self._config
+        post = self._inbox.put
+        once = self._mode.once
         closing_down = self._closing = threading.Event()
         self._renaming: commands.Command | None = None
-        space, self._pins = Space(config.state.root, config.settings.min_free), None
+        space = Space(config.state.root, config.settings.min_free)
+        self._pins = None
         make_room_to_write(config.state)
         parts.enter_context(snapshots.checked_out(config.state))
-        db = self._db = parts.enter_context(closing(Database(config.state.database, self._database_trouble)))
+        db = self._db = parts.enter_context(closing(Database(config.state.database, self._on_database_trouble)))
         self._ownership = recover(db, config, self._say, self._lock.is_ours)
         self._publisher = Publisher(db, config.state, space, self._lock.is_ours, post)
         parts.callback(self._publisher.wait)
@@ -150,42 +178,42 @@ class Daemon:
             put_off=self._publisher.afterwards if config.state.snapshot else None,
         )
         pins = self._pins = Pins(config.state, config.settings.pin_budget, space, policy)
-        self._intake = Scanner(config, pins, self._known_checkpoints(), post, once=once, unread=self._inbox.qsize)
-        self._exporter = parts.enter_context(closing(TensorBoardExport(config.state, space, post)))
+        self._scanner = Scanner(config, pins, self._known_checkpoints(), post, once=once, unread=self._inbox.qsize)
+        self._tensorboard_export = parts.enter_context(closing(TensorBoardExport(config.state, space, post)))
         self._statistics = parts.enter_context(closing(StatisticsUpdater(config.state, space, post)))
-        self._tracker = parts.enter_context(closing(MlflowExport(config, post)))
-        self._hooks = HookRunner(
+        self._mlflow_export = parts.enter_context(closing(MlflowExport(config, post)))
+        self._hook_runner = HookRunner(
             lambda: self._coordinator.config, post, lambda: self._stop_requested or bool(self._renaming)
         )
         self._ticks = parts.enter_context(closing(Ticks(post)))
         # An edit may replace the executor, so it is looked up at each call.
-        around = Services(
+        services = Services(
             clock=time.monotonic,
             post=post,
             say=self._say,
-            fetch=self._intake.fetch,
+            fetch=self._scanner.fetch,
             submit=lambda request: self._executor.submit(request),
             cancel=lambda evaluation_id: self._executor.cancel(evaluation_id),
             capacity=lambda: self._executor.capacity(),
-            call_hook=self._hooks.fire,
-            actions=[self._exporter, self._statistics, self._tracker],
+            call_hook=self._hook_runner.fire,
+            actions=[self._tensorboard_export, self._statistics, self._mlflow_export],
             afterwards=self._publisher.afterwards,
         )
-        self._coordinator: Coordinator = Coordinator(config, db, pins, around, once=once)
+        self._coordinator: Coordinator = Coordinator(config, db, pins, services, once=once)
         self._planner: Planner = self._coordinator.planner
         parts.callback(self._clear_scratch)
         self._executor: Executor = create_executor(config, post)
         parts.callback(lambda: self._executor.close())
-        parts.callback(self._hooks.close, 0)
-        parts.enter_context(closing(self._intake))
+        parts.callback(self._hook_runner.close, 0)
+        parts.enter_context(closing(self._scanner))
         parts.callback(self._closing.set)
-        # Pinning starts now, since hashing large data for the jobs' versions can take a while.
-        self._intake.start()
+        # Pinning starts first, since hashing large data for the jobs' versions can take a while.
+        self._scanner.start()
         verify_copies(db, config.state, self._ownership, follows_a_crash=self._lock.follows_a_crash)
         reloader = self._reloader = parts.enter_context(closing(Reloader(config, post)))
         add_missing_parts(db, config, reloader.versioner)
         self._configure(reloader.current, is_first=True)
-        # A command that nobody waits for any more must not take effect now.
+        # A command that nobody waits for any more must not take effect.
         commands.clear(db)
         reloader.start()
 
@@ -196,6 +224,7 @@ class Daemon:
                 self._config.state.scratch.rmdir()
 
     def _known_checkpoints(self) -> dict[str, StoredCheckpoints]:
+        """Returns, by run, the checkpoints that the database takes to be present."""
         known: dict[str, StoredCheckpoints] = defaultdict(StoredCheckpoints)
         for checkpoint in checkpoints.present(self._db):
             known[checkpoint.run].candidates[checkpoint.name] = checkpoint.candidate
@@ -204,22 +233,27 @@ class Daemon:
         return known
 
     def _configure(self, loaded: Reloaded, *, is_first: bool = False) -> None:
-        config, self._loaded = loaded.config, loaded
-        self._trouble("config", loaded.problem)
-        config = self._config = self._with_working_executor(config)
+        """Puts a config and its jobs' versions to use in every part."""
+        self._loaded = loaded
+        self._set_trouble("config", loaded.problem)
+        config = self._config = self._switch_executor(loaded.config)
         self._coordinator.configure(config, loaded.versions)
-        self._tracker.configure(config.settings.mlflow)
-        self._publisher.soon()
+        self._mlflow_export.configure(config.settings.mlflow)
+        self._publisher.publish_soon()
         if not is_first:
-            self._intake.configure(config)
+            self._scanner.configure(config)
         is_new = not any(track.done for track in self._planner.tracks.values())
         self._executor.prepare(config, warm_up=is_new and not self._mode.once)
         if not self._mode.once:
             self._ticks.configure({name: job.interval for name, job in config.jobs.items()})
 
-    def _with_working_executor(self, config: Config) -> Config:
-        """Returns the config as it is in use: where the edited executor cannot start, with the last one's settings."""
-        in_use, problem = executor_settings(self._coordinator.config), None
+    def _switch_executor(self, config: Config) -> Config:
+        """Replaces the executor if its settings were edited, and returns the config that is in use.
+
+        If the edited executor cannot start, that config has the settings of the last one.
+        """
+        in_use = executor_settings(self._coordinator.config)
+        problem = None
         if executor_settings(config) != in_use:
             try:
                 replacement = create_executor(config, self._inbox.put)
@@ -229,10 +263,11 @@ class Daemon:
             else:
                 self._executor.close()
                 self._executor = replacement
-        self._trouble("executor", problem)
+        self._set_trouble("executor", problem)
         return config
 
     def _loop(self) -> None:
+        """Handles messages, starts evaluations and keeps the heartbeat, until it is time to wind down."""
         beat_at = -math.inf
         while not self._stop_requested and not self._renaming:
             message = None
@@ -245,19 +280,21 @@ class Daemon:
             if time.monotonic() >= beat_at:
                 self._heartbeat()
                 is_busy = self._planner.is_busy or self._mode.once
-                beat_at = time.monotonic() + (_HEARTBEAT_SECONDS if is_busy else _IDLE_HEARTBEAT_SECONDS)
-            if self._is_over():
+                pause = _HEARTBEAT_SECONDS if is_busy else _IDLE_HEARTBEAT_SECONDS
+                beat_at = time.monotonic() + pause
+            if self._is_finished():
                 return
 
     def _require_lease(self) -> None:
+        """Raises StateReplaced or OrchestratorError if this daemon has lost its hold on the state directory."""
         if self._lock.is_ours():
             return
         if not self._config.state.identity.exists():
             raise StateReplaced("the state directory was cleared")
         raise OrchestratorError("a daemon on another machine took this one for dead and goes on, so this one has ended")
 
-    def _published(self, event: Published) -> None:
-        self._trouble("snapshot", event.problem)
+    def _on_published(self, event: Published) -> None:
+        self._set_trouble("snapshot", event.problem)
         if event.problem and self._pins:
             # A quota may be used up, which the free space does not show.
             self._pins.give_back(lambda: False, (Use.UNPUBLISHED,))
@@ -266,95 +303,108 @@ class Daemon:
     def _publish_now(self) -> None:
         if self._config.state.snapshot:
             self._publisher.wait()
-            self._published(event := self._publisher.now())
+            event = self._publisher.publish_now()
+            self._on_published(event)
             self._lock.last_word = event.problem or self._lock.last_word
 
     def _handle(self, message: Message) -> None:
+        """Deals with the daemon's own share of a message, and then hands it to the coordinator."""
         match message:
             case Reloaded():
                 self._configure(message)
             case VersionReplaced():
                 self._configure(self._loaded)
             case TensorBoardProblem(problem):
-                self._trouble("export to TensorBoard", problem)
+                self._set_trouble("export to TensorBoard", problem)
             case MlflowProblem(problem):
-                self._trouble("export to MLflow", problem)
+                self._set_trouble("export to MLflow", problem)
             case Published():
-                self._publisher.ended(message)
-                self._published(message)
+                self._publisher.finish(message)
+                self._on_published(message)
             case Report(outcome=Failure(fault=Fault.STALE)):
                 self._reloader.suspect_data()
             case Discovered(problem=problem):
-                self._trouble("search for runs", problem)
+                self._set_trouble("search for runs", problem)
             case Arrived() | Listed(changed=[_, *_]):
                 self._active_at = time.monotonic()
         self._coordinator.is_stopping = self._stop_requested or self._closing.is_set()
         self._coordinator.handle(message)
 
     def _heartbeat(self) -> None:
+        """Does the periodic work: upkeep, the user's commands, the jobs' status and the pruning of old rows."""
         jobs = self._planner.jobs
         self._ticks.mend()
-        self._trouble("disk", self._coordinator.beat())
+        self._set_trouble("disk", self._coordinator.beat())
         self._publisher.beat()
-        self._trouble("cluster", self._executor.trouble())
+        self._set_trouble("cluster", self._executor.trouble())
         self._executor.tidy({job.version.id for job in jobs.values()})
         for command in commands.unanswered(self._db):
-            # Pins, scans and workers all go by the run's name, so they must come to rest first.
+            # Pins, scans and workers all use the run's name, so they must come to rest first.
             if command.action == "rename":
                 self._renaming = command
                 return
-            answer = self._coordinator.obey(command.action, command.target)
-            if command.action == "forget" and answer.succeeded:
-                self._intake.forget(command.target)
-            commands.answer(self._db, command.id, answer)
-            self._publisher.soon()
-        self._coordinator.waiting.publish(
-            {name: self._ticks.next_at(name) for name in jobs}, self._executor.waiting_for()
-        )
+            self._obey(command)
+        next_ticks = {name: self._ticks.next_at(name) for name in jobs}
+        self._coordinator.job_status.publish(next_ticks, self._executor.waiting_for())
         if time.monotonic() - self._pruned_at > _PRUNE_SECONDS:
             self._pruned_at = time.monotonic()
-            results.drop_oldest_logs(self._db)
-            examples.drop_oldest_answers(self._db)
+            self._drop_oldest_rows()
 
-    def _is_over(self) -> bool:
-        waiting, runs, timeout = self._coordinator.waiting, self._planner.runs, self._mode.idle_timeout
+    def _obey(self, command: commands.Command) -> None:
+        answer = self._coordinator.obey(command.action, command.target)
+        if command.action == "forget" and answer.succeeded:
+            self._scanner.forget(command.target)
+        commands.answer(self._db, command.id, answer)
+        self._publisher.publish_soon()
+
+    def _drop_oldest_rows(self) -> None:
+        results.drop_oldest_logs(self._db)
+        examples.drop_oldest_answers(self._db)
+
+    def _is_finished(self) -> bool:
+        """Returns whether the daemon may end by itself, under `--once` or an idle timeout."""
+        timeout = self._mode.idle_timeout
         if not self._mode.once and timeout is None:
             return False
         if self._coordinator.has_work():
             self._active_at = time.monotonic()
             return False
-        if not waiting.has_discovered or runs.keys() - waiting.scans.keys() or self._planner.arriving & runs.keys():
+        job_status = self._coordinator.job_status
+        runs = self._planner.runs
+        unscanned = runs.keys() - job_status.scans.keys()
+        if not job_status.has_discovered or unscanned or self._planner.arriving & runs.keys():
             return False
         if self._mode.once:
-            return not any(waiting.scans[run].undecided for run in runs)
-        is_settling = any(waiting.scans[run].settling for run in runs)
+            return not any(job_status.scans[run].undecided for run in runs)
+        is_settling = any(job_status.scans[run].settling for run in runs)
         return timeout is not None and not is_settling and time.monotonic() - self._active_at >= timeout
 
     def _wind_down(self) -> None:
-        """Whatever was running goes back into the queue, and whatever had finished is stored."""
+        """Closes the parts in order. What was running returns to the queue, and what had finished is stored."""
         was_stopped = self._stop_requested or self._renaming is not None
         self._closing.set()
-        self._intake.close()
+        self._scanner.close()
         self._executor.close()
         self._require_lease()
         self._ownership.check()
         self._drain()
         patience = self._coordinator.config.settings.hook_timeout + 1
-        self._hooks.close(_HOOK_PATIENCE_WHEN_STOPPED if was_stopped else patience)
-        self._exporter.close()
+        self._hook_runner.close(_HOOK_PATIENCE_WHEN_STOPPED if was_stopped else patience)
+        self._tensorboard_export.close()
         self._statistics.close(in_a_hurry=was_stopped)
-        self._tracker.close(in_a_hurry=was_stopped)
+        self._mlflow_export.close(in_a_hurry=was_stopped)
         self._publisher.wait()
         self._drain()
-        self._coordinator.waiting.publish({}, None)
-        results.drop_oldest_logs(self._db)
-        examples.drop_oldest_answers(self._db)
+        self._coordinator.job_status.publish({}, None)
+        self._drop_oldest_rows()
         self._ownership.check()
         if not was_stopped:
             self._coordinator.drop_spare_pins()
         self._publish_now()
 
     def _drain(self) -> None:
+        """Handles the messages that are left in the inbox, except those that would bring new work."""
         while not self._inbox.empty():
-            if not isinstance(message := self._inbox.get(), Reloaded | VersionReplaced | Tick):
+            message = self._inbox.get()
+            if not isinstance(message, Reloaded | VersionReplaced | Tick):
                 self._handle(message)

@@ -32,6 +32,10 @@ _POLL_SECONDS = 0.03
 
 
 def _is_job(db: Database, target: str, *, or_id: bool) -> bool:
+    """Returns whether the target names a job.
+
+    Raises OrchestratorError if it does not, unless `or_id` is set and it has the form of an evaluation's name or id.
+    """
     names = jobs.job_names(db)
     if target not in names and not (or_id and evaluations.names_one(target)):
         raise OrchestratorError(f"there is no job {target!r}; the jobs are {short_list(names, 20)}")
@@ -39,17 +43,20 @@ def _is_job(db: Database, target: str, *, or_id: bool) -> bool:
 
 
 def _targets(db: Database, target: str, states: tuple[str, ...], verb: str) -> list[Evaluation]:
+    """Returns a job's evaluations in these states, or the one evaluation that the target names.
+
+    Raises OrchestratorError if that one is unknown or in another state. A skipped one can be retried by its name.
+    """
     if _is_job(db, target, or_id=True):
-        return [each for state in states for each in evaluations.of_job(db, target, state)]
-    if (
-        found := evaluations.in_current_version(
-            db, int(target) if target.isdecimal() else evaluations.find(db, target).id
-        )
-    ) is None:
+        return [evaluation for state in states for evaluation in evaluations.of_job(db, target, state)]
+    evaluation_id = int(target) if target.isdecimal() else evaluations.find(db, target).id
+    evaluation = evaluations.in_current_version(db, evaluation_id)
+    if evaluation is None:
         raise OrchestratorError(f"there is no evaluation {target} in a current job version")
-    if found.state not in (*states, *(["skipped"] if verb == "retried" else [])):
-        raise OrchestratorError(f"evaluation {target} is {found.state}, so it cannot be {verb}")
-    return [found]
+    retries_a_skip = verb == "retried" and evaluation.state == "skipped"
+    if evaluation.state not in states and not retries_a_skip:
+        raise OrchestratorError(f"evaluation {target} is {evaluation.state}, so it cannot be {verb}")
+    return [evaluation]
 
 
 def _retry(db: Database, target: str) -> str:
@@ -71,7 +78,7 @@ def _cancel(db: Database, target: str) -> str:
 
 
 def _delete_files_of(db: Reader, state: StateDir, run: str) -> int:
-    """Returns how many evaluations it has."""
+    """Deletes our files of a run in the state directory, and returns how many evaluations the run has."""
     jobs.require_run(db, run)
     for job in jobs.job_names(db, with_removed=True):
         events = state_files.event_files(state.tensorboard(run, job))
@@ -85,7 +92,7 @@ def _delete_files_of(db: Reader, state: StateDir, run: str) -> int:
 
 
 def _forget(db: Database, state: StateDir, run: str) -> str:
-    """The files go first, which makes room for the database to change."""
+    """Deletes a run's files and rows. The files are deleted first, which makes room for the database to change."""
     count = _delete_files_of(db, state, run)
     registration.forget_run(db, run)
     examples.drop_unused_example_sets(db)
@@ -93,6 +100,7 @@ def _forget(db: Database, state: StateDir, run: str) -> str:
 
 
 def _note_what_was_pruned(db: Database, state: StateDir) -> str:
+    """Updates the rows of the files that `prune` has deleted, and shrinks the database."""
     check_artifacts(db, state, each_file=True)
     spare = (each for each in files.kept_folders(db) if each.rank is None or not each.is_current)
     gone = [each for each in spare if not own_files.unchanged(state.kept / str(each.evaluation_id))]
@@ -102,6 +110,7 @@ def _note_what_was_pruned(db: Database, state: StateDir) -> str:
 
 
 def apply(db: Database, state: StateDir, action: str, target: str) -> str:
+    """Carries out a command and returns the answer. Raises OrchestratorError if it cannot be done."""
     if action in ("pause", "resume"):
         _is_job(db, target, or_id=False)
         registration.set_paused(db, target, action == "pause")
@@ -115,10 +124,13 @@ def apply(db: Database, state: StateDir, action: str, target: str) -> str:
         return _note_what_was_pruned(db, state)
     if action == "forget":
         return _forget(db, state, target)
-    return _retry(db, target) if action == "retry" else _cancel(db, target)
+    if action == "retry":
+        return _retry(db, target)
+    return _cancel(db, target)
 
 
 def answer_to(db: Database, state: StateDir, action: str, target: str) -> commands.CommandReply:
+    """Carries out a command for the daemon, and returns the answer or the error as a reply."""
     try:
         return commands.CommandReply(True, apply(db, state, action, target))
     except OrchestratorError as error:
@@ -126,13 +138,18 @@ def answer_to(db: Database, state: StateDir, action: str, target: str) -> comman
 
 
 def _give_up(trouble: str | None) -> None:
+    """Raises OrchestratorError when a write meets trouble, since a command does not wait as the daemon does."""
     if trouble:
         raise OrchestratorError(trouble.partition(";")[0] + "; try again when that has cleared")
 
 
 def request(state: StateDir, action: str, target: str) -> str:
-    """Returns the answer, or raises OrchestratorError."""
-    if (daemon := daemon_state(state)).running and daemon.live_database:
+    """Has the running daemon carry out a command, or does so itself if there is none.
+
+    Returns the answer, or raises OrchestratorError.
+    """
+    daemon = daemon_state(state)
+    if daemon.running and daemon.live_database:
         if not daemon.is_local or not daemon.live_database.parent.exists():
             raise OrchestratorError(f"the daemon runs on {daemon.host} (pid {daemon.pid}); run this command there")
         state = replace(state, database=daemon.live_database)
@@ -151,8 +168,9 @@ def request(state: StateDir, action: str, target: str) -> str:
             closing(Database(state.database, _give_up)) as db,
         ):
             answer = apply(db, state, action, target)
-            for job in jobs.job_names(db) if action in ("forget", "rename") else ():
-                examples.set_standings(db, job, *standings_of(db, job))
+            if action in ("forget", "rename"):
+                for job in jobs.job_names(db):
+                    examples.set_standings(db, job, *standings_of(db, job))
             if state.snapshot:
                 snapshots.try_to_publish(state, lock.is_ours)
             return answer
@@ -160,6 +178,7 @@ def request(state: StateDir, action: str, target: str) -> str:
 
 
 def _ask_daemon(state: StateDir, action: str, target: str) -> str:
+    """Sends a command through the commands table, and waits for the daemon's answer."""
     # A daemon that is starting clears the commands that an earlier one left.
     while (daemon := daemon_state(state)).running and not daemon.ready:
         time.sleep(_POLL_SECONDS)

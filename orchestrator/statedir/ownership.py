@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.checkpoints.copies.pins import copy_pin, pins_in
 from orchestrator.core.errors import OrchestratorError
@@ -21,26 +22,37 @@ from orchestrator.core.paths import StateDir
 from orchestrator.store.connection import snapshots
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.connection.writer import Database
-from orchestrator.store.write import files, queue
-from orchestrator.store.write import identity as home
+from orchestrator.store.write import files, identity, queue
 
-# Rewritten in place at this size, which works even on a full disk.
+# The record is rewritten in place at this size, which works even on a full disk.
 _RECORD_BYTES = 128
 _FIRST_RELEASE = "unnamed"
 
 
 class StateReplaced(Exception):
-    """What the daemon has open is no longer what lies there, so it must start over."""
+    """The database or the state directory was replaced while the daemon ran, so it must start over."""
 
 
-def _read_record(state: StateDir) -> tuple[str, int] | None:
+class _Record(NamedTuple):
+    """What the state directory says of the database that owns it."""
+
+    identity: str
+    changes: int
+
+
+def _new_identity() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def _read_record(state: StateDir) -> _Record | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         record = json.loads(state.identity.read_bytes())
-        return str(record["identity"]), int(record["changes"])
+        return _Record(str(record["identity"]), int(record["changes"]))
     return None
 
 
 def _listed_folders(parent: Path) -> list[Path]:
+    """Returns the numbered folders that hold a list of our files."""
     return [path for path in state_files.numbered_folders(parent) if own_files.read_list(path)]
 
 
@@ -52,11 +64,14 @@ def _unowned(db: Database, state: StateDir) -> Iterator[Path]:
         yield from filter(own_files.read_list, unnamed)
 
 
-def _set_aside(state: StateDir, folders: list[Path], lone_files: list[Path], identity: str) -> Path | None:
-    """They keep their places relative to each other, so the links in `best/` still work."""
+def _set_aside(state: StateDir, folders: list[Path], lone_files: list[Path], owner: str) -> Path | None:
+    """Moves folders and files aside, and returns where to, or None if there were none.
+
+    They keep their places relative to each other, so the links in `best/` still work.
+    """
     if not folders and not lone_files:
         return None
-    aside = state_files.folder_aside(state, identity)
+    aside = state_files.folder_aside(state, owner)
     try:
         for path in folders:
             own_files.move(path, aside / path.relative_to(state.root), partial(state_files.put_aside, state))
@@ -70,17 +85,21 @@ def _set_aside(state: StateDir, folders: list[Path], lone_files: list[Path], ide
     return aside
 
 
-def _save_only_copies(state: StateDir, identity: str) -> None:
-    """The new database scores the pins and lets them go. The earlier one, if it comes back, still waits for them."""
+def _save_only_copies(state: StateDir, owner: str) -> None:
+    """Sets aside a copy of each pin whose original is gone or has changed.
+
+    The new database scores the pins and releases them. The earlier one, if it comes back, still waits for them.
+    """
     for pin, checkpoint in pins_in(state.pins):
         if not checkpoint.is_unchanged:
             with suppress(OSError):
-                copy_pin(pin, checkpoint, state.set_aside / f"waiting-{identity}" / state.pins.name / pin.name)
+                copy_pin(pin, checkpoint, state.set_aside / f"waiting-{owner}" / state.pins.name / pin.name)
 
 
 def require_own_database(db: Reader, state: StateDir) -> None:
-    """Before anything is deleted by its id."""
-    if (theirs := _read_record(state)) and theirs[0] != home.read(db).identity:
+    """Raises OrchestratorError if the files are another database's. Call it before deleting anything by its id."""
+    record = _read_record(state)
+    if record and record.identity != identity.read(db).identity:
         raise OrchestratorError(
             f"{state.root} holds the files of another database than {state.results}; "
             "run `orchestrator start --once`, which sets them aside, and try again"
@@ -88,42 +107,51 @@ def require_own_database(db: Reader, state: StateDir) -> None:
 
 
 class Ownership:
+    """Claims the state directory for a database, and later notices if either of them is replaced."""
+
     def __init__(
         self, db: Database, state: StateDir, say: Callable[[str], None], is_ours: Callable[[], bool] = lambda: True
     ) -> None:
-        self._db, self._state = db, state
-        ours, theirs = home.read(db), _read_record(state)
-        identity = ours.identity or uuid.uuid4().hex[:12]
-        is_same_database = theirs is not None and theirs[0] == ours.identity
-        # Whether the kept copies are sure to be this database's.
-        self.was_tied = theirs is not None and is_same_database and theirs[1] <= ours.changes
+        self._db = db
+        self._state = state
+        stored = identity.read(db)
+        record = _read_record(state)
+        self.identity = stored.identity or _new_identity()
+        is_same_database = record is not None and record.identity == stored.identity
+        # This says whether the kept copies are sure to be this database's.
+        self.was_tied = record is not None and is_same_database and record.changes <= stored.changes
         if self.was_tied:
             for path in list(_unowned(db, state)):
                 own_files.remove(path)  # A crash came between making it and recording it.
         else:
-            is_related = is_same_database or (theirs is None and queue.last_id(db) > 0)
-            if is_related:
-                folders, lone_files = list(_unowned(db, state)), []
-            else:
-                folders = [*_listed_folders(state.kept), *_listed_folders(state.artifacts)]
-                lone_files = state_files.of_all_runs(state)
-            if not is_related and theirs:
-                _save_only_copies(state, theirs[0])
-            if folder := _set_aside(state, folders, lone_files, theirs[0] if theirs else _FIRST_RELEASE):
+            if folder := self._set_aside_unknown_files(record, is_same_database=is_same_database):
                 say(f"set aside  files that {state.results} does not know of are now in {folder}")
             if is_same_database:
                 # It is a backup. From here on it goes another way than the database that it was taken of.
-                identity = uuid.uuid4().hex[:12]
-        self.identity = identity
-        home.write_durably(db, replace(ours, identity=identity))
+                self.identity = _new_identity()
+        identity.write_durably(db, replace(stored, identity=self.identity))
         if state.snapshot:
             snapshots.try_to_publish(state, is_ours)
-        self._record = identity, ours.changes
-        self._write()
-        db.watch_file(identity)
+        self._record = _Record(self.identity, stored.changes)
+        self._write_record()
+        db.watch_file(self.identity)
 
-    def _write(self) -> None:
-        text = json.dumps({"identity": self._record[0], "changes": self._record[1]})
+    def _set_aside_unknown_files(self, record: _Record | None, *, is_same_database: bool) -> Path | None:
+        """Sets aside the files that are not this database's, and returns where to, or None if there were none."""
+        db = self._db
+        state = self._state
+        owner = record.identity if record else _FIRST_RELEASE
+        is_related = is_same_database or (record is None and queue.last_id(db) > 0)
+        if is_related:
+            return _set_aside(state, list(_unowned(db, state)), [], owner)
+        folders = [*_listed_folders(state.kept), *_listed_folders(state.artifacts)]
+        lone_files = state_files.of_all_runs(state)
+        if record:
+            _save_only_copies(state, owner)
+        return _set_aside(state, folders, lone_files, owner)
+
+    def _write_record(self) -> None:
+        text = json.dumps({"identity": self._record.identity, "changes": self._record.changes})
         descriptor = os.open(self._state.identity, os.O_WRONLY | os.O_CREAT, 0o666)
         try:
             os.pwrite(descriptor, text.encode().ljust(_RECORD_BYTES), 0)
@@ -131,27 +159,33 @@ class Ownership:
             os.close(descriptor)
 
     def mishap(self) -> str | None:
+        """Returns what has happened to the state directory or the database's file, or None if both are in place."""
         if _read_record(self._state) != self._record:
-            return f"the state directory was {'replaced' if self._state.identity.exists() else 'cleared'}"
+            fate = "replaced" if self._state.identity.exists() else "cleared"
+            return f"the state directory was {fate}"
         if what := self._db.mishap():
             return f"the database was {what}"
         return None
 
     def check(self) -> None:
-        """Raises StateReplaced. It also brings the state directory's count up to the database's."""
+        """Raises StateReplaced if either side was replaced, and otherwise keeps the directory's count up to date."""
         if problem := self.mishap():
             raise StateReplaced(problem)
-        now = home.read(self._db)
-        if now.identity != self.identity or now.changes < self._record[1]:
+        stored = identity.read(self._db)
+        if stored.identity != self.identity or stored.changes < self._record.changes:
             raise StateReplaced("the database was restored from a backup")
         if not self._state.snapshot:
-            self.count_up_to(now.changes)
+            self.count_up_to(stored.changes)
 
     def count_up_to(self, changes: int) -> None:
-        """Only to what would survive this machine, or the last snapshot would pass for a backup."""
-        if changes > self._record[1]:
-            earlier, self._record = self._record, (self.identity, changes)
+        """Increases the count of changes in the state directory's record.
+
+        Pass only a count that would survive the loss of this machine, or the last snapshot would pass for a backup.
+        """
+        if changes > self._record.changes:
+            earlier = self._record
+            self._record = _Record(self.identity, changes)
             try:
-                self._write()
+                self._write_record()
             except OSError:
                 self._record = earlier

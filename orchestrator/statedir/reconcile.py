@@ -1,4 +1,4 @@
-"""Sets the rows that name files beside the files that are there."""
+"""Compares the rows that name files with the files that are there, and mends the differences."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -22,12 +22,13 @@ _TIME_ROUNDING_SECONDS = 1.0
 
 
 def _has_content_of(folder: Path, checkpoint: SavedCheckpoint) -> bool:
+    """Returns whether the folder holds the checkpoint's files, with the right digest."""
     is_there = has_files_of(folder, checkpoint.candidate)
     return is_there and digest_of_copy(sources.locate(folder), checkpoint.candidate) == checkpoint.digest
 
 
 def _list_kept_copy(folder: Path, checkpoint: SavedCheckpoint) -> None:
-    """Only for a folder whose content has just been verified."""
+    """Gives a kept copy the list of our files in it, if it has none. Its content must just have been verified."""
     if not own_files.read_list(folder):
         links = checkpoint.metadata.format.stable_names(checkpoint.candidate, "best")
         with suppress(OSError):
@@ -35,11 +36,12 @@ def _list_kept_copy(folder: Path, checkpoint: SavedCheckpoint) -> None:
 
 
 def _was_there(path: Path, finished_at: str) -> bool:
-    """A file that was written after its evaluation had finished is not what that made."""
+    """Returns whether the file was there when its evaluation finished. A later one is not what that made."""
     return path.exists() and path.stat().st_mtime <= epoch_seconds(finished_at) + _TIME_ROUNDING_SECONDS
 
 
 def _list_artifacts(db: Reader, state: StateDir, evaluation_ids: Collection[int] | None) -> None:
+    """Gives the folders of these evaluations' artifacts their missing lists. None stands for all evaluations."""
     by_folder: dict[Path, dict[str, str]] = defaultdict(dict)
     for path, finished_at in files.artifacts_at_hand(db).items():
         _, number, name = path.split("/", 2)
@@ -61,7 +63,8 @@ def add_missing_lists(db: Reader, state: StateDir, evaluation_ids: Collection[in
             _list_kept_copy(folder, kept.checkpoint)
 
 
-def _take_back(state: StateDir, source: Path, target: Path) -> bool:
+def _try_to_move(state: StateDir, source: Path, target: Path) -> bool:
+    """Moves our files from one folder to another, and returns whether that worked."""
     with suppress(OSError):
         own_files.move(source, target, partial(state_files.put_aside, state))
         return True
@@ -69,8 +72,12 @@ def _take_back(state: StateDir, source: Path, target: Path) -> bool:
 
 
 def _check_kept_copy(state: StateDir, kept: KeptFolder, proof: Proof, *, may_be_another: bool) -> bool:
-    """Returns whether it is there and whole. One that is damaged is set aside, since it may have been edited."""
-    folder, checkpoint = state.kept / str(kept.evaluation_id), kept.checkpoint
+    """Returns whether a kept copy is there and whole, after taking it back if it had been set aside.
+
+    A copy that is damaged is set aside and not deleted, since it may have been edited.
+    """
+    folder = state.kept / str(kept.evaluation_id)
+    checkpoint = kept.checkpoint
     if proof is not Proof.MODIFICATION_TIME:
         restrict_to_originals(folder, checkpoint)
     is_listed = bool(own_files.read_list(folder))
@@ -81,14 +88,19 @@ def _check_kept_copy(state: StateDir, kept: KeptFolder, proof: Proof, *, may_be_
         is_sound = not own_files.is_damaged(folder, names_in_copy(checkpoint.candidate), proof)
     if is_listed and not is_sound:
         aside = state_files.folder_aside(state, "changed") / state.kept.name / folder.name
-        _take_back(state, folder, aside)
+        _try_to_move(state, folder, aside)
     if is_sound and has_files_of(folder, checkpoint.candidate):
         _list_kept_copy(folder, checkpoint)
         return True
+    return _restore_from_aside(state, folder, checkpoint)
+
+
+def _restore_from_aside(state: StateDir, folder: Path, checkpoint: SavedCheckpoint) -> bool:
+    """Moves a sound copy that was set aside back into its folder. Returns whether there was one, and it moved."""
     for aside in state.set_aside.glob(f"*/{state.kept.name}/{folder.name}"):
         if not aside.parents[1].name.endswith("-changed") and _has_content_of(aside, checkpoint):
             _list_kept_copy(aside, checkpoint)
-            return _take_back(state, aside, folder)
+            return _try_to_move(state, aside, folder)
     return False
 
 
@@ -100,7 +112,10 @@ def check_kept_copies(
     may_be_others: bool = False,
     checkpoint_id: int | None = None,
 ) -> set[int]:
-    """Returns the tracks that have lost a copy, or have one back. By default it checks those of every checkpoint."""
+    """Marks kept copies as lost or found, and returns the ids of the tracks for which that has changed.
+
+    By default it checks the copies of every checkpoint.
+    """
     tracks = set()
     for kept in files.kept_folders(db, checkpoint_id):
         is_there = _check_kept_copy(state, kept, proof, may_be_another=may_be_others)
@@ -115,7 +130,7 @@ def renew_extras(state: StateDir, kept: KeptFolder, pin: Path) -> None:
     draft = drafts.draft_in(state.kept)
     with suppress(OSError):
         own_files.link(pin, draft, kept.checkpoint.candidate.extras or ())
-        _take_back(state, draft, state.kept / str(kept.evaluation_id))
+        _try_to_move(state, draft, state.kept / str(kept.evaluation_id))
     drafts.discard(draft)
 
 
@@ -130,12 +145,13 @@ def take_back_own_files(db: Database, state: StateDir, identity: str) -> None:
             continue
         with suppress(OSError):
             if own_files.read_list(folder):
-                _take_back(state, folder, state.artifacts / folder.name)
+                _try_to_move(state, folder, state.artifacts / folder.name)
             else:
                 state_files.move(state, folder, state.artifacts / folder.name)
 
 
 def check_artifacts(db: Database, state: StateDir, *, each_file: bool = False) -> None:
+    """Marks artifacts as lost or found. Without `each_file`, one that was there is judged by its folder alone."""
     folders = {path.name for path in state.artifacts.iterdir()} if state.artifacts.is_dir() else set()
     changed = []
     for path, was_lost in files.artifact_paths(db).items():
@@ -143,5 +159,6 @@ def check_artifacts(db: Database, state: StateDir, *, each_file: bool = False) -
         # A name that is not UTF-8 is stored with backslashes.
         if not is_lost and (each_file or was_lost) and "\\" not in path:
             is_lost = not (state.root / path).exists()
-        changed += [(path, is_lost)] if is_lost != was_lost else []
+        if is_lost != was_lost:
+            changed.append((path, is_lost))
     files.set_artifacts_lost(db, changed)

@@ -1,4 +1,4 @@
-"""What comes before anything else at a start."""
+"""Puts the database and the state directory in order at a start, before anything else uses them."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""What follows from an evaluation. The daemon tells each action of a list, in order, on its own thread."""
+"""Actions are what follows from an evaluation. The daemon tells each of them in turn, on the daemon's thread."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from orchestrator.daemon.scheduling.state import Track
 
 @dataclass(frozen=True)
 class Scored:
+    """Tells the actions of a result that has been stored."""
+
     track: Track
     evaluation_id: int
     is_repeat: bool
@@ -16,35 +18,37 @@ class Scored:
 
 
 class Action:
-    """An action overrides what concerns it. Each is told after the rows have been written."""
+    """Reacts to the daemon's events. An action overrides what concerns it, and is told after the rows are written."""
 
     def configured(self, job: str) -> None:
-        """Its keys or its rows may have changed."""
+        """Is called when the job's keys or its rows may have changed."""
 
     def enrolled(self, track: Track) -> None:
-        """A track has taken up its run, with a config that may have changed or after a crash."""
+        """Is called when a track has taken up its run, at a start or after an edit of the config."""
 
     def described(self, track: Track) -> None:
-        """Its run has new hyperparameters."""
+        """Is called when the track's run has new hyperparameters."""
 
     def scanned(self) -> None:
-        """A scan of some run has ended."""
+        """Is called when a scan of any run has ended."""
 
-    def scored(self, event: Scored) -> None: ...
+    def scored(self, event: Scored) -> None:
+        """Is called when a result has been stored."""
 
-    def failed(self, track: Track, evaluation_id: int) -> None: ...
+    def failed(self, track: Track, evaluation_id: int) -> None:
+        """Is called when an evaluation has failed for good."""
 
     def held(self, track: Track, evaluation_id: int) -> None:
-        """This evaluation showed that the job cannot run."""
+        """Is called when this evaluation has shown that the job cannot run."""
 
     def reordered(self, track: Track) -> None:
-        """Its run went back to an earlier step, or a checkpoint came late."""
+        """Is called when the track's run went back to an earlier step, or a checkpoint came late."""
 
     def files_changed(self, track: Track) -> None:
-        """Files of its own in the state directory have gone, or there is room for them again."""
+        """Is called when the track's files in the state directory are gone, or there is room for them again."""
 
     def beat(self) -> None:
-        """Comes about twice a second."""
+        """Is called about twice a second, for periodic work."""
 
     def skipped(self, track: Track, evaluation_id: int) -> None:
-        """By `select`, `every` or `max_evaluations`. Its pin is still there."""
+        """Is called when `select`, `every` or `max_evaluations` skips an evaluation. Its pin is still there."""

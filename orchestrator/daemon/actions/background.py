@@ -12,7 +12,7 @@ class Background(Generic[Item]):
 
     def __init__(self, work: Callable[[set[Item]], None], pause: float) -> None:
         self._work = work
-        # In seconds. `work` may change it.
+        # The pause is in seconds. `work` may change it.
         self.pause = pause
         self._changed = threading.Condition()
         self._waiting: set[Item] = set()
@@ -33,7 +33,8 @@ class Background(Generic[Item]):
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting or self._is_closed)
                 self._changed.wait_for(lambda: self._is_closed, self.pause)
-                items, self._waiting = self._waiting, set()
+                items = self._waiting
+                self._waiting = set()
                 is_last_round = self._is_closed
             if items:
                 self._work(items)
@@ -41,6 +42,7 @@ class Background(Generic[Item]):
     def close(self, patience: float | None = None) -> None:
         """Has the thread do one last round, and waits for that. A second call waits no more."""
         with self._changed:
-            was_closed, self._is_closed = self._is_closed, True
+            was_closed = self._is_closed
+            self._is_closed = True
             self._changed.notify()
         self._thread.join(0 if was_closed else patience)

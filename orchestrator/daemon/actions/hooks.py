@@ -22,7 +22,7 @@ from orchestrator.daemon.scheduling.planner import Planner
 from orchestrator.daemon.scheduling.state import Track
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.read import evaluations
-from orchestrator.store.write import best as rankings
+from orchestrator.store.write.best import first_of, is_known_to_earlier_versions
 
 _WAITING_PER_LANE = 1000
 _OUTPUT_TAIL_BYTES = 300
@@ -36,6 +36,8 @@ HookTarget = str | list[str]
 
 @dataclass(frozen=True)
 class HookFailed:
+    """Says that a hook failed, for the log of the evaluation that fired it."""
+
     evaluation_id: int
     message: str
 
@@ -44,7 +46,9 @@ class HookCalls(Action):
     """Decides which hook fires, and with what."""
 
     def __init__(self, db: Database, planner: Planner, call: Callable[[HookTarget, dict[str, Any]], None]) -> None:
-        self._db, self._planner, self._call = db, planner, call
+        self._db = db
+        self._planner = planner
+        self._call = call
 
     def scored(self, event: Scored) -> None:
         self.fire("result", event.track, event.evaluation_id)
@@ -52,20 +56,24 @@ class HookCalls(Action):
             self.fire("best", event.track, best)
 
     def _new_best(self, event: Scored) -> int | None:
-        """A new version passes the old firsts again as it catches up. Only ending on another one is news."""
-        db, track = self._db, event.track
+        """Returns the evaluation to announce as the track's new best, if there is one.
+
+        A new version passes the earlier bests again as it catches up. It is news only if it ends on another one.
+        """
+        db = self._db
+        track = event.track
         if not self._planner.job_of(track).config.on.best or event.is_repeat:
             return None
-        if not rankings.is_known_to_earlier_versions(db, event.evaluation_id):
+        if not is_known_to_earlier_versions(db, event.evaluation_id):
             return event.evaluation_id if event.is_new_best else None
         still_open = (*track.queue, *self._planner.running_in(track))
-        if any(rankings.is_known_to_earlier_versions(db, pending.id) for pending in still_open):
+        if any(is_known_to_earlier_versions(db, pending.id) for pending in still_open):
             return None
-        first = rankings.first_of(db, track.id)
-        is_old = first is not None and rankings.is_known_to_earlier_versions(db, first)
-        return (
-            first if first and is_old and not rankings.is_known_to_earlier_versions(db, first, as_best=True) else None
-        )
+        first = first_of(db, track.id)
+        if not first or not is_known_to_earlier_versions(db, first):
+            return None
+        was_best_before = is_known_to_earlier_versions(db, first, as_best=True)
+        return None if was_best_before else first
 
     def failed(self, track: Track, evaluation_id: int) -> None:
         self.fire("failure", track, evaluation_id)
@@ -73,11 +81,14 @@ class HookCalls(Action):
     held = failed
 
     def fire(self, event: str, track: Track, evaluation_id: int, reason: str | None = None) -> None:
+        """Calls the job's hook for that event, if it has one."""
         if target := getattr(self._planner.job_of(track).config.on, event):
             self._call(target, self.payload(event, evaluation_id, reason))
 
     def payload(self, event: str, evaluation_id: int, reason: str | None) -> dict[str, Any]:
-        row, scores = evaluations.by_id(self._db, evaluation_id), evaluations.scores(self._db, evaluation_id)
+        """Returns what a hook is told of an evaluation."""
+        row = evaluations.by_id(self._db, evaluation_id)
+        scores = evaluations.scores(self._db, evaluation_id)
         # JSON has neither NaN nor infinity.
         metrics = {metric_label(*name): value if math.isfinite(value) else None for name, value in scores.items()}
         place = {"run": row.run, "job": row.job, "step": row.step, "checkpoint": row.checkpoint}
@@ -85,10 +96,14 @@ class HookCalls(Action):
 
 
 class HookRunner:
+    """Runs the hooks' commands and posts to their webhooks, in order within each lane."""
+
     def __init__(
         self, config: Callable[[], Config], post: Callable[[HookFailed], None], is_hurried: Callable[[], bool]
     ) -> None:
-        self._config, self._post, self._is_hurried = config, post, is_hurried
+        self._config = config
+        self._post = post
+        self._is_hurried = is_hurried
         self._idle = threading.Condition()
         self._lanes: dict[tuple[str, str], deque] = {}
         self._commands: set[int] = set()
@@ -98,6 +113,7 @@ class HookRunner:
         self._paused_until: dict[str, float] = {}
 
     def fire(self, target: HookTarget, payload: dict[str, Any]) -> None:
+        """Queues a call in its lane, and starts a thread for the lane if it has none. A full lane drops the call."""
         key = payload["job"], payload["event"]
         with self._idle:
             if key not in self._lanes:
@@ -106,14 +122,16 @@ class HookRunner:
             if len(self._lanes[key]) < _WAITING_PER_LANE:
                 self._lanes[key].append((target, payload))
             else:
-                self._report(target, payload, f"{_WAITING_PER_LANE} calls are waiting, so this one was dropped")
+                self._report_failure(target, payload, f"{_WAITING_PER_LANE} calls are waiting, so this one was dropped")
 
-    def _report(self, target: HookTarget, payload: dict[str, Any], problem: str) -> None:
+    def _report_failure(self, target: HookTarget, payload: dict[str, Any], problem: str) -> None:
+        """Posts a hook's failure to the daemon, without addresses or secrets."""
         name = target.replace(" ", "") if isinstance(target, str) else target[0]
         message = f"the {payload['event']} hook {name} failed: {problem}"
         self._post(HookFailed(payload["evaluation_id"], hide_in_text(without_addresses(message))))
 
     def _drain(self, key: tuple[str, str]) -> None:
+        """Makes a lane's calls in order, and deletes the lane once it is empty."""
         while True:
             with self._idle:
                 if not self._lanes[key]:
@@ -121,20 +139,22 @@ class HookRunner:
                     self._idle.notify_all()
                     return
                 target, payload = self._lanes[key].popleft()
-            body, timeout = json.dumps(payload).encode(), self._config().settings.hook_timeout
+            body = json.dumps(payload).encode()
+            timeout = self._config().settings.hook_timeout
             if self._closed:
                 problem: str | None = "the daemon stopped before its turn"
+            elif isinstance(target, str):
+                problem = self._post_to_webhook(target, payload, timeout)
             else:
-                problem = (
-                    self._send(target, payload, timeout)
-                    if isinstance(target, str)
-                    else self._run(target, body, timeout)
-                )
+                problem = self._run_command(target, body, timeout)
             if problem:
-                self._report(target, payload, problem)
+                self._report_failure(target, payload, problem)
 
-    def _send(self, url: str, payload: dict[str, Any], timeout: float) -> str | None:
-        """A message that is turned away has not been delivered, so it is sent again when the server allows."""
+    def _post_to_webhook(self, url: str, payload: dict[str, Any], timeout: float) -> str | None:
+        """Posts to a webhook, and returns the problem if that fails.
+
+        A message that is turned away has not been delivered, so it is sent again when the server allows.
+        """
         while True:
             pause = self._paused_until.get(url, 0) - time.monotonic()
             if pause > _LONGEST_REFUSAL_SECONDS:
@@ -158,14 +178,18 @@ class HookRunner:
                 return f"{undelivered.problem}, for longer than {duration(_LONGEST_REFUSAL_SECONDS)}"
 
     def _await_turned_away(self, patience: float) -> None:
-        """The time that a webhook asks us to wait does not count against the patience. It needs the lock."""
+        """Waits for the messages that a webhook has put off. The caller holds the lock.
+
+        The time that a webhook asks us to wait does not count against the patience.
+        """
         while self._lanes and self._paused_until:
             left = max(self._paused_until.values()) + patience - time.monotonic()
             if not 0 < left < _LONGEST_REFUSAL_SECONDS + patience or self._is_hurried():
                 return
             self._idle.wait(min(left, 0.2))
 
-    def _run(self, command: list[str], body: bytes, timeout: float) -> str | None:
+    def _run_command(self, command: list[str], body: bytes, timeout: float) -> str | None:
+        """Runs a command with the body on its standard input, and returns the problem if it fails."""
         config = self._config()
         try:
             config.state.scratch.mkdir(exist_ok=True)
@@ -188,16 +212,20 @@ class HookRunner:
                     return f"it was ended after {duration(timeout)} (hook_timeout)"
                 finally:
                     self._commands.discard(process.pid)
-                output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
+                length = output.seek(0, os.SEEK_END)
+                output.seek(max(0, length - _OUTPUT_TAIL_BYTES))
                 tail = " ".join(output.read().decode(errors="replace").split())
         except (OSError, ValueError) as error:
             return describe(error)
-        return f"it {describe_exit(process.returncode)}: {tail}".removesuffix(": ") if process.returncode else None
+        if not process.returncode:
+            return None
+        return f"it {describe_exit(process.returncode)}: {tail}".removesuffix(": ")
 
     def close(self, patience: float) -> None:
+        """Gives the waiting calls `patience` seconds to finish, and then ends the commands that still run."""
         with self._idle:
             self._idle.wait_for(lambda: not self._lanes, patience)
-            if patience:  # None is left once the daemon has wound down.
+            if patience:  # No patience is left once the daemon has wound down.
                 self._await_turned_away(patience)
             self._closed = True
             self._idle.notify_all()

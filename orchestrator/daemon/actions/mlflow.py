@@ -22,28 +22,30 @@ _PATIENCE_WHEN_FINISHED = 600.0
 
 @dataclass(frozen=True)
 class MlflowProblem:
+    """Says why the export to MLflow fails, or with None that it works again."""
+
     message: str | None
 
 
-def _explained(error: Exception) -> str:
-    """Without its text, which may quote the address and what was sent."""
+def _explain(error: Exception) -> str:
+    """Returns a message for the user. It leaves out the error's text, which may quote the address and what was sent."""
     if isinstance(error, ImportError):
         return missing_extra("mlflow", "mlflow-skinny", "`mlflow`")
-    status = re.search(r"(?:error code|too many) (\d{3})", str(error))
-    is_away = any(word in str(error) for word in ("Connection", "timeout", "timed out"))
-    cause = (
-        f"HTTP {status[1]}"
-        if status
-        else "no answer"
-        if is_away
-        else getattr(error, "error_code", type(error).__name__)
-    )
+    if status := re.search(r"(?:error code|too many) (\d{3})", str(error)):
+        cause = f"HTTP {status[1]}"
+    elif any(word in str(error) for word in ("Connection", "timeout", "timed out")):
+        cause = "no answer"
+    else:
+        cause = getattr(error, "error_code", type(error).__name__)
     return f"cannot reach or write to MLflow ({cause}); check `mlflow`. The scores are safe, and follow when it works"
 
 
 class MlflowExport(Action):
+    """Sends each track that has changed to MLflow, and tries again with growing pauses after an error."""
+
     def __init__(self, config: Config, post: Callable[[MlflowProblem], None]) -> None:
-        self._state, self._post = config.state, post
+        self._state = config.state
+        self._post = post
         self._settings: Mlflow | None = None
         self._mirror: Mirror | None = None
         self._problem: str | None = None
@@ -52,7 +54,7 @@ class MlflowExport(Action):
         self._background = Background[int | None](self._export, _GATHER_SECONDS)
 
     def configure(self, settings: Mlflow | None) -> None:
-        """Whatever was edited, steps or versions may have changed."""
+        """Takes the settings, and marks every track as outdated, since any edit may change steps or versions."""
         self._settings = settings
         self._background.add(None)
 
@@ -66,7 +68,7 @@ class MlflowExport(Action):
         self._background.add(event.track.id)
 
     def _send(self, mirror: Mirror, outdated: set[int | None]) -> None:
-        """Takes each out of `outdated` once it is through."""
+        """Sends the outdated tracks, and removes each from `outdated` once it is sent."""
         if None in outdated:
             with open_database(self._state) as db:
                 outdated.update(track.id for track in jobs.current_tracks(db))
@@ -79,7 +81,9 @@ class MlflowExport(Action):
             outdated.remove(track_id)
 
     def _export(self, outdated: set[int | None]) -> None:
-        background, settings, problem = self._background, self._settings, None
+        background = self._background
+        settings = self._settings
+        problem = None
         try:
             if settings:
                 if self._mirror is None or self._mirror.settings != settings:
@@ -87,7 +91,8 @@ class MlflowExport(Action):
                 self._send(self._mirror, outdated)
             background.pause = _GATHER_SECONDS
         except Exception as error:
-            self._mirror, problem = None, _explained(error)
+            self._mirror = None
+            problem = _explain(error)
             background.pause = min(background.pause * 2, _LONGEST_PAUSE_SECONDS)
             background.add(*outdated)
         if problem != self._problem:
@@ -95,6 +100,6 @@ class MlflowExport(Action):
             self._post(MlflowProblem(problem))
 
     def close(self, *, in_a_hurry: bool = True) -> None:
-        """Tries once more to send what is left. Whatever is still left then goes at the next start."""
+        """Tries once more to send what is left. Whatever is still left then is sent at the next start."""
         self._background.close(_PATIENCE_WHEN_STOPPED if in_a_hurry else _PATIENCE_WHEN_FINISHED)
         self._is_abandoned = True

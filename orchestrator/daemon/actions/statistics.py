@@ -1,9 +1,9 @@
 """Works out the leaderboard's intervals and ties, and slices that were added later, on a thread of its own."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.checkpoints.copies.space import Space
 from orchestrator.config.ranking import Ranking
@@ -23,9 +23,13 @@ _GATHER_SECONDS = 0.3
 _SHARE_OF_TIME = 0.03
 _RECORDS_AT_ONCE = 50
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True)
 class StandingsReady:
+    """Brings a job's new rows for the leaderboard, which the daemon's thread stores."""
+
     job: str
     ranking: Ranking | None
     rows: list[dict[str, Any]]
@@ -33,46 +37,61 @@ class StandingsReady:
 
 @dataclass(frozen=True)
 class SlicesReady:
-    # By record.
+    """Brings slices that were worked out again, which the daemon's thread stores."""
+
+    # These are by the id of their record.
     scores: dict[int, list[SliceScore]]
     signature: str
 
 
 @dataclass(frozen=True)
 class StatisticsProblem:
-    """What is amiss with a job's statistics, if anything is."""
+    """Says what is wrong with a job's statistics. A note of None clears the last one."""
 
     job: str
     note: str | None
 
 
 def _slice_again(db: Reader, job: str, wanted: list[tuple[int, str]], signature: str) -> tuple[SlicesReady, set[str]]:
-    """Also returns the columns that some record lacks. Such a record is looked at again once the next result is in."""
+    """Returns the slices of the wanted evaluations and datasets, and the columns that some record lacks.
+
+    Where a column is lacking, the records are looked at again once the next result is in.
+    """
     from orchestrator.analysis.slices import slice_scores
     from orchestrator.reports.evidence import ScoreStatistics
 
-    evidence, found, missing = ScoreStatistics(db, job), {}, set()
+    statistics = ScoreStatistics(db, job)
+    by_record = {}
+    missing = set()
     for evaluation_id, dataset in wanted:
-        record, examples = (
-            example_records.record_of(db, evaluation_id, dataset, with_answers=False),
-            evidence.examples(evaluation_id, dataset),
-        )
+        record = example_records.record_of(db, evaluation_id, dataset, with_answers=False)
+        examples = statistics.examples(evaluation_id, dataset)
         if record is None or examples is None:
             continue
-        scores = {metric: v for (own, metric), v in evaluations.scores(db, evaluation_id).items() if own == dataset}
-        outcomes = {metric: o for (own, metric), o in evaluations.outcomes(db, evaluation_id).items() if own == dataset}
-        found[record.id] = list(
-            slice_scores(examples, scores, outcomes, evidence.measures, evidence.slices, evidence.group)
+        scores = _of_dataset(evaluations.scores(db, evaluation_id), dataset)
+        outcomes = _of_dataset(evaluations.outcomes(db, evaluation_id), dataset)
+        by_record[record.id] = list(
+            slice_scores(examples, scores, outcomes, statistics.measures, statistics.slices, statistics.group)
         )
-        missing |= {name for name in filter(None, [*evidence.slices, evidence.group]) if examples.column(name) is None}
-    return SlicesReady(found, "" if missing else signature), missing
+        columns = filter(None, [*statistics.slices, statistics.group])
+        missing |= {name for name in columns if examples.column(name) is None}
+    return SlicesReady(by_record, "" if missing else signature), missing
+
+
+def _of_dataset(values: Mapping[tuple[str, str], Value], wanted: str) -> dict[str, Value]:
+    """Returns one dataset's values by metric, from those by dataset and metric."""
+    return {metric: value for (dataset, metric), value in values.items() if dataset == wanted}
 
 
 class StatisticsUpdater(Action):
+    """Updates a job's standings and slices in the background, and posts them for the daemon to store."""
+
     def __init__(
         self, state: StateDir, space: Space, post: Callable[[StandingsReady | SlicesReady | StatisticsProblem], None]
     ) -> None:
-        self._state, self._space, self._post = state, space, post
+        self._state = state
+        self._space = space
+        self._post = post
         self._lacking_columns: set[str] = set()
         self._is_hurried = False
         # Each item is a job, and whether its slices are out of date as well as its ranks.
@@ -90,11 +109,12 @@ class StatisticsUpdater(Action):
             self.configured(event.track.job)
         self.enrolled(event.track)
 
-    def _rank(self, job: str) -> None:
+    def _update_standings(self, job: str) -> None:
         with open_database(self._state) as db:
             self._post(StandingsReady(job, *standings_of(db, job)))
 
-    def _slice(self, job: str) -> None:
+    def _update_slices(self, job: str) -> None:
+        """Slices the job's records that were sliced by other columns, a few at a time."""
         with open_database(self._state) as db:
             summary = summary_of(db, job)
             signature = slicing_signature(summary.slices, summary.group)
@@ -116,11 +136,11 @@ class StatisticsUpdater(Action):
         began = time.thread_time()
         for job in {job for job, _ in outdated}:
             try:
-                self._rank(job)
+                self._update_standings(job)
                 seconds = min(time.thread_time() - began, 1)
                 self._background.pause = max(_GATHER_SECONDS, seconds / _SHARE_OF_TIME)
                 if (job, True) in outdated:
-                    self._slice(job)
+                    self._update_slices(job)
             except Exception as error:
                 note = f"cannot work out its intervals or slices: {describe(error)}; the scores are safe"
                 self._post(StatisticsProblem(job, note))

@@ -1,1 +1,1 @@
-"""What comes in: new checkpoints from the scans, and edits of the config."""
+"""Takes in new checkpoints from the scans, and edits of the config."""

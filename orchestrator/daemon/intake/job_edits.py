@@ -28,7 +28,9 @@ def _summary(job: Job) -> JobSummary:
 
 
 def _edit_of(db: Database, config: Config, name: str, version: Version) -> JobEdit:
-    job, stored = config.jobs[name], summary_of(db, name)
+    """Compares a job with what is stored of it, and returns what the store must change."""
+    job = config.jobs[name]
+    stored = summary_of(db, name)
     summary = _summary(job)
 
     def has_changed(*keys: str) -> bool:
@@ -48,7 +50,7 @@ def _edit_of(db: Database, config: Config, name: str, version: Version) -> JobEd
 
 
 def register_jobs(db: Database, config: Config, in_use: dict[str, Version]) -> set[str]:
-    """Stores the config's jobs. Returns those that have got another version or another policy."""
+    """Stores the config's jobs. Returns the names of those that have another version or another policy."""
     edits = [_edit_of(db, config, name, in_use[name]) for name in config.jobs]
     edited = {edit.name for edit in edits if edit.reconsiders_skipped}
     edited |= {edit.name for edit in edits if jobs.version_in_use(db, edit.name) not in (None, edit.version.id)}
@@ -57,10 +59,13 @@ def register_jobs(db: Database, config: Config, in_use: dict[str, Version]) -> s
 
 
 def add_missing_parts(db: Database, config: Config, versioner: Versioner) -> None:
-    """The first release stored none. They can be worked out from its keys, as long as its files are the same."""
-    for name, version, keys in versions.current_without_parts(db):
+    """Stores the parts of each current version that lacks them, as those of the first release do.
+
+    They can be worked out from the version's keys, as long as its files are the same.
+    """
+    for name, version_id, keys in versions.current_without_parts(db):
         with suppress(UsageError):
             if keys.get("kind", "dataset") == "dataset":
-                now = versioner.version(parse_job(keys, name), config)
-                if now.parts and now.id == version:
-                    versions.add_parts(db, name, version, now.parts)
+                computed = versioner.version(parse_job(keys, name), config)
+                if computed.parts and computed.id == version_id:
+                    versions.add_parts(db, name, version_id, computed.parts)

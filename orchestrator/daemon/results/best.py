@@ -27,12 +27,14 @@ from orchestrator.store.read.evaluations import Scores
 from orchestrator.store.write import best, checkpoints
 from orchestrator.store.write.best import Contender, RankChange, Ranks
 
-# A first that gave way is copied again once there is room for it this many times, so that it does not come and go.
+# A best copy that was deleted for room is made again once it fits this many times, so that it does not come and go.
 _AMPLE = 3
 
 
 @dataclass(kw_only=True)
 class BestCopies(Action):
+    """Makes and deletes the kept copies, and keeps each track's best link on the first of them."""
+
     db: Database
     state: StateDir
     planner: Planner
@@ -51,7 +53,8 @@ class BestCopies(Action):
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def _is_by_default(self, track: Track) -> bool:
+    def _keeps_by_default(self, track: Track) -> bool:
+        """Returns whether the track's job has no `best`, so that its copy is kept only by default."""
         return self.planner.job_of(track).config.best is None
 
     def _has_ample_room(self, size: int) -> bool:
@@ -59,13 +62,18 @@ class BestCopies(Action):
         return self.pins.space.spare >= _AMPLE * size + written
 
     def _goal(self, track: Track, scores: Scores | None = None) -> Goal | None:
-        """Without `best`, each run's first on the leaderboard is kept. `scores` may be the job's very first."""
-        if not self._is_by_default(track):
+        """Returns the goal by which the track's copies are ranked, if there is one.
+
+        Without `best`, each run's first on the leaderboard is kept. If the job has no ranking yet, `scores` gives it
+        one.
+        """
+        if not self._keeps_by_default(track):
             return self.planner.job_of(track).config.goal
         ranking = leaderboard.ranking_of(self.db, track.job) or by_first_metric(scores or ())
         return Goal(*ranking, keep=1) if ranking else None
 
     def _is_tied(self, job: str, goal: Goal | None, first: int, other: int) -> bool | None:
+        """Returns whether two evaluations are statistically tied, or None if that cannot be told."""
         if goal is None or not evaluations.outcome(self.db, first, goal.dataset, goal.metric):
             return None
         # This imports NumPy and SciPy, which a daemon with other jobs does without.
@@ -74,11 +82,12 @@ class BestCopies(Action):
         interval = ScoreStatistics(self.db, job).difference(first, other, (goal.dataset, goal.metric))
         return interval.tied if interval else None
 
-    def _change(self, track: Track, goal: Goal | None, newcomer: tuple[int, str] | None = None) -> RankChange:
+    def _rank_change(self, track: Track, goal: Goal | None, newcomer: tuple[int, str] | None = None) -> RankChange:
+        """Describes a new ranking of the track for the store. `newcomer` is an evaluation's id and its copy's path."""
         return RankChange(track.id, goal, partial(self._is_tied, track.job, goal), newcomer)
 
     def publish(self, track: Track, goal: Goal | None, ranks: Ranks) -> None:
-        """Makes the files follow ranks that have been stored: it moves the link, and deletes the displaced copies."""
+        """Makes the files follow ranks that have been stored: it moves the link and deletes displaced copies."""
         link = self.state.best_link(track.run, track.job)
         try:
             if ranks.first is not None:
@@ -101,13 +110,13 @@ class BestCopies(Action):
     def enrolled(self, track: Track) -> None:
         """Ranks the track anew, and asks for the copies that it lacks, as after `best` has been edited."""
         goal = self._goal(track)
-        self._apply(track, self._change(track, goal))
+        self._apply(track, self._rank_change(track, goal))
         if goal is None:
             return
         for contender in best.missing_copies(self.db, track.id, goal):
             checkpoint = checkpoints.of_evaluation(self.db, contender.evaluation_id).saved
             assert checkpoint is not None
-            if self._is_by_default(track) and not self._has_ample_room(checkpoint.candidate.size):
+            if self._keeps_by_default(track) and not self._has_ample_room(checkpoint.candidate.size):
                 self._without_room[track.id] = checkpoint.candidate.size
                 continue
             self._waiting[checkpoint.key].append((track.id, contender))
@@ -117,7 +126,7 @@ class BestCopies(Action):
     files_changed = enrolled
 
     def beat(self) -> None:
-        """One copy at a time, so that each sees the room that the last has left."""
+        """Asks again for a copy that lacked room. It takes one at a time, so that each sees the room that is left."""
         if self._without_room and not self._waiting:
             track_id = min(self._without_room, key=self._without_room.__getitem__)
             if self._has_ample_room(self._without_room[track_id]):
@@ -126,6 +135,7 @@ class BestCopies(Action):
                     self.enrolled(track)
 
     def copy_is_ready(self, checkpoint: SavedCheckpoint) -> None:
+        """Offers a checkpoint whose fetch has ended to each track that waited to keep it."""
         for track_id, contender in self._waiting.pop(checkpoint.key, ()):
             if (track := self.planner.tracks.get(track_id)) and self.pins.take(checkpoint.key):
                 scores = evaluations.scores(self.db, contender.evaluation_id)
@@ -134,6 +144,7 @@ class BestCopies(Action):
             self.pins.let_go(checkpoint.key, Holder(Use.KEEP, contender.evaluation_id))
 
     def stop_waiting(self) -> None:
+        """Gives up the copies that are still to be made, and releases their pins."""
         while self._waiting:
             key, waiters = self._waiting.popitem()
             for _, contender in waiters:
@@ -142,29 +153,38 @@ class BestCopies(Action):
     def offer(
         self, track: Track, contender: Contender, scores: Scores, checkpoint: SavedCheckpoint
     ) -> RankChange | None:
-        """Copies the pinned checkpoint if it belongs among the best."""
+        """Copies the pinned checkpoint if it belongs among the best. Returns the change of ranks to store, if any."""
         if (goal := self._goal(track, scores)) is None:
             return None
         evaluation_id = contender.evaluation_id
         if (value := scores.get((goal.dataset, goal.metric))) is None:
-            if not self._is_by_default(track):
+            if not self._keeps_by_default(track):
                 missing = f"`best` follows {goal.metric!r}, which is not among this evaluation's metrics"
                 self.journal.warn(evaluation_id, missing)
             return None
         if best.has_kept_copy(self.db, evaluation_id):
-            return self._change(track, goal)
-        contender, others = contender._replace(value=value), best.kept_copies(self.db, track.id, goal)
-        if not math.isfinite(value) or contender not in best.in_order([*others, contender], goal)[0]:
+            return self._rank_change(track, goal)
+        contender = contender._replace(value=value)
+        others = best.kept_copies(self.db, track.id, goal)
+        if not math.isfinite(value):
+            return None
+        placed, _ = best.in_order([*others, contender], goal)
+        if contender not in placed:
             return None
         try:
-            return self._change(track, goal, (evaluation_id, self._copy(evaluation_id, checkpoint)))
+            path = self._copy(evaluation_id, checkpoint)
+            return self._rank_change(track, goal, (evaluation_id, path))
         except OSError as error:
             self.journal.warn(evaluation_id, f"cannot keep a copy of {checkpoint.name}: {error}")
             return None
 
     def _copy(self, evaluation_id: int, checkpoint: SavedCheckpoint) -> str:
-        """Returns its path from the state directory. It is synced, since the copy that it displaces goes next."""
-        folder, draft = self.state.kept / str(evaluation_id), drafts.draft_in(self.state.kept)
+        """Makes a kept copy from the pin, and returns its path within the state directory.
+
+        The copy is synced to the disk, since the one that it displaces is deleted next.
+        """
+        folder = self.state.kept / str(evaluation_id)
+        draft = drafts.draft_in(self.state.kept)
         try:
             own_files.link(self.pins.files(checkpoint.key), draft)
             for alias, target in checkpoint.metadata.format.stable_names(checkpoint.candidate, "best").items():

@@ -13,7 +13,7 @@ from orchestrator.daemon.results.rechecks import Rechecks
 from orchestrator.daemon.scheduling.journal import Journal
 from orchestrator.daemon.scheduling.lineage import Lineage
 from orchestrator.daemon.scheduling.planner import Planner
-from orchestrator.daemon.scheduling.state import Pending
+from orchestrator.daemon.scheduling.state import JobState, Pending
 from orchestrator.protocol.messages import Failure, Report, Result
 from orchestrator.protocol.records import slicing_signature
 from orchestrator.store.connection.writer import Database
@@ -26,15 +26,17 @@ _SCORES_IN_A_LINE = 8
 
 @dataclass(kw_only=True)
 class Committer:
+    """Takes the executor's reports, and leads each outcome through its checks into the database."""
+
     db: Database
     planner: Planner
-    disk: DiskBudget
+    disk_budget: DiskBudget
     dispatcher: Dispatcher
     checks: Checks
     failures: Failures
-    best: BestCopies
+    best_copies: BestCopies
     rechecks: Rechecks
-    lines: Lineage
+    lineage: Lineage
     journal: Journal
     actions: list[Action]
 
@@ -47,18 +49,22 @@ class Committer:
             self._finish(pending, report, start_next=start_next)
             return
         if report.phase not in ("start", "data"):
-            self.disk.has_loaded(pending)
+            self.disk_budget.release_room_for_data(pending)
         if not pending.abandoned:
             results.add_progress(self.db, report)
 
     def _finish(self, pending: Pending, report: Report, *, start_next: bool) -> None:
+        """Checks an evaluation's outcome, stores it as a result or a failure, and releases its pin."""
         finished_at = timestamp()
+        reported = None if pending.abandoned else report.outcome
         with self.dispatcher.draft_of(pending) as draft:
-            outcome = self.checks.check(pending, None if pending.abandoned else report.outcome, draft)
+            outcome = self.checks.check(pending, reported, draft)
         result = outcome if isinstance(outcome, Result) else None
         if report.was_pushed_out:
             self.planner.give_long_turn(pending)
-        self.planner.finish(pending, result, report.seconds * report.warm)
+        # A job is not charged for an evaluation that had to load it first.
+        charged_seconds = report.seconds if report.warm else 0.0
+        self.planner.finish(pending, result, charged_seconds)
         if isinstance(outcome, Failure):
             self.failures.fail(pending, report, outcome)
         elif result is not None:
@@ -78,11 +84,12 @@ class Committer:
         track = self.planner.track_of(pending)
         job = self.planner.job_of(track)
         evaluation_id = pending.completes or pending.id
-        same_as, rank_change = None, None
+        same_as = None
+        rank_change = None
         if not pending.repeat:
             same_as = lineage.first_with_same_weights(self.db, evaluation_id, result.scores, result.weights)
             contender = Contender(evaluation_id, 0, same_as or evaluation_id, pending.step, pending.checkpoint.name)
-            rank_change = self.best.offer(track, contender, result.scores, pending.checkpoint)
+            rank_change = self.best_copies.offer(track, contender, result.scores, pending.checkpoint)
         finished = Finished(
             evaluation_id=evaluation_id,
             job=track.job,
@@ -98,14 +105,18 @@ class Committer:
 
         scores = [f"{metric_label(*name)}={number(value)}" for name, value in result.scores.items()]
         detail = f"{' '.join(scores[:_SCORES_IN_A_LINE])}  ({duration(report.seconds)})"
-        self.journal.about("done", track, pending.checkpoint.name, pending.step, detail)
+        self.journal.say_of_checkpoint("done", track, pending.checkpoint.name, pending.step, detail)
         if rank_change and ranks:
-            self.best.publish(track, rank_change.goal, ranks)
+            self.best_copies.publish(track, rank_change.goal, ranks)
         if same_as:
-            self.lines.outdate(track)
-            self.lines.update(track)
+            self.lineage.outdate(track)
+            self.lineage.update(track)
         is_new_best = ranks is not None and ranks.first == evaluation_id and not same_as and not pending.completes
-        keys = job.config.description_keys
-        wanted_slices = slicing_signature(keys.get("slices", []), keys.get("group"))
-        has_outdated_slices = any(record.sliced_by != wanted_slices for record in result.records.values())
-        return Scored(track, evaluation_id, bool(pending.repeat), is_new_best, has_outdated_slices)
+        return Scored(track, evaluation_id, bool(pending.repeat), is_new_best, _has_outdated_slices(job, result))
+
+
+def _has_outdated_slices(job: JobState, result: Result) -> bool:
+    """Returns whether the result was sliced by other columns than the job's config names."""
+    keys = job.config.description_keys
+    wanted = slicing_signature(keys.get("slices", []), keys.get("group"))
+    return any(record.sliced_by != wanted for record in result.records.values())

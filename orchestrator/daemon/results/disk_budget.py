@@ -1,7 +1,7 @@
-"""Keeps the daemon within its room on the disk: it reserves, gives back, and holds work back.
+"""Keeps the daemon within its room on the disk: it reserves room, frees room, and holds work back.
 
-As the disk fills, what can be made again goes in this order:
-0. when an evaluation has no room, the firsts that are kept only by default and whose originals are there;
+As the disk fills, what can be made again is deleted or ended in this order:
+0. when an evaluation has no room, the best copies that are kept only by default and whose originals are there;
 1. below `min_free`, those too, pins whose originals are there, and evaluations that write more than was reserved;
 2. once the trainers have no room for two more saves, artifacts and runners-up whose originals will stay;
 3. once they have no room for one, also those whose originals the trainer may yet delete.
@@ -28,7 +28,7 @@ from orchestrator.statedir.reserve import RESERVE_BYTES, create_reserve, delete_
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.write import best, checkpoints, files, results, versions
 
-# For an evaluation's rows, its log and its event files.
+# This much is reserved for an evaluation's rows, its log and its event files.
 _ROWS_BYTES = 250_000
 # With more to spare, the next look at the disk comes before a job can fill it.
 _PLENTY_BYTES = 2_000_000_000
@@ -40,14 +40,18 @@ _REMAKE = "its artifacts gave way to the trainer; `orchestrator eval CHECKPOINT 
 
 @dataclass
 class _Grant:
+    """The room, in bytes, that a running evaluation has been given."""
+
     draft: Path
-    count: int
+    reserved: int
     largest_file: int | None
     room_for_data: int
 
 
 @dataclass(kw_only=True)
 class DiskBudget:
+    """Reserves room for each evaluation, and deletes what can be made again when the disk runs short."""
+
     db: Database
     state: StateDir
     planner: Planner
@@ -65,49 +69,63 @@ class DiskBudget:
         return self.planner.job_of(self.planner.track_of(pending))
 
     def reserve(self, pending: Pending, draft: Path) -> str | None:
-        """Returns why it must wait, if it must."""
-        job, space, pinned = self._job_of(pending), self._space, pending.checkpoint.candidate.size
-        needed = _ROWS_BYTES + job.wrote + (0 if job.config.loads_models else pinned)
+        """Reserves room for the evaluation, and frees some if it must. Returns why it has to wait, or else None."""
+        job = self._job_of(pending)
+        space = self._space
+        pin_size = pending.checkpoint.candidate.size
+        private_copy_size = 0 if job.config.loads_models else pin_size
+        needed = _ROWS_BYTES + job.wrote + private_copy_size
         if space.spare < needed:
             self.pins.free_room_for(needed - space.spare, self.planner.track_of(pending).job, pending.key)
-            self.give_back_firsts(needed)
+            self.delete_default_copies(needed)
         # Scoring is the only way to be rid of a pin that has no original, so it may borrow a little for that.
-        loan = space.min_free // SAVES_TO_LEAVE_ROOM_FOR if job.wrote < pinned else 0
-        if (spare := space.spare) < needed and (spare + loan < needed or pending.checkpoint.is_unchanged):
+        loan = space.min_free // SAVES_TO_LEAVE_ROOM_FOR if job.wrote < pin_size else 0
+        spare = space.spare
+        if spare < needed and (spare + loan < needed or pending.checkpoint.is_unchanged):
             return f"room on the disk: {space.shortage(needed)}"
-        # Only a new worker needs it, so a warm one goes on without.
-        data = bytes_in(job.version.listings)
-        room_for_data = data if spare >= needed + data else 0
-        largest = max(spare - needed - room_for_data, 0) + job.wrote + _ROWS_BYTES if spare < _PLENTY_BYTES else None
-        self._grants[pending] = _Grant(draft, needed, largest, room_for_data)
+        # Only a new worker downloads the data, so a warm one goes on without room for it.
+        data_size = bytes_in(job.version.listings)
+        room_for_data = data_size if spare >= needed + data_size else 0
+        largest_file = None
+        if spare < _PLENTY_BYTES:
+            largest_file = max(spare - needed - room_for_data, 0) + job.wrote + _ROWS_BYTES
+        self._grants[pending] = _Grant(draft, needed, largest_file, room_for_data)
         space.reserve(pending, needed + room_for_data)
-        space.working_room = max(needed, space.working_room if job.wrote < space.working_room <= spare else 0)
+        if job.wrote < space.working_room <= spare:
+            space.working_room = max(needed, space.working_room)
+        else:
+            space.working_room = needed
         return None
 
     def largest_file(self, pending: Pending) -> int | None:
+        """Returns the limit on the size of a file that the evaluation writes, or None if there is plenty of room."""
         return self._grants[pending].largest_file
 
     def room_for_data(self, pending: Pending) -> int:
+        """Returns the bytes that are reserved for the evaluation's data from a bucket."""
         return self._grants[pending].room_for_data
 
-    def has_loaded(self, pending: Pending) -> None:
-        """Its data is on the disk now, or was before, and so shows in what is free."""
-        self._space.reserve(pending, self._grants[pending].count)
+    def release_room_for_data(self, pending: Pending) -> None:
+        """Releases the room that was reserved for the data, which is on the disk and shows in the free space."""
+        self._space.reserve(pending, self._grants[pending].reserved)
 
     def _note_written(self, job: JobState, name: str, count: int) -> None:
+        """Stores how many bytes one of the job's evaluations takes."""
         # A job whose sizes waver needs no row rewritten each time.
         if not job.wrote / _MARGIN <= count <= job.wrote:
             versions.note_written(self.db, name, job.version.id, count)
             self.planner.note_written(name, count)
 
-    def ran_out(self, pending: Pending, outcome: Result | Failure | None) -> bool:
-        """Ends its reservation. Returns whether the disk, and not the job, cut it short."""
+    def end_reservation(self, pending: Pending, outcome: Result | Failure | None) -> bool:
+        """Ends the evaluation's reservation. Returns whether the disk, and not the job, cut it short."""
         grant = self._grants.pop(pending)
         self._space.release(pending)
         if outcome is None:
             return False
-        job, name = self._job_of(pending), self.planner.track_of(pending).job
-        written, largest = size_of(grant.draft), grant.largest_file
+        job = self._job_of(pending)
+        name = self.planner.track_of(pending).job
+        written = size_of(grant.draft)
+        largest = grant.largest_file
         reason = outcome.reason if isinstance(outcome, Failure) else ""
         is_full = "No space left" in reason and self._space.free < self._space.min_free
         # A script may overlook a failed write, and leave a file that is cut short.
@@ -119,27 +137,32 @@ class DiskBudget:
         return was_cut_short
 
     def beat(self) -> str | None:
-        """Returns what is the matter, if anything is."""
+        """Frees room if the disk has less than `min_free`. Returns the problem if that was not enough."""
         space = self._space
-        if (free := space.free) >= (least := space.min_free):
-            self._when_there_is_room()
+        free = space.free
+        min_free = space.min_free
+        if free >= min_free:
+            self._recover_from_shortage()
             return None
         self._was_short = True
-        self.pins.give_back(lambda: space.free >= least)
-        self.give_back_firsts(0)
-        self._end_what_writes_too_much()
+        self.pins.give_back(lambda: space.free >= min_free)
+        self.delete_default_copies(0)
+        self._cancel_largest_writer()
         self.db.shrink()
-        if free < (two_saves := min(2 * space.one_save_each, least)):
-            self._give_back_results(two_saves, even_if_it_may_go=False)
-        if space.free < (one_save := min(int(_MARGIN * space.one_save_each), least)):
-            self._give_back_results(one_save, even_if_it_may_go=True)
+        two_saves = min(2 * space.one_save_each, min_free)
+        if free < two_saves:
+            self._delete_results(two_saves, even_if_it_may_go=False)
+        one_save = min(int(_MARGIN * space.one_save_each), min_free)
+        if space.free < one_save:
+            self._delete_results(one_save, even_if_it_may_go=True)
         if space.free < max(space.one_save_each, RESERVE_BYTES):
             delete_reserve(self.state)
-        if space.free >= least:
+        if space.free >= min_free:
             return None
-        return f"the disk has less than min_free ({size(least)}) free, so evaluations wait; see `orchestrator prune`"
+        return f"the disk has less than min_free ({size(min_free)}) free, so evaluations wait; see `orchestrator prune`"
 
-    def _when_there_is_room(self) -> None:
+    def _recover_from_shortage(self) -> None:
+        """Makes the reserve again, and after a shortage lets the actions make their files again."""
         if not self.state.reserve.exists() and self._space.spare > RESERVE_BYTES:
             create_reserve(self.state)
         if self._was_short and self._space.spare > self._space.one_save_each:
@@ -151,28 +174,41 @@ class DiskBudget:
             for action in self.actions:
                 action.files_changed(track)
 
-    def _end_what_writes_too_much(self) -> None:
+    def _cancel_largest_writer(self) -> None:
+        """Cancels the evaluation that has written most, if the running ones together exceed their reservations.
+
+        Its job reserves more the next time.
+        """
         grants = {pending: grant for pending, grant in self._grants.items() if not pending.abandoned}
         if not grants or self._space.free >= self._space.min_free:
             return
         written = sum(map(size_of, drafts.drafts_in(self.state.scratch)))
         data = sum(bytes_in(job.version.listings) for job in self.planner.jobs.values())
-        excess = written - data - sum(grant.count for grant in self._grants.values())
+        excess = written - data - sum(grant.reserved for grant in self._grants.values())
         if excess > 0:
             pending = max(grants, key=lambda pending: size_of(grants[pending].draft))
-            job, name = self._job_of(pending), self.planner.track_of(pending).job
-            self._note_written(job, name, max(job.wrote, int((grants[pending].count + excess) * _MARGIN)))
+            job = self._job_of(pending)
+            name = self.planner.track_of(pending).job
+            needed = int((grants[pending].reserved + excess) * _MARGIN)
+            self._note_written(job, name, max(job.wrote, needed))
             self.cancel(pending.id)
 
     def _has_original(self, evaluation_id: int) -> bool:
-        """The row may not know: a folder that went while no daemon ran is never scanned again."""
+        """Returns whether the trainer's files of the evaluation's checkpoint are there and unchanged.
+
+        The row may not know, since a folder that was deleted while no daemon ran is never scanned again.
+        """
         checkpoint = checkpoints.of_evaluation(self.db, evaluation_id).saved
         return checkpoint is not None and checkpoint.is_unchanged
 
-    def give_back_firsts(self, needed: int) -> bool:
-        """Nobody asked for these copies, so they must not hold a score up. Returns whether any went."""
+    def delete_default_copies(self, needed: int) -> bool:
+        """Deletes best copies of jobs without `best`, until `needed` bytes are spare. Returns whether it deleted any.
+
+        Nobody asked for these copies, so they must not hold a score up. Only those whose originals are there are
+        deleted.
+        """
         jobs = [name for name, job in self.planner.jobs.items() if job.config.best is None]
-        gone = []
+        deleted = []
         for even_if_it_may_go, job in product((False, True), jobs):
             if self._space.spare >= needed:
                 break
@@ -180,14 +216,17 @@ class DiskBudget:
                 if self._space.spare < needed and self._has_original(evaluation_id):
                     own_files.remove(self.state.kept / str(evaluation_id))
                     best.drop_kept_copies(self.db, [evaluation_id])
-                    gone.append(evaluation_id)
-        if gone:
-            self.journal.say(f"gave back  the copies of {counted(len(gone), 'run')}, whose originals are there")
+                    deleted.append(evaluation_id)
+        if deleted:
+            self.journal.say(f"gave back  the copies of {counted(len(deleted), 'run')}, whose originals are there")
             self._tell_actions()
-        return bool(gone)
+        return bool(deleted)
 
-    def _give_back_results(self, wanted: int, *, even_if_it_may_go: bool) -> None:
-        """The files go before their rows, since a row cannot be written without room."""
+    def _delete_results(self, wanted: int, *, even_if_it_may_go: bool) -> None:
+        """Deletes artifacts and then runners-up whose originals are there, until `wanted` bytes are free.
+
+        The files are deleted before their rows, since a row cannot be written without room.
+        """
         count = 0
         for evaluation_id in files.artifacts_that_can_be_made_again(self.db, even_if_it_may_go=even_if_it_may_go):
             if self._space.free < wanted and self._has_original(evaluation_id):

@@ -16,7 +16,7 @@ from orchestrator.daemon.results.disk_budget import DiskBudget
 from orchestrator.daemon.results.failures import Failures
 from orchestrator.daemon.scheduling.planner import Fetch, Planner, Start
 from orchestrator.daemon.scheduling.queues import Fetcher
-from orchestrator.daemon.scheduling.state import Pending
+from orchestrator.daemon.scheduling.state import Pending, Track
 from orchestrator.protocol.messages import Request
 from orchestrator.protocol.task import Settled
 from orchestrator.store.connection.writer import Database
@@ -27,19 +27,22 @@ from orchestrator.store.write.results import Started
 
 
 def _private_copy_beside(draft: Path) -> Path:
+    """Returns where a job that opens the checkpoint itself gets its own copy of it."""
     return draft.with_suffix(".checkpoint")
 
 
 @dataclass(kw_only=True)
 class Dispatcher:
+    """Carries out the planner's steps: it starts evaluations, asks for pins and stores skips."""
+
     db: Database
     state: StateDir
     base: Path
     planner: Planner
     pins: Pins
-    disk: DiskBudget
+    disk_budget: DiskBudget
     failures: Failures
-    best: BestCopies
+    best_copies: BestCopies
     fetch: Fetcher
     submit: Callable[[Request], None]
     capacity: Callable[[], int]
@@ -49,6 +52,7 @@ class Dispatcher:
         self._drafts: dict[int, Path] = {}
 
     def fill(self) -> None:
+        """Starts evaluations until the executor is full, and marks their rows as running."""
         self.mark_running(self.start_what_fits())
 
     def start_what_fits(self) -> list[Started]:
@@ -67,45 +71,47 @@ class Dispatcher:
         return started
 
     def _start(self, pending: Pending) -> bool:
-        track, checkpoint = self.planner.track_of(pending), pending.checkpoint
-        job = self.planner.job_of(track)
+        """Reserves room for the evaluation and submits it. Returns False if it must wait for room."""
+        track = self.planner.track_of(pending)
         # Each attempt has a folder of its own, since a lost worker may still be writing to the last.
         draft = drafts.draft_in(self.state.scratch)
-        if no_room := self.disk.reserve(pending, draft):
+        if no_room := self.disk_budget.reserve(pending, draft):
             self.planner.wait_for_room(track.job, no_room, self.clock())
             return False
         self.planner.start(pending)
         self._drafts[pending.id] = draft
-        # One that is tried again on request gets the newest, since those may be the fix.
-        written_at = None if pending.requested and not pending.completes else checkpoint.candidate.modified
-        settings = (
-            hyperparameters.of_run(self.db, track.run, job.config.hyperparameters, written_at)
-            if job.config.builder
-            else None
-        )
-        self.submit(
-            Request(
-                evaluation_id=pending.id,
-                job_name=track.job,
-                job=job.config,
-                version=job.version,
-                base=self.base,
-                run=track.run,
-                checkpoint=copy_in(self.pins.files(pending.key), checkpoint.candidate, checkpoint.metadata, settings),
-                step=pending.step,
-                seed=job.config.seed + pending.repeat * job.config.seeds_per_evaluation,
-                artifacts=draft,
-                scratch=self.state.scratch,
-                # What an earlier release took the outputs to mean is among what is checked.
-                earlier=Settled(columns=job.settled.columns) if pending.is_recheck else job.settled,
-                # A repeat has another seed, and ranks nothing.
-                examples={} if pending.repeat else job.examples,
-                private_copy=None if job.config.loads_models else _private_copy_beside(draft),
-                largest_file=self.disk.largest_file(pending),
-                room_for_data=self.disk.room_for_data(pending),
-            )
-        )
+        self.submit(self._build_request(pending, track, draft))
         return True
+
+    def _build_request(self, pending: Pending, track: Track, draft: Path) -> Request:
+        job = self.planner.job_of(track)
+        checkpoint = pending.checkpoint
+        settings = None
+        if job.config.builder:
+            # One that is tried again on request gets the newest hyperparameters, since those may be the fix.
+            wants_newest = pending.requested and not pending.completes
+            written_at = None if wants_newest else checkpoint.candidate.modified
+            settings = hyperparameters.of_run(self.db, track.run, job.config.hyperparameters, written_at)
+        return Request(
+            evaluation_id=pending.id,
+            job_name=track.job,
+            job=job.config,
+            version=job.version,
+            base=self.base,
+            run=track.run,
+            checkpoint=copy_in(self.pins.files(pending.key), checkpoint.candidate, checkpoint.metadata, settings),
+            step=pending.step,
+            seed=job.config.seed + pending.repeat * job.config.seeds_per_evaluation,
+            artifacts=draft,
+            scratch=self.state.scratch,
+            # What an earlier release took the outputs to mean is among what is checked.
+            earlier=Settled(columns=job.settled.columns) if pending.is_recheck else job.settled,
+            # A repeat has another seed, and ranks nothing.
+            examples={} if pending.repeat else job.examples,
+            private_copy=None if job.config.loads_models else _private_copy_beside(draft),
+            largest_file=self.disk_budget.largest_file(pending),
+            room_for_data=self.disk_budget.room_for_data(pending),
+        )
 
     def mark_running(self, started: list[Started]) -> None:
         if started:
@@ -113,23 +119,29 @@ class Dispatcher:
 
     @contextmanager
     def draft_of(self, pending: Pending) -> Iterator[Path]:
-        """Gives the folder into which an evaluation that has ended wrote, and then deletes what is left of it."""
+        """Yields the folder into which an evaluation that has ended wrote, and then deletes what is left of it."""
         draft = self._drafts.pop(pending.id)
         drafts.discard(_private_copy_beside(draft))
         yield draft
         drafts.discard(draft)
 
     def fetched(self, event: Fetched) -> None:
+        """Takes in the end of a copy, and releases the hold that a new pin starts with."""
         if event.forced:
-            key, no_room = event.checkpoint.key, event.no_room
-            is_for_a_score = any(pending.key == key for pending in self.planner.queued()) if no_room else False
-            if is_for_a_score and self.disk.give_back_firsts(event.checkpoint.candidate.size):
-                no_room = None
-            waiting = self.planner.fetch_ended(key, no_room, self.clock())
-            if event.damaged:
-                self.failures.close_queued(waiting, "failed", f"it is damaged: {event.damaged}", None)
-            elif event.gone:
-                self.failures.close_queued(waiting, "skipped", event.gone, Cause.GONE)
-            self.best.copy_is_ready(event.checkpoint)
+            self._end_wait_for_copy(event)
         if event.new_pin:
             self.pins.let_go(event.new_pin, ARRIVAL)
+
+    def _end_wait_for_copy(self, event: Fetched) -> None:
+        """Lets whatever waited for the copy go on, or closes its evaluations if the checkpoint is damaged or gone."""
+        key = event.checkpoint.key
+        no_room = event.no_room
+        blocks_a_score = no_room and any(pending.key == key for pending in self.planner.queued())
+        if blocks_a_score and self.disk_budget.delete_default_copies(event.checkpoint.candidate.size):
+            no_room = None
+        waiting = self.planner.fetch_ended(key, no_room, self.clock())
+        if event.damaged:
+            self.failures.close_queued(waiting, "failed", f"it is damaged: {event.damaged}", None)
+        elif event.gone:
+            self.failures.close_queued(waiting, "skipped", event.gone, Cause.GONE)
+        self.best_copies.copy_is_ready(event.checkpoint)

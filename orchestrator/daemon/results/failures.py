@@ -20,6 +20,8 @@ from orchestrator.store.write import checkpoints, endings, queue
 
 @dataclass(kw_only=True)
 class Failures:
+    """Records failed, skipped and retried evaluations, in the database and in the planner."""
+
     db: Database
     planner: Planner
     journal: Journal
@@ -28,7 +30,9 @@ class Failures:
     clock: Callable[[], float]
 
     def _say(self, what: str, pending: Pending, detail: str) -> None:
-        self.journal.about(what, self.planner.track_of(pending), pending.checkpoint.name, pending.step, detail)
+        self.journal.say_of_checkpoint(
+            what, self.planner.track_of(pending), pending.checkpoint.name, pending.step, detail
+        )
 
     def _announce_failure(self, pending: Pending) -> None:
         self.planner.note_failures([pending.id])
@@ -36,6 +40,7 @@ class Failures:
             action.failed(self.planner.track_of(pending), pending.id)
 
     def close_queued(self, pendings: list[Pending], state: str, reason: str, cause: Cause | None) -> None:
+        """Ends queued evaluations without running them, in the state "skipped" or "failed"."""
         for recheck in [pending for pending in pendings if pending.is_recheck]:
             self.planner.remove(recheck)
             self.rechecks.end(recheck, problem=reason, is_gone=True)
@@ -44,27 +49,36 @@ class Failures:
         dropped = [pending.id for pending in pendings if pending.completes and state == "skipped"]
         endings.close_waiting(self.db, [pending.id for pending in pendings], state, reason, cause, dropped)
         for pending in pendings:
-            for action in self.actions if cause is Cause.POLICY else ():
-                action.skipped(self.planner.track_of(pending), pending.id)
+            if cause is Cause.POLICY:
+                for action in self.actions:
+                    action.skipped(self.planner.track_of(pending), pending.id)
             self.planner.remove(pending)
             self._say(state, pending, reason)
             if state == "failed":
                 self._announce_failure(pending)
 
-    def _blamed(self, pending: Pending, failure: Failure) -> Failure:
-        """A file of another framework, such as an export, may break the job's code. It must not hold the job."""
-        name, backend = self.planner.track_of(pending).job, pending.checkpoint.metadata.format.backend
+    def _assign_blame(self, pending: Pending, failure: Failure) -> Failure:
+        """Returns the failure, with its fault corrected if the checkpoint's framework may be the cause.
+
+        A file of another framework, such as an export, may break the job's code. It must not hold the job.
+        """
+        name = self.planner.track_of(pending).job
+        backend = pending.checkpoint.metadata.format.backend
         if not self.planner.jobs[name].config.loads_models or failure.fault in (Fault.INTERRUPTED, Fault.STALE):
             return failure
         scored = {formats.by_name(each).backend for each in checkpoints.formats_scored(self.db, name)}
         if scored and backend not in scored:
             return Failure(Fault.CHECKPOINT, failure.reason.removesuffix(EXCLUDE_ADVICE) + EXCLUDE_ADVICE)
         waiting = {each.checkpoint.metadata.format.backend for each in self.planner.queued(name)}
-        # Those are tried first, and show whose fault it is.
-        return replace(failure, fault=Fault.JOB, in_setup=False) if not scored and waiting - {backend} else failure
+        if not scored and waiting - {backend}:
+            # The checkpoints of other frameworks are tried first, and show whose fault it is.
+            return replace(failure, fault=Fault.JOB, in_setup=False)
+        return failure
 
     def fail(self, pending: Pending, report: Report, failure: Failure) -> None:
-        track, failure = self.planner.track_of(pending), self._blamed(pending, failure)
+        """Judges an attempt that gave no result, stores the verdict, and announces it."""
+        track = self.planner.track_of(pending)
+        failure = self._assign_blame(pending, failure)
         job = self.planner.job_of(track)
         verdict = judge(failure, pending, job)
         if pending.is_recheck and verdict.fate is Fate.FAIL:

@@ -1,4 +1,4 @@
-"""The one rule for upgrades.
+"""Checks after an upgrade that this release gives the same scores as the earlier one.
 
 Where an earlier release gave a job's scores, its best and its newest surviving checkpoints are scored again before
 anything else. If they agree, the history stands. If not, the job gets a new version, and so all survivors are scored
@@ -26,10 +26,13 @@ from orchestrator.store.write import checkpoints, queue, rechecks
 from orchestrator.store.write.rechecks import Survivor
 
 # Other kernels and other batches round differently, most of all in half precision.
-_RELATIVE_ROUNDING, _ABSOLUTE_ROUNDING = 1e-3, 1e-6
+_RELATIVE_ROUNDING = 1e-3
+_ABSOLUTE_ROUNDING = 1e-6
 
 
 class RecheckOutcome(Enum):
+    """How a recheck's scores compare with the stored ones."""
+
     AGREES = auto()
     # It differs, but so would a score that is different each time, such as a duration.
     TRY_AGAIN = auto()
@@ -37,6 +40,8 @@ class RecheckOutcome(Enum):
 
 
 def _differing(first: Scores, second: Scores) -> set[tuple[str, str]]:
+    """Returns the names of the scores that both have, and that differ by more than rounding."""
+
     def agree(one: float, other: float) -> bool:
         are_close = math.isclose(one, other, rel_tol=_RELATIVE_ROUNDING, abs_tol=_ABSOLUTE_ROUNDING)
         return are_close or (math.isnan(one) and math.isnan(other))
@@ -46,7 +51,7 @@ def _differing(first: Scores, second: Scores) -> set[tuple[str, str]]:
 
 @dataclass
 class _Progress:
-    """Of one job version, by the ids of the evaluations that are checked."""
+    """How far one job version's rechecks have come, by the ids of the evaluations that are checked."""
 
     agreed: set[int] = field(default_factory=set)
     failed: set[int] = field(default_factory=set)
@@ -56,6 +61,8 @@ class _Progress:
 
 @dataclass(kw_only=True)
 class Rechecks:
+    """Queues each job's rechecks one at a time, and judges their scores."""
+
     db: Database
     state: StateDir
     planner: Planner
@@ -70,17 +77,21 @@ class Rechecks:
         return self._progress[job, self.planner.jobs[job].version.id]
 
     def drop_waiting(self) -> None:
-        """Comes before the queues are rebuilt for another config, since each is planned anew."""
+        """Deletes the waiting rechecks. Call it before the queues are rebuilt for another config, which plans anew."""
         rechecks.drop_rechecks(self.db, "queued", "cancelled")
 
     def plan(self) -> None:
-        """Comes after the queues have been rebuilt. One that the user has cancelled waits for the next start."""
+        """Queues the next recheck of each job that needs one. Call it after the queues have been rebuilt.
+
+        A recheck that the user has cancelled waits for the next start.
+        """
         cancelled = rechecks.drop_rechecks(self.db, "cancelled")
         for job in self.planner.jobs:
             self._progress_of(job).failed.update(cancelled)
             self._advance(job)
 
     def _may_exist(self, survivor: Survivor) -> bool:
+        """Returns whether the checkpoint has a kept copy, is in a bucket, or still has its files on the disk."""
         checkpoint = checkpoints.of_evaluation(self.db, survivor.evaluation_id).saved
         assert checkpoint is not None
         if survivor.kept_as or sources.traits_of(checkpoint.directory).is_remote:
@@ -88,11 +99,13 @@ class Rechecks:
         return all(os.path.exists(checkpoint.directory / file.name) for file in checkpoint.candidate.files)
 
     def _first_survivor(self, job: str, ranking: Ranking | None) -> Survivor | None:
+        """Returns the best checkpoint that can still be scored, or without a ranking the newest."""
         gone = self._progress_of(job).gone
         survivors = (each for each in rechecks.survivors(self.db, job, ranking) if each.evaluation_id not in gone)
         return next(filter(self._may_exist, survivors), None)
 
     def _enqueue(self, survivor: Survivor) -> None:
+        """Queues a recheck, and pins the checkpoint's kept copy if it has one."""
         checkpoint = checkpoints.of_evaluation(self.db, survivor.evaluation_id).saved
         assert checkpoint is not None
         folder = self.state.kept / str(survivor.kept_as)
@@ -119,6 +132,7 @@ class Rechecks:
         self.journal.say(f"checked  {job}  this release gives the same scores as the earlier one did")
 
     def compare(self, pending: Pending, scores: Scores) -> RecheckOutcome:
+        """Compares a recheck's scores with the stored ones. Scores that differ between two tries do not count."""
         assert pending.completes is not None
         differing = _differing(evaluations.scores(self.db, pending.completes), scores)
         first_tries = self._progress_of(self.planner.track_of(pending).job).first_tries
@@ -129,7 +143,7 @@ class Rechecks:
         return RecheckOutcome.DIFFERS if differing - unsteady else RecheckOutcome.AGREES
 
     def end(self, pending: Pending, *, problem: str | None = None, is_gone: bool = False) -> None:
-        """For one that has left the planner's queue. Without a problem, it has agreed."""
+        """Ends a recheck that has left the planner's queue, and queues the next. Without a problem, it has agreed."""
         assert pending.completes is not None
         track = self.planner.track_of(pending)
         progress = self._progress_of(track.job)
@@ -138,7 +152,7 @@ class Rechecks:
             progress.gone.add(pending.completes)
         elif problem:
             progress.failed.add(pending.completes)
-            self.journal.about("unchecked", track, pending.checkpoint.name, pending.step, problem)
+            self.journal.say_of_checkpoint("unchecked", track, pending.checkpoint.name, pending.step, problem)
         else:
             progress.agreed.add(pending.completes)
         self._advance(track.job)

@@ -1,1 +1,1 @@
-"""What is evaluated next, and when."""
+"""Decides what is evaluated next, and when."""

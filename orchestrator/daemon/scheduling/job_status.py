@@ -16,67 +16,99 @@ _NOTES_PER_JOB = 5
 _RECENT = 20
 
 
+def _lack_of_room(job: JobState) -> str | None:
+    """Returns why the disk has no room for one of the job's next evaluations, if that is so."""
+    for track in job.tracks.values():
+        if track.queue and (reason := job.lacks_room or track.queue[0].lacks_room):
+            return storable(reason)
+    return None
+
+
 class JobStatusWriter:
+    """Gathers what the scans have found, and stores each job's status whenever it changes."""
+
     def __init__(self, db: Database, planner: Planner, pins: Pins, journal: Journal) -> None:
-        self._db, self._planner, self._pins, self._journal = db, planner, pins, journal
+        self._db = db
+        self._planner = planner
+        self._pins = pins
+        self._journal = journal
         self.scans: dict[str, Scanned] = {}
         self.has_discovered = False
         self._unmatched: dict[str, str] = {}
         self._notes: dict[str, list[str]] = {}
+        # By job: the problem with its statistics, if there is one.
         self.remarks: dict[str, str | None] = {}
         self._written: dict[str, JobNews] = {}
 
     def discovered(self, unmatched: dict[str, str], notes: dict[str, list[str]], *, is_whole: bool = True) -> None:
+        """Takes in a search for runs, and prints the waits and the notes that are new."""
         for job in unmatched.keys() - self._unmatched.keys():
             self._journal.say(f"waiting  {job}  for {unmatched[job]}")
         for note in set().union(*notes.values()).difference(*self._notes.values()):
             self._journal.say(f"note  {note}")
-        self._unmatched, self._notes, self.has_discovered = unmatched, notes, is_whole
+        self._unmatched = unmatched
+        self._notes = notes
+        self.has_discovered = is_whole
 
     def scanned(self, event: Scanned) -> None:
-        earlier, self.scans[event.run] = self.scans.get(event.run), event
+        """Takes in a run's scan, stores what the run waits for, and prints the notes that are new."""
+        earlier = self.scans.get(event.run)
+        self.scans[event.run] = event
         if earlier is None or earlier.waiting_for != event.waiting_for:
             registration.publish_run_wait(self._db, event.run, event.waiting_for)
-        for note in set(event.notes) - set(earlier.notes if earlier else ()):
+        earlier_notes = earlier.notes if earlier else ()
+        for note in set(event.notes) - set(earlier_notes):
             self._journal.say(f"note  {note}")
 
-    def of_job(self, name: str) -> tuple[str, list[str]]:
-        scans = [self.scans[run] for run, (_, jobs) in self._planner.runs.items() if name in jobs and run in self.scans]
-        unfinished = [f"{scan.run}/{scan.waiting_for}" for scan in scans if scan.undecided]
-        all_empty = scans and all(scan.waiting_for for scan in scans)
-        reasons = [self._unmatched.get(name), *unfinished, scans[0].waiting_for if all_empty else None]
-        notes = [
-            *filter(None, [self.remarks.get(name)]),
-            *self._notes.get(name, ()),
-            *(note for scan in scans for note in scan.notes),
-        ]
+    def _scans_of(self, name: str) -> list[Scanned]:
+        return [self.scans[run] for run, (_, jobs) in self._planner.runs.items() if name in jobs and run in self.scans]
+
+    def waiting_for(self, name: str) -> str:
+        """Returns what the job needs before it has more to evaluate."""
+        if unmatched := self._unmatched.get(name):
+            return storable(unmatched)
+        scans = self._scans_of(name)
+        for scan in scans:
+            if scan.undecided:
+                return storable(f"{scan.run}/{scan.waiting_for}")
+        if scans and scans[0].waiting_for and all(scan.waiting_for for scan in scans):
+            return storable(scans[0].waiting_for)
+        return "a new checkpoint"
+
+    def _notes_of(self, name: str, job: JobState) -> list[str]:
+        """Returns the first few notes on the job and its runs, and a warning if waiting checkpoints lack a pin."""
+        notes = []
+        if remark := self.remarks.get(name):
+            notes.append(remark)
+        notes += self._notes.get(name, ())
+        for scan in self._scans_of(name):
+            notes += scan.notes
         if len(notes) > _NOTES_PER_JOB:
             notes[_NOTES_PER_JOB:] = [f"{counted(len(notes) - _NOTES_PER_JOB, 'more note')}, in the daemon's output"]
-        return storable(next(filter(None, reasons), "a new checkpoint")), notes
+        if unpinned := self._count_unpinned(job):
+            notes.append(
+                f"{counted(unpinned, 'waiting checkpoint')} without a copy, which "
+                "the trainer could still delete; see pin_budget"
+            )
+        return notes
 
     def publish(self, next_ticks: dict[str, float | None], executor_waits_for: str | None) -> None:
+        """Stores the status of each job for which it has changed."""
         for name, job in self._planner.jobs.items():
-            waiting_for, notes = self.of_job(name)
-            heads = (track.queue[0] for track in job.tracks.values() if track.queue)
-            no_room = next(filter(None, (job.lacks_room or pending.lacks_room for pending in heads)), None)
-            if unpinned := self._unpinned(job):
-                notes.append(
-                    f"{counted(unpinned, 'waiting checkpoint')} without a copy, which "
-                    "the trainer could still delete; see pin_budget"
-                )
+            next_tick = next_ticks.get(name)
             news = JobNews(
                 held=job.held,
-                waiting_for=waiting_for,
-                blocked_by=executor_waits_for or (no_room and storable(no_room)),
-                notes=notes,
-                next_tick_at=timestamp(at) if (at := next_ticks.get(name)) else None,
+                waiting_for=self.waiting_for(name),
+                blocked_by=executor_waits_for or _lack_of_room(job),
+                notes=self._notes_of(name, job),
+                next_tick_at=timestamp(next_tick) if next_tick else None,
             )
             if news != self._written.get(name):
                 registration.publish_job_news(self._db, name, news)
                 self._written[name] = news
 
-    def _unpinned(self, job: JobState) -> int:
-        """Among each run's newest few, which are the ones that a live trainer is about to delete."""
+    def _count_unpinned(self, job: JobState) -> int:
+        """Counts the unpinned among each run's newest checkpoints, which a live trainer is about to delete."""
         recent = (pending for track in job.tracks.values() for pending in track.queue[-_RECENT:])
         return sum(
             pending.seen_at > -math.inf

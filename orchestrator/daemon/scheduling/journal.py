@@ -1,4 +1,4 @@
-"""The daemon's one line for each event, and its warnings about evaluations."""
+"""Prints the daemon's one line for each event, and stores its warnings about evaluations."""
 
 from collections.abc import Callable
 
@@ -8,13 +8,18 @@ from orchestrator.store.write import results
 
 
 class Journal:
-    def __init__(self, db: Database, say: Callable[[str], None]) -> None:
-        self._db, self.say = db, say
+    """Writes the daemon's output. `say` prints a line as it is."""
 
-    def about(self, what: str, track: Track, checkpoint: str, step: int | None, detail: str) -> None:
+    def __init__(self, db: Database, say: Callable[[str], None]) -> None:
+        self._db = db
+        self.say = say
+
+    def say_of_checkpoint(self, what: str, track: Track, checkpoint: str, step: int | None, detail: str) -> None:
+        """Prints a line that says what happened to one checkpoint of a track."""
         at_step = "" if step is None else f"  step {step}"
         self.say(f"{what}  {track.job}  {track.run}/{checkpoint}{at_step}  {detail}")
 
     def warn(self, evaluation_id: int, message: str) -> None:
+        """Stores a warning in the evaluation's log, and prints it."""
         results.add_log(self._db, evaluation_id, "warning", message)
         self.say(f"warning  {message}")

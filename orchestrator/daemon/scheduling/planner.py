@@ -1,4 +1,4 @@
-"""What to evaluate next. It has no clock, files or database of its own, so it is tested without them."""
+"""Decides what to evaluate next. It has no clock, files or database of its own, so it is tested without them."""
 
 import math
 from bisect import insort
@@ -28,7 +28,7 @@ _ASIDE_SECONDS = 2.0
 
 
 class Holds(Protocol):
-    """What the planner needs of the pins."""
+    """The part of `Pins` that the planner needs."""
 
     def hold(self, key: str, holder: Holder) -> None: ...
 
@@ -37,22 +37,31 @@ class Holds(Protocol):
 
 @dataclass(frozen=True)
 class Start:
+    """The decision to start an evaluation, whose checkpoint is pinned."""
+
     pending: Pending
 
 
 @dataclass(frozen=True)
 class Fetch:
+    """The decision to pin an evaluation's checkpoint, since its turn has come."""
+
     pending: Pending
 
 
 @dataclass(frozen=True)
 class Skip:
+    """The decision to skip evaluations, by their job's policy."""
+
     pendings: list[Pending]
     reason: str
 
 
 class Planner:
-    """Its attributes are for reading. Its methods are the only way to change them, or the records in them."""
+    """Holds the jobs, tracks and queues, and chooses the next step.
+
+    Its attributes are for reading. Its methods are the only way to change them, or the records in them.
+    """
 
     def __init__(self, pins: Holds, *, retry_held_jobs: bool = True) -> None:
         self.jobs: dict[str, JobState] = {}
@@ -63,9 +72,11 @@ class Planner:
         self.arriving: set[str] = set()
         # The evaluations that have failed since this daemon started.
         self.failures: set[int] = set()
-        self._pins, self._retry_held_jobs = pins, retry_held_jobs
+        self._pins = pins
+        self._retry_held_jobs = retry_held_jobs
+        # The evaluations whose checkpoints are copied because their turn has come.
         self._staged: set[Pending] = set()
-        # While the queues are rebuilt, what was in them, so that it keeps its history.
+        # While the queues are rebuilt, this has what was in them, so that each evaluation keeps its history.
         self._earlier: dict[int, Pending] = {}
         self._turn = 0
         self._service_now = 0.0
@@ -77,7 +88,8 @@ class Planner:
         return self.tracks[pending.track_id]
 
     def queued(self, job: str | None = None) -> list[Pending]:
-        return [p for track in self.tracks.values() if job in (None, track.job) for p in track.queue]
+        """Returns the queued evaluations of one job, or by default of all jobs."""
+        return [queued for track in self.tracks.values() if job in (None, track.job) for queued in track.queue]
 
     @property
     def is_busy(self) -> bool:
@@ -86,39 +98,52 @@ class Planner:
     # Jobs and runs.
 
     def configure(self, configs: Mapping[str, Job], versions: Mapping[str, Version]) -> None:
-        """An edit gives a job a fresh start. The queues must be rebuilt next."""
-        earlier, self.jobs = self.jobs, {}
+        """Replaces the jobs, and clears the holds and back-offs of edited ones. The queues must be rebuilt next."""
+        earlier = self.jobs
+        self.jobs = {}
         for name, config in configs.items():
             job = self.jobs[name] = earlier.get(name) or JobState(config, versions[name])
             if (job.config, job.version.id) != (config, versions[name].id):
-                job.held, job.held_until, job.holds = None, -math.inf, 0
+                job.held = None
+                job.held_until = -math.inf
+                job.holds = 0
                 for pending in self.queued(name):
-                    pending.crashes, pending.not_before = 0, -math.inf
-            job.config, job.version = config, versions[name]
+                    pending.crashes = 0
+                    pending.not_before = -math.inf
+            job.config = config
+            job.version = versions[name]
 
     def note_edit(self, name: str, now: float) -> None:
         self.jobs[name].edited_at = now
 
     def load_job(self, name: str, record: JobRecord) -> None:
+        """Takes over what the database has stored of the job."""
         job = self.jobs[name]
         job.paused = record.paused
-        job.settled, job.inherited, job.examples = record.settled, record.inherited, record.examples
-        job.wrote, job.no_room_until = record.wrote, -math.inf
+        job.settled = record.settled
+        job.inherited = record.inherited
+        job.examples = record.examples
+        job.wrote = record.wrote
+        job.no_room_until = -math.inf
 
     def set_being_rechecked(self, name: str, is_so: bool) -> None:
         self.jobs[name].is_being_rechecked = is_so
 
     def note_written(self, name: str, count: int) -> None:
+        """Notes how many bytes one of the job's evaluations takes on the disk."""
         self.jobs[name].wrote = count
 
     def wait_for_room(self, name: str, why: str, now: float) -> None:
-        self.jobs[name].lacks_room, self.jobs[name].no_room_until = why, now + _ASIDE_SECONDS
+        """Sets the job aside for a moment, because the disk has no room for it."""
+        self.jobs[name].lacks_room = why
+        self.jobs[name].no_room_until = now + _ASIDE_SECONDS
 
     def release(self, name: str, until: float) -> None:
-        """A tick: the checkpoints that were seen up to then may run."""
+        """Lets the job's checkpoints run that were seen up to that time, as at a tick."""
         self.jobs[name].released_until = until
 
     def try_now(self, name: str) -> None:
+        """Ends a held job's wait for its next trial."""
         self.jobs[name].held_until = -math.inf
 
     def set_runs(self, runs: Runs) -> None:
@@ -136,7 +161,8 @@ class Planner:
     @contextmanager
     def rebuilding(self, *, keep_enrolment: bool) -> Iterator[set[int]]:
         """Empties the tracks for the caller to add again, and yields the ids of what was queued."""
-        tracks, self._earlier = self.tracks, {pending.id: pending for pending in self.queued()}
+        tracks = self.tracks
+        self._earlier = {pending.id: pending for pending in self.queued()}
         self.stop_repeating()
         self.tracks = {}
         for job in self.jobs.values():
@@ -147,35 +173,43 @@ class Planner:
         self._earlier = {}
         for track in self.tracks.values():
             if old := tracks.get(track.id):
-                track.served, track.enrolled = old.served, old.enrolled and keep_enrolment
+                track.served = old.served
+                track.enrolled = old.enrolled and keep_enrolment
 
     def add_track(self, track: Track, newest_done: Pending | None = None) -> None:
         self.tracks[track.id] = self.job_of(track).tracks[track.run] = track
         if newest_done:
-            track.done_step, track.done_order = newest_done.step, newest_done.order
+            track.done_step = newest_done.step
+            track.done_order = newest_done.order
             self._repeat_from(track, newest_done.key)
 
     def enrol(self, track: Track) -> None:
-        """It now has a row for each checkpoint of its run."""
+        """Notes that the track has a row for each checkpoint of its run."""
         track.enrolled = True
 
     def enqueue(self, pending: Pending) -> None:
+        """Puts the evaluation in its place in its track's queue, and holds its pin."""
         if known := self._earlier.get(pending.id):
-            known.step, known.order, known.requested = pending.step, pending.order, pending.requested
+            known.step = pending.step
+            known.order = pending.order
+            known.requested = pending.requested
             pending = known
         insort(self.track_of(pending).queue, pending, key=lambda queued: queued.order)
         self._pins.hold(pending.key, Holder(Use.QUEUED, pending.id, self.track_of(pending).job))
 
     def remove(self, pending: Pending) -> None:
+        """Takes the evaluation out of its queue, and releases the queue's hold on its pin."""
         self.track_of(pending).queue.remove(pending)
         self._staged.discard(pending)
         self._pins.let_go(pending.key, Holder(Use.QUEUED, pending.id, self.track_of(pending).job))
 
     def seen_again(self, checkpoint: SavedCheckpoint, tracks: list[Track]) -> None:
-        """Its files were touched, so a copy must be made from these."""
+        """Updates the queued evaluations of a checkpoint whose files were touched, so that those files are copied."""
         key = checkpoint.key
-        for pending in (pending for track in tracks for pending in track.queue if pending.key == key):
-            pending.checkpoint = checkpoint
+        for track in tracks:
+            for pending in track.queue:
+                if pending.key == key:
+                    pending.checkpoint = checkpoint
 
     def note_failures(self, evaluation_ids: Iterable[int]) -> None:
         self.failures.update(evaluation_ids)
@@ -183,7 +217,9 @@ class Planner:
     # Repeats.
 
     def _repeat_from(self, track: Track, key: str | None) -> None:
-        earlier, holder = track.repeat_key, Holder(Use.REPEAT, track.id)
+        """Holds that pin for the track's repeats, if its job repeats, and releases the one before."""
+        earlier = track.repeat_key
+        holder = Holder(Use.REPEAT, track.id)
         track.repeat_key = key if key and self.job_of(track).config.repeat else None
         if track.repeat_key:
             self._pins.hold(track.repeat_key, holder)
@@ -191,51 +227,66 @@ class Planner:
             self._pins.let_go(earlier, holder)
 
     def stop_repeating(self) -> None:
+        """Releases every pin that is held for repeats."""
         for track in self.tracks.values():
             self._repeat_from(track, None)
 
     def tracks_to_repeat(self, name: str) -> list[Track]:
+        """Returns the job's idle tracks that may score their newest checkpoint again."""
         job = self.jobs[name]
-        tracks = job.tracks.values() if job.config.repeat and not job.paused and not job.held else ()
-        return [t for t in tracks if t.enrolled and not t.queue and not self.running_in(t) and not self.is_finished(t)]
+        if not job.config.repeat or job.paused or job.held:
+            return []
+        return [
+            track
+            for track in job.tracks.values()
+            if track.enrolled and not track.queue and not self.running_in(track) and not self.is_finished(track)
+        ]
 
     def has_bounded_repeats_to_come(self, is_pinned: Callable[[str], bool]) -> bool:
+        """Returns whether some track will go on repeating until it reaches its `max_evaluations`."""
         bounded = (track for track in self._active_tracks() if self.job_of(track).config.max_evaluations)
-        return any(
-            t.repeat_key and is_pinned(t.repeat_key) and not t.failed_last and not self.is_finished(t) for t in bounded
-        )
+        repeating = (track for track in bounded if track.repeat_key and is_pinned(track.repeat_key))
+        return any(not track.failed_last and not self.is_finished(track) for track in repeating)
 
     # From the queue to a worker, and back.
 
     def _active_tracks(self) -> Iterator[Track]:
-        return (t for job in self.jobs.values() if not job.paused and not job.held for t in job.tracks.values())
+        """Yields the tracks of the jobs that are neither paused nor held."""
+        for job in self.jobs.values():
+            if not job.paused and not job.held:
+                yield from job.tracks.values()
 
     def able_jobs(self, run: str | None) -> set[str]:
-        """Other threads call this."""
+        """Returns the jobs that are neither paused nor held. For a known run, it returns only those that watch it.
+
+        Other threads call this.
+        """
         able = {name for name, job in list(self.jobs.items()) if not job.paused and not job.held}
         watched = self.runs.get(run) if run else None
         return able.intersection(watched.jobs) if watched else able
 
     def is_due_soon(self, key: str) -> bool:
-        """Whether a checkpoint is next for a job that can run."""
+        """Returns whether the checkpoint is next for a job that can run."""
         is_next = any(track.queue and track.queue[0].key == key for track in self._active_tracks())
         return is_next or any(pending.key == key for pending in self._staged)
 
     def stage(self, pending: Pending) -> None:
-        """Its checkpoint is being copied for its turn."""
+        """Notes that the evaluation's checkpoint is being copied for its turn."""
         pending.fetching = True
         self._staged.add(pending)
 
     def fetch_ended(self, key: str, no_room: str | None, now: float) -> list[Pending]:
-        """Returns the evaluations that wait for that checkpoint."""
+        """Notes that a copy has ended, and returns the evaluations that wait for that checkpoint."""
         waiting = [pending for pending in self.queued() if pending.key == key]
         for pending in waiting:
-            pending.fetching, pending.lacks_room = False, no_room
+            pending.fetching = False
+            pending.lacks_room = no_room
             if no_room:
                 pending.not_before = now + _ASIDE_SECONDS
         return waiting
 
     def start(self, pending: Pending) -> None:
+        """Moves the evaluation from its queue to the running ones, and charges its job for a turn."""
         self._pins.hold(pending.key, Holder(Use.RUNNING, pending.id))
         self.remove(pending)
         self.running[pending.id] = pending
@@ -250,20 +301,26 @@ class Planner:
         job.service = self._service_now + _LEAST_CHARGE_SECONDS
 
     def give_long_turn(self, pending: Pending) -> None:
-        """Its job had to be loaded again for it, and now goes on for as long as makes that worth while."""
+        """Lets the evaluation's job run several in a row, so that having loaded it again is worth while."""
         if track := self.tracks.get(pending.track_id):
             job = self.job_of(track)
-            job.turn_evaluations, job.turn_seconds = _LONG_TURN_EVALUATIONS, _LONG_TURN_SECONDS
+            job.turn_evaluations = _LONG_TURN_EVALUATIONS
+            job.turn_seconds = _LONG_TURN_SECONDS
 
     def abandon(self, pending: Pending) -> None:
+        """Marks a running evaluation so that its outcome is ignored."""
         pending.abandoned = True
 
     def finish(self, pending: Pending, result: Result | None, seconds: float) -> None:
-        """Its pin is held until `let_go`, since a copy of it may yet be kept."""
+        """Notes that an evaluation has ended, with or without a result.
+
+        Its pin is held until `let_go`, since a copy of it may yet be kept.
+        """
         del self.running[pending.id]
         # Its end may make room for others.
-        for each in self.jobs.values():
-            each.lacks_room, each.no_room_until = None, -math.inf
+        for other in self.jobs.values():
+            other.lacks_room = None
+            other.no_room_until = -math.inf
         if pending.abandoned:
             return
         track = self.track_of(pending)
@@ -273,39 +330,53 @@ class Planner:
         goes_on = result is not None and job.turn_seconds > 0 and any(each.queue for each in job.tracks.values())
         job.turn_evaluations = max(0, job.turn_evaluations - 1) if goes_on else 0
         track.failed_last = result is None
-        if result is None:
-            return
-        job.held, job.holds, job.successes = None, 0, job.successes + 1
+        if result is not None:
+            self._note_result(job, track, pending, result)
+
+    def _note_result(self, job: JobState, track: Track, pending: Pending, result: Result) -> None:
+        """Ends any hold on the job, and updates the job and the track with what the result shows."""
+        job.held = None
+        job.holds = 0
+        job.successes += 1
         if pending.is_recheck:
             return
-        job.settled = result.settled or job.settled
-        job.inherited = Settled() if result.settled else job.inherited
-        job.examples = job.examples if pending.repeat else result.examples
+        if result.settled:
+            job.settled = result.settled
+            job.inherited = Settled()
+        if not pending.repeat:
+            job.examples = result.examples
         if pending.completes:
             return
         track.done += 1
         self._repeat_from(track, pending.key)
         if pending.order > track.done_order:
-            track.done_step, track.done_order = pending.step, pending.order
+            track.done_step = pending.step
+            track.done_order = pending.order
 
     def let_go(self, pending: Pending) -> None:
+        """Releases the pin of an evaluation that has finished."""
         self._pins.let_go(pending.key, Holder(Use.RUNNING, pending.id))
 
     def apply_verdict(self, pending: Pending, failure: Failure, verdict: Verdict, now: float) -> None:
-        """For an evaluation that has finished without a result."""
+        """Counts a finished evaluation's failure, and queues it again unless it has failed for good."""
         job = self.job_of(self.track_of(pending))
-        pending.attempts -= not verdict.was_tried
-        pending.stale_tries += failure.fault is Fault.STALE
-        pending.crashes += verdict.fate is Fate.RETRY
+        if not verdict.counts_as_attempt:
+            pending.attempts -= 1
+        if failure.fault is Fault.STALE:
+            pending.stale_tries += 1
+        if verdict.fate is Fate.RETRY:
+            pending.crashes += 1
         if failure.fault is Fault.JOB and not failure.in_setup:
             pending.blamed_job_at = job.successes
-            job.holds += verdict.fate is Fate.REQUEUE
+            if verdict.fate is Fate.REQUEUE:
+                job.holds += 1
         if verdict.fate is Fate.FAIL:
             job.held = None
             return
         pending.not_before = now + verdict.delay
         if verdict.fate is Fate.HOLD:
-            job.held, job.holds = failure.reason, job.holds + 1
+            job.held = failure.reason
+            job.holds += 1
             job.held_until = pending.not_before if self._retry_held_jobs else math.inf
             # If this checkpoint may be to blame, the next trial goes to another.
             pending.not_before = -math.inf if failure.in_setup else pending.not_before + _ASIDE_SECONDS
@@ -314,40 +385,48 @@ class Planner:
     # What to do next.
 
     def running_in(self, track: Track) -> list[Pending]:
-        return [p for p in self.running.values() if p.track_id == track.id and not p.abandoned]
+        """Returns the track's running evaluations, without those that were abandoned."""
+        return [pending for pending in self.running.values() if pending.track_id == track.id and not pending.abandoned]
 
     def is_finished(self, track: Track) -> bool:
+        """Returns whether the track has reached its job's `max_evaluations`."""
         return track.done >= (self.jobs[track.job].config.max_evaluations or math.inf)
 
     def next_step(self, now: float, capacity: int, is_pinned: Callable[[str], bool]) -> Start | Fetch | Skip | None:
+        """Returns what to do next, or None if nothing can be done yet.
+
+        A job that has a long turn comes first, and then the one that has had the least time. Its tracks take turns.
+        """
         if len(self.running) >= capacity:
             return None
         # Copies made past the budget are bounded by what the workers can take next.
-        self._staged = {p for p in self._staged if self._is_next_in_line(p, now)}
+        self._staged = {pending for pending in self._staged if self._is_next_in_line(pending, now)}
         for job in sorted(self.jobs.values(), key=lambda job: (not self._has_long_turn(job), job.service)):
             if not self._may_run(job, now):
                 continue
-            for track in sorted((t for t in job.tracks.values() if t.queue), key=lambda track: track.served):
-                step = self._next_in(job, track, now)
-                if not isinstance(step, Pending):
-                    if step:
-                        return step
-                elif step.fetching:
+            waiting_tracks = (track for track in job.tracks.values() if track.queue)
+            for track in sorted(waiting_tracks, key=lambda track: track.served):
+                choice = self._next_in(job, track, now)
+                if isinstance(choice, Skip):
+                    return choice
+                if choice is None or choice.fetching:
                     continue
-                elif is_pinned(step.key):
-                    return Start(step)
-                elif sum(p.is_remote == step.is_remote for p in self._staged - {step}) < capacity:
-                    return Fetch(step)
+                if is_pinned(choice.key):
+                    return Start(choice)
+                staged_alike = sum(other.is_remote == choice.is_remote for other in self._staged - {choice})
+                if staged_alike < capacity:
+                    return Fetch(choice)
         return None
 
     def _is_running(self, job: JobState) -> bool:
         return any(self.running_in(track) for track in job.tracks.values())
 
     def _has_long_turn(self, job: JobState) -> bool:
-        """Only for the worker that has it loaded."""
+        """Returns whether the job runs next out of turn. That holds only for the worker that has it loaded."""
         return job.turn_evaluations > 0 and not self._is_running(job)
 
     def _is_next_in_line(self, pending: Pending, now: float) -> bool:
+        """Returns whether a staged evaluation is still the one that its track would start next."""
         track = self.tracks.get(pending.track_id)
         if track is None or pending not in track.queue or not self._may_run(self.jobs[track.job], now):
             return False
@@ -359,54 +438,73 @@ class Planner:
         return not job.paused and now >= max(job.held_until, job.no_room_until) and not on_trial
 
     def _is_released(self, job: JobState, pending: Pending) -> bool:
+        """Returns whether the evaluation waits neither for a tick nor for its job's rechecks."""
         if job.is_being_rechecked:
             return pending.is_recheck
         return not job.config.interval or pending.seen_at <= job.released_until
 
     def _next_in(self, job: JobState, track: Track, now: float) -> Pending | Skip | None:
-        config, running = job.config, self.running_in(track)
+        """Returns the track's next evaluation, or those that its job's policy skips first, or None if it must wait."""
+        config = job.config
+        running = self.running_in(track)
         ready = (
-            p for p in track.queue if self._is_released(job, p) and p.not_before <= now and p.id not in self.running
+            queued
+            for queued in track.queue
+            if self._is_released(job, queued) and queued.not_before <= now and queued.id not in self.running
         )
         pending = next(ready, None)
         if pending is None or pending.requested:
             return pending
         if self.is_finished(track):
             reason = f"the job had finished (max_evaluations = {config.max_evaluations})"
-            return Skip([p for p in track.queue if not p.requested], reason)
+            return Skip([queued for queued in track.queue if not queued.requested], reason)
         if track.done + len(running) >= (config.max_evaluations or math.inf):
             return None
         # Downloads may take longer than the trainer's pauses, and then no newest would ever be scored.
         if config.select == "latest" and not (pending.is_remote and pending in self._staged):
             if track.run in self.arriving:
                 return None
-            *older, newest = (p for p in track.queue if self._is_released(job, p) and not p.requested)
+            *older, newest = (
+                queued for queued in track.queue if self._is_released(job, queued) and not queued.requested
+            )
             if older:
                 return Skip(older, f'select = "latest" took {newest.checkpoint.name}')
         if config.every and pending.step is not None and not pending.repeat:
-            steps = [step for step in (track.done_step, *(p.step for p in running)) if step is not None]
-            if near := [step for step in steps if abs(pending.step - step) < config.every]:
-                # One that still runs may fail, and then this one is wanted.
-                is_certain = near[0] == track.done_step
-                return Skip([pending], f"every = {config.every}: too near step {near[0]}") if is_certain else None
+            if track.done_step is not None and abs(pending.step - track.done_step) < config.every:
+                return Skip([pending], f"every = {config.every}: too near step {track.done_step}")
+            # One that still runs may fail, and then this one is wanted.
+            if any(other.step is not None and abs(pending.step - other.step) < config.every for other in running):
+                return None
         return pending
 
     def worth_a_download(self, pendings: list[Pending]) -> list[Pending]:
-        """Before their turn. Those on a disk always are, and those in a bucket unless they are likely to be skipped."""
+        """Returns the evaluations whose checkpoints are worth copying before their turn.
+
+        Those on a disk always are. Those in a bucket are, unless they are likely to be skipped.
+        """
         tracks = {pending.track_id for pending in pendings if pending.is_remote}
         likely = {each.id for track_id in tracks for each in self._likely_to_run(self.tracks[track_id])}
         return [pending for pending in pendings if not pending.is_remote or pending.id in likely]
 
     def _likely_to_run(self, track: Track) -> list[Pending]:
-        config, likely, last = self.job_of(track).config, [], track.done_step
-        for pending in () if config.select == "latest" else (*self.running_in(track), *track.queue):
-            if pending.step is None or last is None or abs(pending.step - last) >= (config.every or 0):
+        """Returns the track's open evaluations that its job's policy will probably not skip."""
+        config = self.job_of(track).config
+        if config.select == "latest":
+            return []
+        likely = []
+        last_step = track.done_step
+        for pending in (*self.running_in(track), *track.queue):
+            if pending.step is None:
                 likely.append(pending)
-                last = last if pending.step is None else pending.step
-        return likely[: config.max_evaluations and max(0, config.max_evaluations - track.done)]
+            elif last_step is None or abs(pending.step - last_step) >= (config.every or 0):
+                likely.append(pending)
+                last_step = pending.step
+        if config.max_evaluations is None:
+            return likely
+        return likely[: max(0, config.max_evaluations - track.done)]
 
     def has_work(self) -> bool:
-        """Whether anything runs, or would in time without someone's help. Endless repeats do not count."""
+        """Returns whether anything runs, or would in time without someone's help. Endless repeats do not count."""
 
         def counts(pending: Pending) -> bool:
             track = self.tracks.get(pending.track_id)

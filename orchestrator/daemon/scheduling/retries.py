@@ -1,4 +1,4 @@
-"""What becomes of an evaluation that gave no result."""
+"""Decides what becomes of an evaluation that gave no result."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -13,20 +13,25 @@ _MOST_STALE_TRIES = 8
 
 
 class Fate(Enum):
+    """What is done with an evaluation that gave no result."""
+
     FAIL = auto()
     RETRY = auto()
+    # Its whole job waits, since the job seems unable to run.
     HOLD = auto()
-    # Back into the queue, without counting as an attempt.
+    # It returns to the queue, and this attempt does not count.
     REQUEUE = auto()
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """An evaluation's fate, and the seconds until it may run again."""
+
     fate: Fate
     delay: float = 0.0
 
     @property
-    def was_tried(self) -> bool:
+    def counts_as_attempt(self) -> bool:
         return self.fate in (Fate.FAIL, Fate.RETRY)
 
 
@@ -35,7 +40,9 @@ def _backoff(tries: int) -> float:
 
 
 def judge(failure: Failure, pending: Pending, job: JobState) -> Verdict:
-    hold, requeue = Verdict(Fate.HOLD, _backoff(job.holds + 1)), Verdict(Fate.REQUEUE, _PAUSE_SECONDS)
+    """Decides whether the evaluation fails, is retried, returns to the queue or holds its job."""
+    hold = Verdict(Fate.HOLD, _backoff(job.holds + 1))
+    requeue = Verdict(Fate.REQUEUE, _PAUSE_SECONDS)
     match failure.fault:
         case Fault.INTERRUPTED:
             return requeue

@@ -1,4 +1,4 @@
-"""What the planner knows of jobs, tracks and evaluations. Anyone may read these; only the planner changes them."""
+"""The planner's records of jobs, tracks and evaluations. Anyone may read them, but only the planner changes them."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ class Pending:
 
     id: int
     track_id: int
+    # The key of its checkpoint's pin.
     key: str
     checkpoint: SavedCheckpoint
     order: tuple[int, int, float, int]
@@ -23,8 +24,9 @@ class Pending:
     repeat: int = 0
     attempts: int = 0
     seen_at: float = -math.inf
+    # The user asked for it, so the job's policy does not skip it.
     requested: bool = False
-    # The evaluation that is to get this one's scores, since it lacks some. A recheck's are only compared with its.
+    # The earlier evaluation that lacks some scores and is to get this one's. A recheck is only compared with it.
     completes: int | None = None
     is_recheck: bool = False
     crashes: int = 0
@@ -34,7 +36,7 @@ class Pending:
     not_before: float = -math.inf
     fetching: bool = False
     lacks_room: str | None = None
-    # Cancelled or superseded while it ran: whatever its worker still says is ignored.
+    # It was cancelled or superseded while it ran, so whatever its worker still says is ignored.
     abandoned: bool = False
 
     @property
@@ -44,17 +46,19 @@ class Pending:
 
 @dataclass(eq=False)
 class Track:
-    """One job on one run."""
+    """One version of one job on one run, with its queue."""
 
     id: int
     job: str
     run: str
     done: int = 0
-    # Of the newest that is done, which with several workers need not be the last to finish.
+    # These describe the newest checkpoint that is done. With several workers it need not be the last to finish.
     done_step: int | None = None
     done_order: tuple = ()
     queue: list[Pending] = field(default_factory=list)
+    # The planner's turn at which it last started an evaluation.
     served: int = 0
+    # It has a row for each checkpoint of its run.
     enrolled: bool = False
     failed_last: bool = False
     # The pin that is held for its repeats.
@@ -63,11 +67,13 @@ class Track:
 
 @dataclass(eq=False)
 class JobState:
+    """A job's config and version, and everything that decides whether and when it may run."""
+
     config: Job
     version: Version
     paused: bool = False
     settled: Settled = field(default_factory=Settled)
-    # Nothing else of it runs meanwhile, since those scores might not stand beside the older ones.
+    # Only its rechecks run meanwhile, since new scores might not stand beside the older ones.
     is_being_rechecked: bool = False
     inherited: Settled = field(default_factory=Settled)
     examples: dict[str, str] = field(default_factory=dict)
@@ -84,6 +90,7 @@ class JobState:
     successes: int = 0
     # The first tick is at start, and covers all that the first scans find.
     released_until: float = -math.inf
+    # The seconds that it has been charged for. The job with the fewest runs next.
     service: float = 0.0
     # What is left of a turn of several evaluations in a row, in their number and in seconds.
     turn_evaluations: int = 0

@@ -1,4 +1,4 @@
-"""Each job's `interval`, on APScheduler, kept steady when the wall clock jumps."""
+"""Posts a tick at each job's `interval`. It uses APScheduler, and stays steady when the wall clock jumps."""
 
 import logging
 from collections.abc import Callable
@@ -15,21 +15,26 @@ _LONGEST_INTERVAL = timedelta(days=3650)
 
 @dataclass(frozen=True)
 class Tick:
+    """Says that a job's interval has passed."""
+
     job: str
 
 
 class Steady(BaseTrigger):
-    """Unlike IntervalTrigger, it never lists the ticks that a suspend or a jump passed over."""
+    """Fires at a fixed interval. Unlike IntervalTrigger, it skips the ticks that a suspend or a jump passed over."""
 
     def __init__(self, seconds: float) -> None:
         self.interval = timedelta(seconds=min(seconds, _LONGEST_INTERVAL.total_seconds()))
 
     def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
-        on_schedule = previous_fire_time is not None and previous_fire_time + self.interval > now
-        return (previous_fire_time if previous_fire_time and on_schedule else now) + self.interval
+        if previous_fire_time is not None and previous_fire_time + self.interval > now:
+            return previous_fire_time + self.interval
+        return now + self.interval
 
 
 class Ticks:
+    """Runs a timer for each job that has an interval."""
+
     def __init__(self, post: Callable[[Tick], None]) -> None:
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         self._post = post
@@ -41,6 +46,7 @@ class Ticks:
         self._scheduler.start()
 
     def configure(self, intervals: dict[str, float]) -> None:
+        """Sets the jobs' intervals, in seconds. A job whose interval is unchanged keeps its timer."""
         intervals = {name: seconds for name, seconds in intervals.items() if seconds}
         for name, _ in self._intervals.items() - intervals.items():
             self._scheduler.remove_job(name)
@@ -49,11 +55,12 @@ class Ticks:
         self._intervals = intervals
 
     def next_at(self, name: str) -> float | None:
+        """Returns the wall-clock time of the job's next tick, or None if it has no interval."""
         job = self._scheduler.get_job(name)
         return job.next_run_time.timestamp() if job else None
 
     def mend(self) -> None:
-        """The scheduler sleeps on a timer that knows nothing of jumps in the wall clock."""
+        """Corrects the timers after a jump in the wall clock, which the sleeping scheduler does not notice."""
         now = datetime.now(UTC)
         for job in self._scheduler.get_jobs():
             if job.next_run_time > now + job.trigger.interval + _SLACK:
