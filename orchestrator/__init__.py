@@ -5,8 +5,8 @@ from typing import Any
 
 __version__ = "0.3.0"
 
-# Resolved on first use, so that `orchestrator status` pays for none of them.
-_HOMES = {
+# Each name is imported on first use, so that quick commands such as `orchestrator status` import none of them.
+_MODULE_OF = {
     "evaluate": "orchestrator.tools.oneoff",
     "examples": "orchestrator.tools.recorded",
     "open_dump": "orchestrator.tools.recorded",
@@ -17,6 +17,6 @@ __all__ = ["OrchestratorError", "UnknownWatchKeyError", "evaluate", "examples", 
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'orchestrator' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULE_OF[name]), name)

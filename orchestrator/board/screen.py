@@ -1,4 +1,4 @@
-"""A whole frame of the board, and what the keys do to it. It needs no terminal."""
+"""Puts a whole frame of the board together, and handles its keys. It needs no terminal."""
 
 import os
 import textwrap
@@ -10,7 +10,7 @@ from rich.text import Text
 
 from orchestrator.board import pages
 from orchestrator.board.detail import detail_lines
-from orchestrator.board.overview import Columns, Item, item_lines, remarks
+from orchestrator.board.overview import Columns, Item, item_lines, job_remarks, run_remarks
 from orchestrator.board.widgets import fit, plain
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
@@ -21,163 +21,231 @@ from orchestrator.store.read.board import Glance, detail_of, glance_at
 from orchestrator.store.read.status import COUNTED, JobStatus, RunStatus, read_jobs
 
 _MESSAGE_SECONDS = 5.0
+_MESSAGE_WIDTH = 30
 _LEAST_PREVIEW_HEIGHT = 8
 _VIEWS = {"enter": "run", "o": "overlay", "c": "classes", "escape": "list"}
 _MOVES = {"up": -1, "k": -1, "down": 1, "j": 1, "home": -(10**9), "g": -(10**9), "end": 10**9, "G": 10**9}
 
 
+def _wrapped(text: str, width: int, style: str, max_lines: int | None = None) -> list[Text]:
+    return [fit(part, width, style) for part in textwrap.wrap(text, max(width, 20), max_lines=max_lines)]
+
+
 def _header(daemon: DaemonState, jobs: list[JobStatus], width: int) -> list[Text]:
+    """Returns a line with the daemon's health and the counts of all jobs, and under it the daemon's troubles."""
     if daemon.running:
         health = Text(f"● daemon {daemon.pid}", "green")
+    elif daemon.died:
+        health = Text("✕ the daemon has died", "bold red")
     else:
-        health = Text("✕ the daemon has died", "bold red") if daemon.died else Text("○ no daemon is running", "yellow")
-    totals = {state: sum(job.counts[state] for job in jobs) for state in COUNTED}
-    shown = (
-        Text(f"{n} {state}", "red" if state == "failed" else "") for state, n in totals.items() if n or state == "done"
-    )
-    line = Text.assemble(("orchestrator  ", "bold"), health, "  ", Text(" · ").join(shown))
-    troubles = [*daemon.troubles, *(["`orchestrator start` takes up where it left off"] if daemon.died else [])]
-    wrapped = [part for trouble in troubles for part in textwrap.wrap(trouble, max(width, 20), max_lines=2)]
-    return [fit(line, width), *(fit(part, width, "red") for part in wrapped)]
+        health = Text("○ no daemon is running", "yellow")
+    totals = []
+    for state in COUNTED:
+        total = sum(job.counts[state] for job in jobs)
+        if total or state == "done":
+            totals.append(Text(f"{total} {state}", "red" if state == "failed" else ""))
+    lines = [fit(Text.assemble(("orchestrator  ", "bold"), health, "  ", Text(" · ").join(totals)), width)]
+    troubles = list(daemon.troubles)
+    if daemon.died:
+        troubles.append("`orchestrator start` takes up where it left off")
+    for trouble in troubles:
+        lines += _wrapped(trouble, width, "red", max_lines=2)
+    return lines
+
+
+def _items_of(jobs: list[JobStatus]) -> list[Item]:
+    """Returns an item for each run, and one for each job that shows no run."""
+    items: list[Item] = []
+    for job in jobs:
+        if job.runs:
+            items += [(job, run) for run in job.runs]
+        else:
+            items.append((job, None))
+    return items
+
+
+def _names_of(item: Item) -> tuple[str, str | None]:
+    """Returns the names of an item's job and run, by which it is known from one frame to the next."""
+    job, run = item
+    return job.name, run.name if run else None
 
 
 class Screen:
+    """The board's view, selection and scrolling. Each frame is read afresh from the database.
+
+    `control` is called with an action and a job's name when a key asks to pause, resume or retry.
+    """
+
     def __init__(self, state: StateDir, control: Callable[[str, str], None], quit_label: str = "quit") -> None:
-        self._state, self._control, self._quit_label = state, control, quit_label
+        self._state = state
+        self._control = control
+        self._quit_label = quit_label
         self._items: list[Item] = []
-        self._selected = self._top = self._first_panel = 0
-        self._page = 1
-        self._view, self._is_sorted, self._is_reordered = "list", False, False
-        self._message, self._message_at = "", 0.0
+        # These are the indices of the selected item and of the first item in view.
+        self._selected = 0
+        self._top = 0
+        self._first_panel = 0
+        self._items_per_page = 1
+        self._view = "list"
+        self._is_sorted = False
+        self._is_reordered = False
+        self._message = ""
+        self._message_at = 0.0
 
     def tell(self, message: str) -> None:
-        self._message, self._message_at = message, time.monotonic()
+        """Shows a message in the footer for a few seconds."""
+        self._message = message
+        self._message_at = time.monotonic()
 
     def press(self, key: str) -> None:
-        move = (_MOVES | {"pageup": -self._page, "pagedown": self._page}).get(key, 0)
-        self._selected = max(0, min(self._selected + move, len(self._items) - 1))
+        """Handles a key, which is a character or a name such as "up". An unknown key does nothing."""
+        moves = _MOVES | {"pageup": -self._items_per_page, "pagedown": self._items_per_page}
+        self._selected = max(0, min(self._selected + moves.get(key, 0), len(self._items) - 1))
         if view := _VIEWS.get(key):
-            self._view, self._first_panel = "list" if view == self._view else view, 0
+            self._view = "list" if view == self._view else view
+            self._first_panel = 0
         elif key == "s":
-            self._is_sorted, self._is_reordered = not self._is_sorted, True
-        elif key in ("left", "h", "right", "l", "tab"):
-            self._first_panel += -1 if key in ("left", "h") else 1
+            self._is_sorted = not self._is_sorted
+            self._is_reordered = True
+        elif key in ("left", "h"):
+            self._first_panel -= 1
+        elif key in ("right", "l", "tab"):
+            self._first_panel += 1
         elif key in ("p", "r") and self._items:
-            job = self._items[self._selected][0]
-            self._control("retry" if key == "r" else "resume" if job.state == "paused" else "pause", job.name)
+            job, _ = self._items[self._selected]
+            if key == "r":
+                self._control("retry", job.name)
+            else:
+                self._control("resume" if job.state == "paused" else "pause", job.name)
 
     def frame(self, width: int, height: int) -> list[Text]:
+        """Returns the lines that fill a terminal of that size. If the database cannot be read, they say why."""
         daemon = daemon_state(self._state)
         try:
             with open_database(self._state) as db:
                 jobs = read_jobs(db, is_alive=daemon.running)
                 lines = _header(daemon, jobs, width)
-                lines += [fit(age, width, "yellow")] if (age := note_on_age(self._state)) else []
+                if age := note_on_age(self._state):
+                    lines.append(fit(age, width, "yellow"))
                 for job in jobs:
                     job.runs = self._shown_runs(db, job)
-                self._follow_selection([(job, run) for job in jobs for run in [*job.runs] or (None,)])
-                lines += self._body(db, width, height - len(lines) - 1) if self._items else []
+                self._replace_items(_items_of(jobs))
+                if self._items:
+                    lines += self._body(db, width, height - len(lines) - 1)
         except OrchestratorError as error:
-            lines = [
-                *_header(daemon, [], width),
-                *(fit(part, width, "dim") for part in textwrap.wrap(str(error), max(width, 20))),
-            ]
-        return [*lines[: height - 1], *[fit("", width)] * (height - 1 - len(lines)), self._footer(width)]
+            lines = _header(daemon, [], width) + _wrapped(str(error), width, "dim")
+        padding = [fit("", width)] * (height - 1 - len(lines))
+        return [*lines[: height - 1], *padding, self._footer(width)]
 
     def _shown_runs(self, db: Reader, job: JobStatus) -> list[RunStatus]:
+        """Returns the runs that are watched or have open evaluations, by rank if the list is sorted."""
         runs = [run for run in job.runs if not run.is_unwatched or run.counts["queued"] or run.counts["running"]]
         ranking = leaderboard.ranking_of(db, job.name) if self._is_sorted else None
-        places = (
-            {each.run: place for place, each in enumerate(leaderboard.leaders(db, job.name, ranking))}
-            if ranking
-            else {}
-        )
-        return sorted(runs, key=lambda run: places.get(run.name, len(places)))
+        return sorted(runs, key=pages.leaderboard_order(db, job.name, ranking))
 
-    def _follow_selection(self, items: list[Item]) -> None:
-        """New runs may sort above the selected one. A new order starts at the job's first run."""
-        names = [(job.name, run and run.name) for job, run in items]
-        job, run = self._items[self._selected] if self._items else (None, None)
-        chosen = (job and job.name, run and run.name)
-        if self._is_reordered:
-            chosen, self._is_reordered = next((name for name in names if name[0] == chosen[0]), chosen), False
-        self._selected = names.index(chosen) if chosen in names else max(0, min(self._selected, len(items) - 1))
+    def _replace_items(self, items: list[Item]) -> None:
+        """Takes a new list of items, and keeps the same run selected, since new runs may sort above it.
+
+        After the order was switched, the job's first run is selected instead.
+        """
+        names = [_names_of(item) for item in items]
+        chosen = _names_of(self._items[self._selected]) if self._items else None
+        if chosen and self._is_reordered:
+            job_name, _ = chosen
+            chosen = next((name for name in names if name[0] == job_name), chosen)
+        self._is_reordered = False
+        if chosen in names:
+            self._selected = names.index(chosen)
+        else:
+            self._selected = max(0, min(self._selected, len(items) - 1))
         self._items = items
 
     def _body(self, db: Reader, width: int, height: int) -> list[Text]:
+        """Draws the current view, which lies between the header and the footer."""
         glances: dict[int, Glance] = {}
 
         def glance(item: Item) -> Glance:
             job, run = item
-            if run and run.track_id not in glances:
+            if run is None:
+                return Glance()
+            if run.track_id not in glances:
                 glances[run.track_id] = glance_at(db, job, run)
-            return glances[run.track_id] if run else Glance()
+            return glances[run.track_id]
 
-        columns, item = Columns.for_width(width, self._items), self._items[self._selected]
+        columns = Columns.for_width(width, self._items)
         render = partial(item_lines, glance_at=glance, columns=columns, width=width)
-        if (run := item[1]) and self._view == "overlay":
-            return pages.overlay(
-                db, item[0], run, self._first_panel, (width, height), colour=not os.environ.get("NO_COLOR")
-            )
+        item = self._items[self._selected]
+        job, run = item
+        if run and self._view == "overlay":
+            colour = not os.environ.get("NO_COLOR")
+            return pages.overlay(db, job, run, self._first_panel, (width, height), colour=colour)
+        lines = [columns.heading()]
         if run and self._view == "classes":
-            lines = [columns.heading(), render(item, selected=True, with_job=False)[0]]
-            return lines + pages.classes_and_slices(db, item[0], run, (width, height - len(lines)))
+            lines.append(render(item, selected=True, with_job=False)[0])
+            return lines + pages.classes_and_slices(db, job, run, (width, height - len(lines)))
         if self._view == "run":
-            lines = [
-                columns.heading(),
-                *(line for line in render(item, selected=True, with_job=True) if "└" not in line.plain[:3]),
-            ]
-            for text, style in (
-                *remarks(item[0], None, glance(item)),
-                *(remarks(*item, glance(item)) if item[1] else ()),
-            ):
-                lines += [fit(part, width, style) for part in textwrap.wrap(text, max(width, 20), max_lines=3)]
+            # The list's remarks are cut to one line, so they are dropped here and wrapped instead.
+            lines += [line for line in render(item, selected=True, with_job=True) if "└" not in line.plain[:3]]
+            remarks = job_remarks(job)
+            if run:
+                remarks += run_remarks(job, run, glance(item))
+            for text, style in remarks:
+                lines += _wrapped(text, width, style, max_lines=3)
         else:
             # On a large terminal a long list still leaves room for the selected run's curves.
-            lines = [columns.heading(), *self._list(render, height - 1 if height < 36 else height * 2 // 3)]
+            list_height = height - 1 if height < 36 else height * 2 // 3
+            lines += self._list_lines(render, list_height)
         room = height - len(lines)
-        if item[1] and (self._view == "run" or room >= _LEAST_PREVIEW_HEIGHT):
-            lines += detail_lines(detail_of(db, item[1]), glance(item).metric, width, room, self._first_panel)
+        if run and (self._view == "run" or room >= _LEAST_PREVIEW_HEIGHT):
+            lines += detail_lines(detail_of(db, run), glance(item).metric, width, room, self._first_panel)
         return lines
 
-    def _list(self, render: Callable[..., list[Text]], height: int) -> list[Text]:
-        """Only the runs in view are read."""
+    def _list_lines(self, render: Callable[..., list[Text]], height: int) -> list[Text]:
+        """Scrolls until the selected item is in view, and draws the items in view. Only their runs are read."""
         items = self._items
         self._top = max(0, min(self._top, self._selected), self._selected - height + 1)
         while True:
             lines: list[Text] = []
-            last = self._top - 1
+            last_shown = self._top - 1
             for index in range(self._top, len(items)):
                 with_job = index == self._top or items[index][0] is not items[index - 1][0]
                 block = render(items[index], selected=index == self._selected, with_job=with_job)
                 if lines and len(lines) + len(block) > height:
                     break
-                lines, last = lines + block, index
-            if last >= self._selected:
-                self._page = max(1, last - self._top)
+                lines += block
+                last_shown = index
+            if last_shown >= self._selected:
+                self._items_per_page = max(1, last_shown - self._top)
                 return lines
             self._top += 1
 
-    def _footer(self, width: int) -> Text:
-        is_paused = bool(self._items) and self._items[self._selected][0].state == "paused"
-        keys = {"↑↓": "move", "←→": "metric", "esc": "back"}
+    def _key_hints(self) -> dict[str, str]:
+        """Returns what each key does in the current view."""
         if self._view == "list":
-            keys = {
-                "↑↓": "move",
-                "enter": "open",
-                "s": "unsort" if self._is_sorted else "sort",
-                "o": "overlay",
-                "c": "classes",
-            }
+            sort_label = "unsort" if self._is_sorted else "sort"
+            hints = {"↑↓": "move", "enter": "open", "s": sort_label, "o": "overlay", "c": "classes"}
         elif self._view == "classes":
-            del keys["←→"]
-        keys |= {"p": "resume" if is_paused else "pause", "r": "retry", "q": self._quit_label}
+            hints = {"↑↓": "move", "esc": "back"}
+        else:
+            hints = {"↑↓": "move", "←→": "metric", "esc": "back"}
+        is_paused = bool(self._items) and self._items[self._selected][0].state == "paused"
+        return hints | {"p": "resume" if is_paused else "pause", "r": "retry", "q": self._quit_label}
+
+    def _footer(self, width: int) -> Text:
+        """Returns the last line: the hints that fit, and a recent message or else the selection's position."""
+        hints = self._key_hints()
         has_message = time.monotonic() - self._message_at < _MESSAGE_SECONDS
-        # On a narrow terminal, the keys that anyone would try give way first.
-        for key in ("↑↓", *("soc" if has_message else ""), "r", "c", "o", "s"):
-            if sum(len(key) + len(action) + 3 for key, action in keys.items()) + 30 * has_message > width + 2:
-                keys.pop(key, None)
-        line = Text("  ").join(Text.assemble((key, "bold cyan"), " ", action) for key, action in keys.items())
+        # On a narrow terminal hints are dropped in this order, which starts with the keys that anyone would try.
+        if has_message:
+            droppable = ["↑↓", "s", "o", "c", "r"]
+            room = width + 2 - _MESSAGE_WIDTH
+        else:
+            droppable = ["↑↓", "r", "c", "o", "s"]
+            room = width + 2
+        for dropped in droppable:
+            if sum(len(key) + len(action) + 3 for key, action in hints.items()) > room:
+                hints.pop(dropped, None)
+        line = Text("  ").join(Text.assemble((key, "bold cyan"), " ", action) for key, action in hints.items())
         if has_message:
             note = plain(f"  {self._message}", "yellow")
         else:

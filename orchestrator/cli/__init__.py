@@ -1,4 +1,8 @@
-"""The command line: parse, call, print. Commands import what they need, so that quick ones stay quick."""
+"""The command line: it registers the commands, and turns their errors into messages and exit statuses.
+
+A command parses its arguments, calls a lower layer and prints. It imports slow modules in its own body, so that the
+quick commands stay quick.
+"""
 
 import os
 import sys
@@ -36,44 +40,41 @@ def _options(
     pass
 
 
-for command in (
-    *(
-        daemon.start,
-        daemon.stop,
-        status.status,
-        daemon.board,
-        status.query,
-        status.logs,
-    ),
-    *(
-        controls.pause,
-        controls.resume,
-        controls.retry,
-        controls.cancel,
-        controls.forget,
-        controls.rename,
-        controls.prune,
-    ),
-    *(results.leaderboard, results.errors, results.export),
-    *(
-        setup.init,
-        setup.check,
-        daemon.demo,
-        checkpoint.eval_,
-        checkpoint.inspect,
-    ),
-    *(
-        charts.plot,
-        charts.compare,
-        charts.report,
-        checkpoint.graph,
-        checkpoint.tensors,
-    ),
-):
+# `--help` lists the commands in this order.
+_COMMANDS = (
+    daemon.start,
+    daemon.stop,
+    status.status,
+    daemon.board,
+    status.query,
+    status.logs,
+    controls.pause,
+    controls.resume,
+    controls.retry,
+    controls.cancel,
+    controls.forget,
+    controls.rename,
+    controls.prune,
+    results.leaderboard,
+    results.errors,
+    results.export,
+    setup.init,
+    setup.check,
+    daemon.demo,
+    checkpoint.eval_,
+    checkpoint.inspect,
+    charts.plot,
+    charts.compare,
+    charts.report,
+    checkpoint.graph,
+    checkpoint.tensors,
+)
+for command in _COMMANDS:
     app.command(command.__name__.rstrip("_"))(command)
 
 
 def main() -> None:
+    """Runs the command in `sys.argv`. An expected error is printed without a traceback, and sets the exit status."""
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
@@ -83,6 +84,7 @@ def main() -> None:
             say(f"error: {line}")
         sys.exit(error.exit_status)
     except BrokenPipeError:
+        # The reader has closed the pipe, as `head` does. Python's last flush must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")

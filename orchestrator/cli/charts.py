@@ -1,4 +1,4 @@
-"""`plot`, `compare` and `report`."""
+"""Draws and compares results: `plot`, `compare` and `report`."""
 
 import math
 from dataclasses import asdict
@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from orchestrator.cli.options import CONFIG, AsJson, ConfigFile, DatasetName, Evaluation, JobName, StateOverride, Top
+from orchestrator.cli.options import (
+    CONFIG,
+    AsJson,
+    ConfigFile,
+    DatasetName,
+    EvaluationName,
+    JobName,
+    StateOverride,
+    Top,
+)
 from orchestrator.cli.output import print_json, print_rows, print_table, say
 from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError, UsageError
@@ -29,18 +38,15 @@ def _plot_in_terminal(metric: str, series: dict[str, list[tuple[float, float]]])
     console = Console()
     colour = console.is_terminal and not console.no_color
     console.print(Text(printable(f"{metric} by step"), "bold"))
-    chart = line_chart(
-        tuple(map(tuple, series.values())), console.width, min(max(console.height - 6, 12), 30), colour=colour
-    )
+    height = min(max(console.height - 6, 12), 30)
+    chart = line_chart(tuple(map(tuple, series.values())), console.width, height, colour=colour)
     console.print(Text.from_ansi(chart.rstrip("\n")), no_wrap=True)
     for index, (label, points) in enumerate(series.items()):
-        broken = sum(not math.isfinite(value) for _, value in points)
-        facts = f"  last {number(points[-1][1])}" + (f", {broken} not finite and not drawn" if broken else "")
-        console.print(
-            Text.assemble(
-                (symbol(index, colour=colour) * 2, COLOURS[index % len(COLOURS)]), " ", printable(label), (facts, "dim")
-            )
-        )
+        facts = f"  last {number(points[-1][1])}"
+        if non_finite := sum(not math.isfinite(value) for _, value in points):
+            facts += f", {non_finite} not finite and not drawn"
+        swatch = (symbol(index, colour=colour) * 2, COLOURS[index % len(COLOURS)])
+        console.print(Text.assemble(swatch, " ", printable(label), (facts, "dim")))
 
 
 def plot(
@@ -56,13 +62,13 @@ def plot(
     state_dir: StateOverride = None,
 ) -> None:
     """Draw a metric by step, across runs."""
-    from orchestrator.reports.series import labels, read_curves
+    from orchestrator.reports.series import curve_labels, read_curves
 
     if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"cannot tell the format of {output}; end its name in .png, .svg or .pdf")
     with open_database(locate_state(config, state_dir)) as db:
         curves = read_curves(db, metric, job=job, run=run, dataset=dataset)
-    series = dict(zip(labels(curves), (curve.points for curve in curves), strict=True))
+    series = dict(zip(curve_labels(curves), (curve.points for curve in curves), strict=True))
     if output is None:
         _plot_in_terminal(metric, series)
         return
@@ -73,16 +79,19 @@ def plot(
     say(f"wrote {output}")
 
 
-def _print_comparisons(found: list["Comparison"]) -> None:
-    table = []
-    for each in found:
-        bounds = each.interval and interval(each.interval.low, each.interval.high)
-        method = each.interval and f"{each.interval.method}, {each.interval.count} pairs"
-        table.append([each.metric, each.a, each.b, each.a - each.b, bounds, each.verdict, method])
-    print_table(["metric", "A", "B", "A - B", "95% interval", "verdict", "method"], table)
+def _print_comparisons(comparisons: list["Comparison"]) -> None:
+    rows = []
+    for each in comparisons:
+        bounds = method = None
+        if each.interval:
+            bounds = interval(each.interval.low, each.interval.high)
+            method = f"{each.interval.method}, {each.interval.count} pairs"
+        rows.append([each.metric, each.a, each.b, each.a - each.b, bounds, each.verdict, method])
+    print_table(["metric", "A", "B", "A - B", "95% interval", "verdict", "method"], rows)
 
 
 def _print_changes(changes: dict[str, Any], top: int) -> None:
+    """Prints the examples that A has fixed and broken against B, and their counts by class and by slice."""
     print(f"\nAgainst B, A has fixed {counted(changes['fixed'], 'example')} and broken {changes['broken']}.")
     print_rows("By class", [row for row in changes["classes"] if row["fixed"] or row["broken"]][:top])
     print_rows("By slice", changes["slices"][:top])
@@ -91,8 +100,8 @@ def _print_changes(changes: dict[str, Any], top: int) -> None:
 
 
 def compare(
-    a: Evaluation,
-    b: Evaluation,
+    a: EvaluationName,
+    b: EvaluationName,
     job: JobName = None,
     examples: Annotated[bool, typer.Option("--examples", help="Also what A has fixed and broken.")] = False,
     max_drop: Annotated[
@@ -105,23 +114,33 @@ def compare(
     state_dir: StateOverride = None,
 ) -> None:
     """Tell whether two evaluations really differ."""
-    from orchestrator.reports import compare as comparing
+    from orchestrator.reports.compare import check_max_drop, compare_scores
     from orchestrator.reports.errors import changes_between, choose_dataset
 
-    top = top or (1000 if as_json else 20)
+    default_top = 1000 if as_json else 20
+    top = top or default_top
+    changes = None
+    gate = None
     with open_database(locate_state(config, state_dir)) as db:
-        first, second = (evaluations.find(db, text, job) for text in (a, b))
-        found = comparing.compare(db, first, second, with_gate=max_drop is not None)
-        changes = changes_between(db, first, second, choose_dataset(db, first, dataset), top) if examples else None
-        gate = None if max_drop is None else comparing.gate(db, first.job, found, max_drop)
+        first = evaluations.find(db, a, job)
+        second = evaluations.find(db, b, job)
+        comparisons = compare_scores(db, first, second, with_gate=max_drop is not None)
+        if examples:
+            changes = changes_between(db, first, second, choose_dataset(db, first, dataset), top)
+        if max_drop is not None:
+            gate = check_max_drop(db, first.job, comparisons, max_drop)
     if first.version != second.version:
         say("warning: these are of different jobs or job versions, so their scores may not be comparable")
     if as_json:
-        more = ({"examples": changes} if changes else {}) | ({"gate": asdict(gate)} if gate else {})
-        print_json({"a": first.summary(), "b": second.summary(), "metrics": list(map(asdict, found)), **more})
+        answer = {"a": first.summary(), "b": second.summary(), "metrics": list(map(asdict, comparisons))}
+        if changes:
+            answer["examples"] = changes
+        if gate:
+            answer["gate"] = asdict(gate)
+        print_json(answer)
     else:
         print(printable(f"A: {first.title}"), printable(f"B: {second.title}"), "", sep="\n")
-        _print_comparisons(found)
+        _print_comparisons(comparisons)
         if changes:
             _print_changes(changes, top)
     if gate and not gate.passed:
@@ -142,5 +161,6 @@ def report(
     from orchestrator.reports.page import write_report
 
     state = locate_state(config, state_dir)
-    write_report(state, path := output or state.root / "report.html")
+    path = output or state.root / "report.html"
+    write_report(state, path)
     print(path)

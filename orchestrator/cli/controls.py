@@ -1,4 +1,4 @@
-"""`pause`, `resume`, `retry`, `cancel`, `forget`, `rename` and `prune`."""
+"""Changes what is queued or stored: `pause`, `resume`, `retry`, `cancel`, `forget`, `rename` and `prune`."""
 
 import json
 from fnmatch import fnmatchcase
@@ -13,7 +13,7 @@ from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.formatting import size
 from orchestrator.core.paths import shown
-from orchestrator.store.connection.reader import open_database
+from orchestrator.store.connection.reader import Reader, open_database
 from orchestrator.store.read import jobs
 
 Job = Annotated[str, typer.Argument(metavar="JOB")]
@@ -21,6 +21,7 @@ JobOrId = Annotated[str, typer.Argument(metavar="JOB or ID")]
 
 
 def _request(action: str, target: str, config: Path, state_dir: Path | None) -> None:
+    """Has an action carried out, by the daemon if one is running, and prints the answer."""
     from orchestrator.statedir import controls
 
     say(controls.request(locate_state(config, state_dir), action, target))
@@ -46,6 +47,15 @@ def cancel(target: JobOrId, config: ConfigFile = CONFIG, state_dir: StateOverrid
     _request("cancel", target, config, state_dir)
 
 
+def _matching_runs(db: Reader, pattern: str) -> list[str]:
+    """Returns the run of that name, or else the runs that match it as a glob. Raises OrchestratorError if none does."""
+    names = jobs.run_names(db)
+    if pattern in names:
+        return [pattern]
+    matches = [name for name in names if fnmatchcase(name, pattern)]
+    return matches or [jobs.require_run(db, pattern)]
+
+
 def forget(
     run: Annotated[str, typer.Argument(metavar="RUN")],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
@@ -55,10 +65,7 @@ def forget(
     """Delete a run's results, kept copies and stop signal. RUN may be a glob."""
     run = shown(run)
     with open_database(locate_state(config, state_dir)) as db:
-        names = jobs.run_names(db)
-        runs = (
-            [run] if run in names else [name for name in names if fnmatchcase(name, run)] or [jobs.require_run(db, run)]
-        )
+        runs = _matching_runs(db, run)
     question = f"Delete every result and kept copy of {short_list(map(repr, runs), 20)}? The trainer's own files stay."
     if not yes and not typer.confirm(question, err=True):
         raise OrchestratorError("nothing was deleted")
@@ -84,22 +91,25 @@ def prune(
 ) -> None:
     """Show what takes the space, and free spare copies and artifacts. Every score stays."""
     from orchestrator.statedir import controls
-    from orchestrator.statedir import prune as pruning
+    from orchestrator.statedir.prune import free, survey
     from orchestrator.store.connection.lock import daemon_state
 
     state = locate_state(config, state_dir)
-    shares = pruning.survey(state, is_daemon_running=daemon_state(state).running)
-    rows = ([each.what, size(each.size), "frees it" if each.can_go else "keeps it"] for each in shares if each.size)
+    shares = survey(state, is_daemon_running=daemon_state(state).running)
+    rows = []
+    for share in shares:
+        if share.size:
+            rows.append([share.what, size(share.size), "frees it" if share.can_go else "keeps it"])
     print_table(["what", "size", "prune"], rows)
-    total = size(count := sum(each.size for each in shares if each.can_go))
-    if dry_run or not count:
+    spare_bytes = sum(share.size for share in shares if share.can_go)
+    total = size(spare_bytes)
+    if dry_run or not spare_bytes:
         say(f"{total} can be freed; `orchestrator forget RUN` also frees a run's best checkpoints, with its scores")
         return
-    if not yes and not typer.confirm(
-        f"Free {total}? Artifacts of checkpoints that are gone cannot be made again.", err=True
-    ):
+    question = f"Free {total}? Artifacts of checkpoints that are gone cannot be made again."
+    if not yes and not typer.confirm(question, err=True):
         raise OrchestratorError("nothing was deleted")
-    pruning.free(state, is_daemon_running=daemon_state(state).running)
+    free(state, is_daemon_running=daemon_state(state).running)
     if state.results.exists():
         controls.request(state, "prune", "")
     say(f"freed {total}")

@@ -1,4 +1,4 @@
-"""`start`, `stop`, `board` and `demo`."""
+"""Runs and watches the daemon: `start`, `stop`, `board` and `demo`."""
 
 import os
 import shlex
@@ -61,11 +61,16 @@ def start(
     from orchestrator.daemon.service import Mode
 
     if detach:
-        pid = hosting.detach(loaded, ["--once"] * once + (["--idle-timeout", idle_timeout] if idle_timeout else []))
+        arguments = []
+        if once:
+            arguments.append("--once")
+        if idle_timeout:
+            arguments += ["--idle-timeout", idle_timeout]
+        pid = hosting.start_detached(loaded, arguments)
         say(f"the daemon is up (pid {pid}), and logs to {loaded.state.log}; see `orchestrator board`")
         return
     with_board = not no_board and can_show_board()
-    problems = hosting.host(loaded, Mode(once, idle_seconds), with_board=with_board, detached=as_detached)
+    problems = hosting.run_daemon(loaded, Mode(once, idle_seconds), with_board=with_board, detached=as_detached)
     if with_board:
         print_status(loaded.state, config)
     if problems:
@@ -77,7 +82,8 @@ def stop(config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
     import psutil
 
     state = locate_state(config, state_dir)
-    if not (daemon := daemon_state(state)).running or daemon.pid is None:
+    daemon = daemon_state(state)
+    if not daemon.running or daemon.pid is None:
         say(f"no daemon is running on {state.root}")
         return
     if not daemon.is_local:
@@ -105,14 +111,16 @@ def board(config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
 
     state = locate_state(config, state_dir)
     if not daemon_state(state).running:
+        # This raises if there are no results to show.
         with open_database(state):
             pass
     screen = hosting.screen_for(state)
     if not can_show_board():
-        print("\n".join(line.plain.rstrip() for line in screen.frame(120, 40)[:-1]).rstrip())
+        without_footer = screen.frame(120, 40)[:-1]
+        print("\n".join(line.plain.rstrip() for line in without_footer).rstrip())
         return
     ended = threading.Event()
-    hosting.on_signals(ended.set)
+    hosting.on_stop_signals(ended.set)
     show(screen, ended.is_set)
 
 
@@ -123,14 +131,14 @@ def demo(config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
     from orchestrator.config.loading import load_config
     from orchestrator.daemon.service import Daemon, Mode
     from orchestrator.reports.page import write_report
-    from orchestrator.tools.demo import Trainers, claim_state_dir, project
+    from orchestrator.tools.demo import Trainers, claim_state_dir, temporary_project
 
     root = absolute(state_dir or config.parent / DEFAULT_STATE_DIR / "demo")
     if daemon_state(StateDir(root, root)).running:
         raise OrchestratorError(f"a daemon is already running on {root}; pass another --state-dir")
     claim_state_dir(root)
     say("Training four digit classifiers and a CartPole agent, and scoring each checkpoint. It takes about a minute.")
-    with project() as path, closing(Trainers(path.parent)) as trainers:
+    with temporary_project() as path, closing(Trainers(path.parent)) as trainers:
 
         def train(daemon: Daemon) -> None:
             trainers.start()
@@ -141,19 +149,26 @@ def demo(config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
             daemon.stop_when_idle(_DEMO_IDLE_SECONDS)
 
         loaded = load_config(path, root)
-        hosting.host(loaded, Mode(), with_board=can_show_board(), on_ready=train)
+        hosting.run_daemon(loaded, Mode(), with_board=can_show_board(), on_ready=train)
         problems = list(trainers.problems)
     with open_database(loaded.state) as db:
         problems += evaluations.reasons(db)
     if problems:
         raise OrchestratorError(f"the demo did not go through: {problems[0]}")
-    for name, board in read_leaderboards(loaded.state, None).items():
+    for name, standings in read_leaderboards(loaded.state, None).items():
         print()
-        print_leaderboard(name, board)
+        print_leaderboard(name, standings)
     print()
     print_errors(loaded.state, "best", "digits", None, _DEMO_ROWS)
-    write_report(loaded.state, report := free_name(root / "report.html", "html"))
-    shown, page = (shlex.quote(os.path.relpath(p) if p.is_relative_to(Path.cwd()) else str(p)) for p in (root, report))
-    print(f"\nThe report, with pictures of the worst digits:\n  {page}")
-    print(f'Try a query:\n  orchestrator query --state-dir {shown} "{DEMO_QUERY}"')
-    print(f"Or look around:\n  orchestrator board --state-dir {shown}")
+    report = free_name(root / "report.html", "html")
+    write_report(loaded.state, report)
+    quoted_root = _quote_path(root)
+    print(f"\nThe report, with pictures of the worst digits:\n  {_quote_path(report)}")
+    print(f'Try a query:\n  orchestrator query --state-dir {quoted_root} "{DEMO_QUERY}"')
+    print(f"Or look around:\n  orchestrator board --state-dir {quoted_root}")
+
+
+def _quote_path(path: Path) -> str:
+    """Returns a path as one would type it in a shell: relative if it lies under the current directory."""
+    text = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+    return shlex.quote(text)

@@ -1,4 +1,4 @@
-"""Runs a daemon in this process or in the background, with signals, and with the board or plain lines."""
+"""Hosts the daemon for `start` and `demo`: in this process or in the background, with the board or with plain lines."""
 
 import os
 import signal
@@ -22,24 +22,30 @@ from orchestrator.store.connection.lock import DaemonLock, daemon_state
 
 
 def screen_for(state: StateDir, quit_label: str = "quit") -> Screen:
-    def ask(action: str, job: str) -> None:
+    """Returns a board whose keys pause, resume and retry jobs. Requests run on threads, so the board never waits."""
+
+    def request(action: str, job: str) -> None:
         try:
             screen.tell(controls.request(state, action, job))
         except OrchestratorError as error:
             screen.tell(str(error))
 
-    screen = Screen(state, lambda *words: threading.Thread(target=ask, args=words, daemon=True).start(), quit_label)
+    def request_in_background(action: str, job: str) -> None:
+        threading.Thread(target=request, args=(action, job), daemon=True).start()
+
+    screen = Screen(state, request_in_background, quit_label)
     return screen
 
 
-def on_signals(action: Callable[[], None]) -> None:
+def on_stop_signals(action: Callable[[], None]) -> None:
+    """Arranges for `action` to be called on SIGINT, SIGTERM and SIGHUP."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         # Under `nohup`, a closed terminal is no reason to stop.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: action())
 
 
-def host(
+def run_daemon(
     config: Config,
     mode: Mode,
     *,
@@ -47,10 +53,11 @@ def host(
     detached: bool = False,
     on_ready: Callable[[Daemon], None] = lambda _: None,
 ) -> list[str]:
+    """Runs a daemon in this process until it stops, and returns the problems that it reports."""
     ended = threading.Event()
 
     def show_board() -> None:
-        with suppress(OSError):  # The terminal has gone.
+        with suppress(OSError):  # The terminal was closed.
             show(screen_for(config.state, "stop daemon"), ended.is_set)
             daemon.stop()
 
@@ -58,15 +65,19 @@ def host(
         if with_board:
             board.start()
         else:
-            journal.say(
+            printer.say(
                 f"started  {counted(len(config.jobs), 'job')}, pid {os.getpid()}, results in {config.state.results}"
             )
         on_ready(daemon)
 
+    def print_event(message: str) -> None:
+        if not board.is_alive():
+            printer.say(message)
+
     board = threading.Thread(target=show_board, daemon=True)
-    with closing(EventPrinter(config.state.log if detached else None)) as journal:
-        daemon = Daemon(config, mode, lambda message: None if board.is_alive() else journal.say(message))
-        on_signals(daemon.stop)
+    with closing(EventPrinter(config.state.log if detached else None)) as printer:
+        daemon = Daemon(config, mode, print_event)
+        on_stop_signals(daemon.stop)
         try:
             return daemon.run(ready)
         finally:
@@ -75,14 +86,15 @@ def host(
                 board.join()
 
 
-def detach(config: Config, arguments: list[str]) -> int:
-    """Returns the daemon's pid once it is up, or raises its error."""
+def start_detached(config: Config, arguments: list[str]) -> int:
+    """Starts a daemon in the background, and returns its pid once it is up. Raises its error if it fails to start."""
     state = config.state
+    # This raises if another daemon holds the lock.
     with DaemonLock(state, announce=False):
         pass
     places = ["--config", str(config.path), "--state-dir", str(state.root)]
     with state.log.open("ab") as log:
-        start = log.tell()
+        log_start = log.tell()
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "orchestrator", "start", "--as-detached", *places, *arguments],
             stdin=subprocess.DEVNULL,
@@ -91,12 +103,14 @@ def detach(config: Config, arguments: list[str]) -> int:
             start_new_session=True,
         )
     while process.poll() is None:
-        if (found := daemon_state(state)).ready and found.pid == process.pid:
+        daemon = daemon_state(state)
+        if daemon.ready and daemon.pid == process.pid:
             return process.pid
         time.sleep(0.03)
     if process.returncode == 0:
         return process.pid
-    said = state.log.read_bytes()[start:].decode(errors="replace").strip().replace("error: ", "")
-    raise (UsageError if process.returncode == UsageError.exit_status else OrchestratorError)(
-        said or "the daemon ended at once"
-    )
+    output = state.log.read_bytes()[log_start:].decode(errors="replace")
+    message = output.strip().replace("error: ", "") or "the daemon ended at once"
+    if process.returncode == UsageError.exit_status:
+        raise UsageError(message)
+    raise OrchestratorError(message)

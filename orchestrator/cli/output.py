@@ -1,4 +1,4 @@
-"""Data goes to standard output, and messages to standard error."""
+"""Prints tables, CSV and JSON to standard output, and messages to standard error."""
 
 import csv
 import json
@@ -13,40 +13,48 @@ from orchestrator.core.formatting import interval, printable
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 # Strings are matched too, so that the word inside one is left alone.
 _NOT_JSON = re.compile(r'"(?:[^"\\]|\\.)*"|(Infinity|NaN)')
+_STRICT_SPELLINGS = {"Infinity": "1e999", "NaN": "null"}
 
 
 def say(message: str) -> None:
+    """Prints a message to standard error, as one line without control characters."""
     print(printable(message), file=sys.stderr)
 
 
-def _cell(value: Any) -> str:
+def _format_cell(value: Any) -> str:
+    if value is None:
+        return ""
     if isinstance(value, bool | list):
         return printable(json.dumps(value, ensure_ascii=False))
     if isinstance(value, float):
         return "NaN" if math.isnan(value) else f"{value:.6g}"
-    return "" if value is None else value.hex() if isinstance(value, bytes) else printable(str(value))
+    if isinstance(value, bytes):
+        return value.hex()
+    return printable(str(value))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Never wrapped or cut, so that it can be searched and pasted."""
+    """Prints rows in aligned columns. No cell is wrapped or cut, so that the table can be searched and pasted."""
     from rich.cells import cell_len
 
     rows = list(rows)
-    texts = [list(map(_cell, row)) for row in (columns, *rows)]
+    texts = [list(map(_format_cell, row)) for row in (columns, *rows)]
     widths = [max(cell_len(row[index]) for row in texts) for index in range(len(columns))]
     is_number = [any(isinstance(row[index], int | float) for row in rows) for index in range(len(columns))]
     texts.insert(1, ["-" * width for width in widths])
     for row in texts:
-        pads = (" " * (width - cell_len(text)) for text, width in zip(row, widths, strict=True))
-        print(
-            "  ".join(
-                pad + text if right else text + pad for text, pad, right in zip(row, pads, is_number, strict=True)
-            ).rstrip()
-        )
+        cells = []
+        for text, width, aligns_right in zip(row, widths, is_number, strict=True):
+            padding = " " * (width - cell_len(text))
+            cells.append(padding + text if aligns_right else text + padding)
+        print("  ".join(cells).rstrip())
 
 
 def print_rows(title: str, rows: list[dict[str, Any]]) -> None:
-    """Nothing if there are none. A slice's interval and its mark of being small are put in words."""
+    """Prints a table under a title, or nothing if there are no rows.
+
+    The keys `low` and `high` become one column for the interval, and `small` becomes a word in an untitled column.
+    """
     shown = [dict(row) for row in rows]
     for row in shown:
         if "low" in row:
@@ -59,19 +67,21 @@ def print_rows(title: str, rows: list[dict[str, Any]]) -> None:
 
 
 def print_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Prints rows as CSV that is safe to open in a spreadsheet."""
     is_terminal = sys.stdout.isatty()
 
-    def guarded(value: Any) -> Any:
-        """A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    def escape(value: Any) -> Any:
         if isinstance(value, str):
-            value = printable(value) if is_terminal else value
-            return f"'{value}" if value.startswith(_FORMULA_STARTS) else value
+            text = printable(value) if is_terminal else value
+            # A leading apostrophe keeps a spreadsheet from running text as a formula.
+            return f"'{text}" if text.startswith(_FORMULA_STARTS) else text
         return value.hex() if isinstance(value, bytes) else value
 
-    csv.writer(sys.stdout, lineterminator="\n").writerows(map(guarded, row) for row in (columns, *rows))
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerows(map(escape, row) for row in (columns, *rows))
 
 
 def print_json(value: Any) -> None:
-    """Strict JSON: NaN is null, and infinity is 1e999, which parsers read as infinity."""
+    """Prints strict JSON: NaN is written as null, and infinity as 1e999, which parsers read as infinity."""
     text = json.dumps(value, indent=2, default=bytes.hex)
-    print(_NOT_JSON.sub(lambda match: {"Infinity": "1e999", "NaN": "null"}.get(match[1], match[0]), text))
+    print(_NOT_JSON.sub(lambda match: _STRICT_SPELLINGS.get(match[1], match[0]), text))

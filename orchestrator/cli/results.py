@@ -1,4 +1,4 @@
-"""`leaderboard`, `errors` and `export`."""
+"""Shows and exports what was scored: `leaderboard`, `errors` and `export`."""
 
 import signal
 import sys
@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from orchestrator.cli.options import CONFIG, AsJson, ConfigFile, DatasetName, Evaluation, JobName, StateOverride, Top
+from orchestrator.cli.options import (
+    CONFIG,
+    AsJson,
+    ConfigFile,
+    DatasetName,
+    EvaluationName,
+    JobName,
+    StateOverride,
+    Top,
+)
 from orchestrator.cli.output import print_json, print_rows, print_table, say
 from orchestrator.config.document import locate_state
 from orchestrator.core.formatting import counted, interval, printable
@@ -16,32 +25,32 @@ from orchestrator.core.paths import StateDir
 from orchestrator.protocol.hyperparameters import differing
 from orchestrator.store.connection.reader import open_database
 from orchestrator.store.read import evaluations, unchecked
-from orchestrator.store.read import leaderboard as leaders
+from orchestrator.store.read.leaderboard import ranked_jobs, require_ranking
 
 if TYPE_CHECKING:
     from orchestrator.reports.leaderboard import Standing
 
 _MOST_HYPERPARAMETERS = 12
+_TIE_WORDS = {True: "yes", False: "no", None: "no test"}
 
 
 def read_leaderboards(state: StateDir, job: str | None) -> dict[str, list["Standing"]]:
-    from orchestrator.reports import leaderboard as ranking
+    """Returns, by job name, the leaderboard of that job or of every job that can be ranked."""
+    from orchestrator.reports.leaderboard import rank_runs
 
     with open_database(state) as db:
-        return {
-            name: ranking.leaderboard(db, name, leaders.require_ranking(db, name))
-            for name in leaders.ranked_jobs(db, job)
-        }
+        return {name: rank_runs(db, name, require_ranking(db, name)) for name in ranked_jobs(db, job)}
 
 
 def print_leaderboard(job: str, rows: list["Standing"]) -> None:
-    from orchestrator.reports.leaderboard import in_words
+    """Prints a job's leaderboard as a table, followed by its outcome in words."""
+    from orchestrator.reports.leaderboard import describe_winner
 
     if not rows:
         print(printable(f"{job}: no finite score yet"))
         return
     names = differing([row.hyperparameters for row in rows])
-    shown, verdicts = names[:_MOST_HYPERPARAMETERS], {True: "yes", False: "no", None: "no test"}
+    shown = names[:_MOST_HYPERPARAMETERS]
     print(printable(f"{job}: {counted(len(rows), 'run')}, each at its best checkpoint"), end="\n\n")
     print_table(
         ["rank", "run", "step", rows[0].label, "95% interval", "tied", *shown, "checkpoint", "id"],
@@ -52,7 +61,7 @@ def print_leaderboard(job: str, rows: list["Standing"]) -> None:
                 row.step,
                 row.value,
                 interval(row.low, row.high),
-                "" if row.rank == 1 else verdicts[row.tied],
+                "" if row.rank == 1 else _TIE_WORDS[row.tied],
                 *map(row.hyperparameters.get, shown),
                 row.checkpoint,
                 row.evaluation_id,
@@ -60,8 +69,21 @@ def print_leaderboard(job: str, rows: list["Standing"]) -> None:
             for row in rows
         ),
     )
-    more = f" {len(names) - len(shown)} more hyperparameters differ; see --json." if names != shown else ""
-    print("", printable(in_words(rows) + more), sep="\n")
+    summary = describe_winner(rows)
+    if names != shown:
+        summary += f" {len(names) - len(shown)} more hyperparameters differ; see --json."
+    print()
+    print(printable(summary))
+
+
+def _json_rows(board: list["Standing"]) -> list[dict[str, Any]]:
+    """Returns a leaderboard's rows for `--json`, with only the hyperparameters that differ between its runs."""
+    names = differing([row.hyperparameters for row in board])
+    rows = []
+    for row in board:
+        hyperparameters = {name: row.hyperparameters.get(name) for name in names}
+        rows.append(asdict(row) | {"hyperparameters": hyperparameters})
+    return rows
 
 
 def leaderboard(
@@ -75,52 +97,49 @@ def leaderboard(
             name: f"{name}: {unchecked.UNCHECKED_NOTE}." for name in boards if unchecked.has_unchecked_scores(db, name)
         }
     if as_json:
-        rows = []
-        for board in boards.values():
-            names = differing([row.hyperparameters for row in board])
-            rows += [
-                asdict(row) | {"hyperparameters": {name: row.hyperparameters.get(name) for name in names}}
-                for row in board
-            ]
-        print_json(rows)
+        print_json([row for board in boards.values() for row in _json_rows(board)])
         for note in notes.values():
             say(note)
         return
     for place, (name, board) in enumerate(boards.items()):
-        print(end="\n" * bool(place))
+        if place > 0:
+            print()
         print_leaderboard(name, board)
         if name in notes:
             print(printable(notes[name]))
 
 
 def print_errors(
-    state: StateDir, text: str, job: str | None, dataset: str | None, top: int, *, as_json: bool = False
+    state: StateDir, evaluation_name: str, job: str | None, dataset: str | None, top: int, *, as_json: bool = False
 ) -> None:
+    """Prints where an evaluation is wrong, with at most `top` rows in each table."""
     from orchestrator.reports.errors import choose_dataset, errors_of
 
     with open_database(state) as db:
-        evaluation = evaluations.find(db, text, job)
+        evaluation = evaluations.find(db, evaluation_name, job)
         found = errors_of(db, evaluation, choose_dataset(db, evaluation, dataset), top)
     if as_json:
         print_json({"evaluation": evaluation.summary(), **asdict(found)})
         return
-    print(printable(evaluation.title + ("" if found.dataset == "default" else f", on {found.dataset}")))
-    late = f"the run's last {counted(found.late_checkpoints, 'checkpoint')}"
-    is_episodes = bool(found.worst) and "reward" in found.worst[0]
+    title = evaluation.title
+    if found.dataset != "default":
+        title += f", on {found.dataset}"
+    print(printable(title))
     print_rows("The weakest classes", found.classes)
     print_rows("The weakest slices", found.slices)
     print_rows("The commonest confusions", found.confusions)
-    print_rows("The worst seeds" if is_episodes else "The worst examples", found.worst)
-    print_rows(
-        f"Below the mean in each of {late}"
-        if is_episodes
-        else f"Suspects: wrong in each of {late}, so check their labels",
-        found.suspects,
-    )
+    late = f"the run's last {counted(found.late_checkpoints, 'checkpoint')}"
+    is_episodes = bool(found.worst) and "reward" in found.worst[0]
+    if is_episodes:
+        print_rows("The worst seeds", found.worst)
+        print_rows(f"Below the mean in each of {late}", found.suspects)
+    else:
+        print_rows("The worst examples", found.worst)
+        print_rows(f"Suspects: wrong in each of {late}, so check their labels", found.suspects)
 
 
 def errors(
-    evaluation: Evaluation,
+    evaluation: EvaluationName,
     job: JobName = None,
     dataset: DatasetName = None,
     top: Top = None,
@@ -129,13 +148,12 @@ def errors(
     state_dir: StateOverride = None,
 ) -> None:
     """Show the weakest classes and slices, the commonest confusions and the worst examples."""
-    print_errors(
-        locate_state(config, state_dir), evaluation, job, dataset, top or (100 if as_json else 20), as_json=as_json
-    )
+    default_top = 100 if as_json else 20
+    print_errors(locate_state(config, state_dir), evaluation, job, dataset, top or default_top, as_json=as_json)
 
 
 def export(
-    evaluation: Evaluation,
+    evaluation: EvaluationName,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="Where to put the files and card.json.")
     ],
@@ -151,16 +169,13 @@ def export(
     from orchestrator.tools import exporting
     from orchestrator.tools.export_folder import CARD
 
-    # So that the half-made copy is cleared away.
+    # SIGTERM raises SystemExit, so that the half-made copy is deleted on the way out.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     card = exporting.export(load_config(config, state_dir), evaluation, job, output, test, say)
-    parts: dict[str, Any] = {"validation": card["scores"], "test": card["test"]["scores"] if card["test"] else {}}
-    print_table(
-        ["on", "metric", "value", "95% interval"],
-        (
-            [on, name, each["value"], interval(each["low"], each["high"])]
-            for on, scores in parts.items()
-            for name, each in scores.items()
-        ),
-    )
+    test_scores = card["test"]["scores"] if card["test"] else {}
+    rows = []
+    for split, scores in (("validation", card["scores"]), ("test", test_scores)):
+        for metric, score in scores.items():
+            rows.append([split, metric, score["value"], interval(score["low"], score["high"])])
+    print_table(["on", "metric", "value", "95% interval"], rows)
     say(f"wrote {output / card['checkpoint']} and {output / CARD}, from {card['run']}")

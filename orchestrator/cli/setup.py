@@ -1,4 +1,4 @@
-"""`init` and `check`."""
+"""Sets a project up: `init` and `check`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +12,8 @@ from orchestrator.core.formatting import counted, metric_label, number, printabl
 from orchestrator.core.paths import absolute, run_name
 
 if TYPE_CHECKING:
+    from orchestrator.config.schema import Config
+    from orchestrator.execution.pool import WorkerPool
     from orchestrator.protocol.messages import Result
 
 _RUNS_TO_EXPLAIN = 3
@@ -37,17 +39,17 @@ def init(
     with config.open("x", encoding="utf-8") as file:
         file.write(text)
     print(text, end="")
-    say(
-        f"wrote {config}; "
-        + ("left to fill in:" if draft.left_to_do else "next, run `orchestrator check` or `orchestrator start`")
-    )
+    next_step = "left to fill in:" if draft.left_to_do else "next, run `orchestrator check` or `orchestrator start`"
+    say(f"wrote {config}; {next_step}")
     for item in draft.left_to_do:
         say(f"  {item}")
 
 
-def _print_findings(result: "Result") -> None:
-    for line in result.settled.lines() if result.settled else ():
-        print(printable(f"    task: {line}"))
+def _print_task_and_opinions(result: "Result") -> None:
+    """Prints the task that a trial settled on, and how its scores compare with the framework's own."""
+    if result.settled:
+        for line in result.settled.lines():
+            print(printable(f"    task: {line}"))
     for opinion in result.second_opinions:
         name = metric_label(opinion.dataset, opinion.metric)
         figures = f"{name} is {number(opinion.ours)} here and {number(opinion.value)} in {opinion.judge}"
@@ -55,6 +57,7 @@ def _print_findings(result: "Result") -> None:
 
 
 def _warn_of_one_model(job: str, builder: str, names: list[str]) -> None:
+    """Warns if a job's runs differ in the hyperparameters `names`, which its builder does not take."""
     if names:
         say(
             f"warning: {job}: its runs differ in {short_list(names)}, but {builder} builds one model for them all; "
@@ -62,47 +65,68 @@ def _warn_of_one_model(job: str, builder: str, names: list[str]) -> None:
         )
 
 
-def check(job: JobName = None, config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
-    """Try each job on one batch of its newest checkpoint."""
+def _check_job(pool: "WorkerPool", config: "Config", name: str) -> bool:
+    """Tries one job on its newest checkpoint, prints the outcome, and returns whether it passed."""
     from orchestrator.checkpoints.runs import watched_directories
-    from orchestrator.config.loading import choose_job, load_config
     from orchestrator.protocol.messages import Result
-    from orchestrator.tools.oneoff import run_once, scores_of, worker_pool
+    from orchestrator.tools.oneoff import require_scores, run_once
     from orchestrator.tools.survey import newest_checkpoint, overlooked_in, settings_that_differ
 
-    loaded, failures = load_config(config, state_dir), 0
+    job = config.jobs[name]
+    newest = []
+    try:
+        directories = watched_directories(config, name)
+        for directory in directories:
+            if candidate := newest_checkpoint(directory, job):
+                newest.append((directory, candidate))
+    except OrchestratorError as error:
+        say(f"error: {name}: {error}")
+        return False
+
+    path = None
+    if newest:
+        directory, candidate = max(newest, key=lambda pair: pair[1].modified)
+        path = directory / candidate.name
+    else:
+        for directory in directories[:_RUNS_TO_EXPLAIN]:
+            for note in overlooked_in(directory, run_name(directory, config.base)):
+                say(f"warning: {name}: {note}")
+
+    try:
+        report = run_once(pool, config, name, path, trial=True)
+        if job.builder and report.takes_hyperparameters is False:
+            runs = [directory for directory, _ in newest]
+            _warn_of_one_model(name, job.builder, settings_that_differ(runs, job))
+        for line in report.logs:
+            if line.level == "warning":
+                say(f"warning: {name}: {line.message}")
+        scores = " ".join(f"{metric}={number(value)}" for metric, value in require_scores(report).items())
+    except OrchestratorError as error:
+        place = f"{run_name(path, config.base)}: " if path else ""
+        say(f"error: {name}: {place}{error}")
+        return False
+
+    if path:
+        outcome = f"a trial of {run_name(path, config.base)} gave {scores}"
+    else:
+        outcome = f"it sets up, but {short_list(job.watch)} has no checkpoint to try yet"
+    print(printable(f"ok  {name}  {outcome}"))
+    assert isinstance(report.outcome, Result)
+    _print_task_and_opinions(report.outcome)
+    return True
+
+
+def check(job: JobName = None, config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
+    """Try each job on one batch of its newest checkpoint."""
+    from orchestrator.config.loading import choose_job, load_config
+    from orchestrator.tools.oneoff import worker_pool
+
+    loaded = load_config(config, state_dir)
+    failures = 0
     with worker_pool(loaded.settings) as pool:
-        for name in [choose_job(loaded, job)] if job else loaded.jobs:
-            try:
-                directories = watched_directories(loaded, name)
-                found = [(d, c) for d in directories if (c := newest_checkpoint(d, loaded.jobs[name]))]
-            except OrchestratorError as error:
+        names = [choose_job(loaded, job)] if job else list(loaded.jobs)
+        for name in names:
+            if not _check_job(pool, loaded, name):
                 failures += 1
-                say(f"error: {name}: {error}")
-                continue
-            directory, candidate = max(found, key=lambda pair: pair[1].modified, default=(None, None))
-            path = directory / candidate.name if directory and candidate else None
-            for empty in () if found else directories[:_RUNS_TO_EXPLAIN]:
-                for note in overlooked_in(empty, run_name(empty, loaded.base)):
-                    say(f"warning: {name}: {note}")
-            try:
-                report = run_once(pool, loaded, name, path, trial=True)
-                if (builder := loaded.jobs[name].builder) and report.takes_hyperparameters is False:
-                    _warn_of_one_model(name, builder, settings_that_differ([d for d, _ in found], loaded.jobs[name]))
-                for line in (line for line in report.logs if line.level == "warning"):
-                    say(f"warning: {name}: {line.message}")
-                scores = " ".join(f"{metric}={number(value)}" for metric, value in scores_of(report).items())
-            except OrchestratorError as error:
-                failures += 1
-                say(f"error: {name}: {f'{run_name(path, loaded.base)}: ' if path else ''}{error}")
-                continue
-            tried = (
-                f"a trial of {run_name(path, loaded.base)} gave {scores}"
-                if path
-                else f"it sets up, but {short_list(loaded.jobs[name].watch)} has no checkpoint to try yet"
-            )
-            print(printable(f"ok  {name}  {tried}"))
-            assert isinstance(report.outcome, Result)
-            _print_findings(report.outcome)
     if failures:
         raise OrchestratorError(f"{counted(failures, 'job')} failed the check")

@@ -1,1 +1,1 @@
-"""Comparisons, plots and the HTML report, all from the database."""
+"""Builds the leaderboard, the error tables, comparisons, plots, graph drawings and the HTML report."""

@@ -1,4 +1,4 @@
-"""Two evaluations side by side."""
+"""Compares the scores of two evaluations, A and B."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from orchestrator.store.read.evaluations import Evaluation
 
 @dataclass(frozen=True)
 class Comparison:
+    """One metric in both evaluations. The interval is that of A minus B, and is None without a test."""
+
     metric: str
     a: float
     b: float
@@ -22,6 +24,7 @@ class Comparison:
 
 
 def _verdict(interval: Interval | None, mode: str | None) -> str:
+    """Returns in words what the interval of a difference shows. `mode` says which way is better, if that is known."""
     if interval is None:
         return "no test"
     if interval.tied:
@@ -31,20 +34,30 @@ def _verdict(interval: Interval | None, mode: str | None) -> str:
     return "A is better" if (interval.low > 0) == (mode == "max") else "B is better"
 
 
-def compare(db: Reader, a: Evaluation, b: Evaluation, *, with_gate: bool = False) -> list[Comparison]:
-    """`with_gate` gives the metric that ranks the job an interval even if it is no mean over examples."""
-    for each in (a, b):
-        evaluations.require_done(each)
-    ours, theirs = (evaluations.scores(db, each.id) for each in (a, b))
-    evidence, ranking, comparisons = ScoreStatistics(db, a.job), leaderboard.ranking_of(db, a.job), []
-    for name in (name for name in ours if name in theirs):
-        from_record = with_gate and ranking is not None and name == ranking[:2]
+def compare_scores(db: Reader, a: Evaluation, b: Evaluation, *, with_gate: bool = False) -> list[Comparison]:
+    """Returns a comparison for each metric that both evaluations have. Raises OrchestratorError if there is none.
+
+    With `with_gate`, the metric that ranks the job gets an interval even if it is not a mean over examples.
+    """
+    evaluations.require_done(a)
+    evaluations.require_done(b)
+    scores_a = evaluations.scores(db, a.id)
+    scores_b = evaluations.scores(db, b.id)
+    statistics = ScoreStatistics(db, a.job)
+    ranking = leaderboard.ranking_of(db, a.job)
+    comparisons = []
+    for name in scores_a:
+        if name not in scores_b:
+            continue
+        dataset, metric = name
+        interval = None
         # Another version may have fed other inputs, whatever the labels say.
-        interval = evidence.difference(a.id, b.id, name, from_record=from_record) if a.version == b.version else None
-        mode = ranking.mode if ranking and name[1] == ranking.metric else natural_mode(name[1])
-        comparisons.append(
-            Comparison(metric_label(*name), ours[name], theirs[name], interval, _verdict(interval, mode))
-        )
+        if a.version == b.version:
+            is_ranked = ranking is not None and name == (ranking.dataset, ranking.metric)
+            interval = statistics.difference(a.id, b.id, name, from_record=with_gate and is_ranked)
+        mode = ranking.mode if ranking and metric == ranking.metric else natural_mode(metric)
+        verdict = _verdict(interval, mode)
+        comparisons.append(Comparison(metric_label(dataset, metric), scores_a[name], scores_b[name], interval, verdict))
     if not comparisons:
         raise OrchestratorError(f"evaluations {a.id} and {b.id} have no metric in common")
     return comparisons
@@ -52,9 +65,11 @@ def compare(db: Reader, a: Evaluation, b: Evaluation, *, with_gate: bool = False
 
 @dataclass(frozen=True)
 class Gate:
+    """The outcome of `compare --max-drop`."""
+
     metric: str
     max_drop: float
-    # The most that A may be worse by, at the interval's end. None without a test.
+    # This is the most by which A may be worse, at the interval's end. It is None without a test.
     possible_drop: float | None
     passed: bool
 
@@ -66,9 +81,12 @@ class Gate:
         return f"in {self.metric}, A is {worst} B, which is {verdict} --max-drop {self.max_drop:g}"
 
 
-def gate(db: Reader, job: str, comparisons: list[Comparison], max_drop: float) -> Gate:
+def check_max_drop(db: Reader, job: str, comparisons: list[Comparison], max_drop: float) -> Gate:
+    """Tests whether A is shown to be at most `max_drop` worse than B, in the metric that ranks the job."""
     ranking = leaderboard.require_ranking(db, job)
     metric = metric_label(ranking.dataset, ranking.metric)
     interval = next((each.interval for each in comparisons if each.metric == metric), None)
-    drop = None if interval is None else -interval.low if ranking.mode == "max" else interval.high
-    return Gate(metric, max_drop, drop, drop is not None and drop <= max_drop)
+    if interval is None:
+        return Gate(metric, max_drop, possible_drop=None, passed=False)
+    drop = -interval.low if ranking.mode == "max" else interval.high
+    return Gate(metric, max_drop, possible_drop=drop, passed=drop <= max_drop)

@@ -1,4 +1,4 @@
-"""Where an evaluation is wrong: its weakest classes and slices, its confusions, and its worst examples."""
+"""Finds where an evaluation is wrong: its weakest classes and slices, its confusions, and its worst examples."""
 
 import math
 from dataclasses import dataclass, field
@@ -21,30 +21,38 @@ _LATE_CHECKPOINTS = 10
 
 @dataclass
 class Errors:
-    """Each list has the worst first."""
+    """The tables that show where one evaluation is wrong on one set. Each has the worst first."""
 
     dataset: str
     classes: list[Row] = field(default_factory=list)
     slices: list[Row] = field(default_factory=list)
     confusions: list[Row] = field(default_factory=list)
     worst: list[Row] = field(default_factory=list)
-    # Wrong in every one of the run's last `late_checkpoints`.
+    # These examples are wrong in every one of the run's last `late_checkpoints`.
     suspects: list[Row] = field(default_factory=list)
     late_checkpoints: int = 0
 
 
 def choose_dataset(db: Reader, evaluation: Evaluation, wanted: str | None) -> str:
-    """By default the one that the job is ranked on."""
+    """Returns the wanted set, or else the one that the job is ranked on, or else the evaluation's first.
+
+    Raises OrchestratorError if the evaluation is not done, or lacks the wanted set.
+    """
     evaluations.require_done(evaluation)
-    names = list(dict.fromkeys(dataset for dataset, _ in evaluations.scores(db, evaluation.id)))
-    names = list(dict.fromkeys([*names, *example_records.datasets_of(db, evaluation.id)])) or ["default"]
+    scored = [dataset for dataset, _ in evaluations.scores(db, evaluation.id)]
+    recorded = example_records.datasets_of(db, evaluation.id)
+    names = list(dict.fromkeys([*scored, *recorded])) or ["default"]
     if wanted is not None and wanted not in names:
         raise OrchestratorError(f"evaluation {evaluation.id} has no set {wanted!r}; it has {short_list(names)}")
     ranking = leaderboard.ranking_of(db, evaluation.job)
-    return wanted or (ranking.dataset if ranking and ranking.dataset in names else names[0])
+    if wanted:
+        return wanted
+    if ranking and ranking.dataset in names:
+        return ranking.dataset
+    return names[0]
 
 
-def no_record(evaluation: Evaluation) -> OrchestratorError:
+def no_record_error(evaluation: Evaluation) -> OrchestratorError:
     return OrchestratorError(
         f"evaluation {evaluation.id} has no record of its examples. Those come with `dataset` jobs of up to "
         f"{limits.PAIRED_EXAMPLES:,} examples and no NaN outputs, and with episodes. To score a checkpoint of an "
@@ -52,123 +60,175 @@ def no_record(evaluation: Evaluation) -> OrchestratorError:
     )
 
 
-def columns_of(examples: Examples, evidence: ScoreStatistics) -> dict[str, np.ndarray]:
-    """What is known of each example, under the names that users see."""
-    label, prediction = examples.label, examples.prediction
-    found: dict[str, np.ndarray | None] = {"id": examples.ids(evidence.id)}
+def columns_of(examples: Examples, statistics: ScoreStatistics) -> dict[str, np.ndarray]:
+    """Returns what is known of each example, as columns under the names that users see."""
+    label = examples.label
+    prediction = examples.prediction
+    columns: dict[str, np.ndarray | None] = {"id": examples.ids(statistics.id)}
     if label is not None and prediction is not None:
-        found |= {"label": examples.named(label), "prediction": examples.named(prediction)}
-    found |= {name: examples.answers.get(name) for name in ("confidence", "loss")}
-    found["weight"] = examples.weight if label is not None else None
-    for name in filter(None, [*evidence.slices, evidence.group]):
-        found.setdefault(name, examples.column(name))
-    return {name: values for name, values in found.items() if values is not None}
+        columns["label"] = examples.named(label)
+        columns["prediction"] = examples.named(prediction)
+    columns["confidence"] = examples.answers.get("confidence")
+    columns["loss"] = examples.answers.get("loss")
+    columns["weight"] = examples.weight if label is not None else None
+    for name in filter(None, [*statistics.slices, statistics.group]):
+        columns.setdefault(name, examples.column(name))
+    return {name: values for name, values in columns.items() if values is not None}
 
 
-def rows_of(columns: dict[str, np.ndarray], rows: np.ndarray) -> list[Row]:
-    """Of an example with many positions, how many are wrong says more than all of them would."""
+def _rows_of(columns: dict[str, np.ndarray], rows: np.ndarray) -> list[Row]:
+    """Returns the examples at these indices as the rows of a table.
+
+    An example with many positions, such as a sequence, shows how many of them are wrong instead of each one.
+    """
     shown = {name: values[rows].tolist() for name, values in columns.items() if values.ndim == 1 and name != "weight"}
     if "label" in columns and columns["label"].ndim > 1 and "confidence" in columns:
-        counts = columns["weight"][rows] > 0
-        is_wrong = (columns["label"][rows] != columns["prediction"][rows]) & counts
-        shown |= {"wrong": is_wrong.sum(1).tolist(), "of": counts.sum(1).tolist()}
+        is_counted = columns["weight"][rows] > 0
+        is_wrong = (columns["label"][rows] != columns["prediction"][rows]) & is_counted
+        shown |= {"wrong": is_wrong.sum(1).tolist(), "of": is_counted.sum(1).tolist()}
     return [dict(zip(shown, cells, strict=True)) for cells in zip(*shown.values(), strict=True)]
 
 
-def _of_episodes(db: Reader, evaluation: Evaluation, most: int) -> Errors:
-    def rewards(evaluation_id: int) -> dict[int, Row]:
-        return {
-            each["episode"] if each["seed"] is None else each["seed"]: each
-            for each in example_records.episodes(db, evaluation_id)
-        }
+def episode_id(episode: Row) -> int:
+    """Returns an episode's seed, or its number if it has no seed."""
+    return episode["episode"] if episode["seed"] is None else episode["seed"]
 
-    def lowest_first(row: Row) -> float:
-        return -math.inf if row["reward"] is None else row["reward"]
 
-    own, late = (
-        rewards(evaluation.id),
-        list(map(rewards, example_records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS))),
-    )
-    worst = [{"id": seed, "reward": each["reward"], "length": each["length"]} for seed, each in own.items()]
-    # The seeds on which every late checkpoint stays below its own mean.
-    means = [np.mean([lowest_first(each) for each in found.values()] or [0]) for found in late]
-    hard = [
-        seed
-        for seed in own
-        if late and all(seed in f and lowest_first(f[seed]) < mean for f, mean in zip(late, means, strict=True))
-    ]
-    suspects = [{"id": seed, "reward": float(np.mean([lowest_first(found[seed]) for found in late]))} for seed in hard]
+def _episodes_by_id(db: Reader, evaluation_id: int) -> dict[int, Row]:
+    return {episode_id(episode): episode for episode in example_records.episodes(db, evaluation_id)}
+
+
+def _reward_of(row: Row) -> float:
+    """Returns a row's reward, where a missing one counts as the lowest."""
+    return -math.inf if row["reward"] is None else row["reward"]
+
+
+def _episode_errors(db: Reader, evaluation: Evaluation, most: int) -> Errors:
+    """Returns an agent's worst seeds, and as suspects those on which every late checkpoint is below its own mean."""
+    episodes = _episodes_by_id(db, evaluation.id)
+    late_ids = example_records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS)
+    late = [_episodes_by_id(db, late_id) for late_id in late_ids]
+    means = [np.mean([_reward_of(episode) for episode in played.values()] or [0]) for played in late]
+
+    def is_always_below_mean(seed: int) -> bool:
+        return all(seed in played and _reward_of(played[seed]) < mean for played, mean in zip(late, means, strict=True))
+
+    worst = []
+    suspects = []
+    for seed, episode in episodes.items():
+        worst.append({"id": seed, "reward": episode["reward"], "length": episode["length"]})
+        if late and is_always_below_mean(seed):
+            late_rewards = [_reward_of(played[seed]) for played in late]
+            suspects.append({"id": seed, "reward": float(np.mean(late_rewards))})
     return Errors(
         "default",
-        worst=sorted(worst, key=lowest_first)[:most],
-        suspects=sorted(suspects, key=lowest_first)[:most],
+        worst=sorted(worst, key=_reward_of)[:most],
+        suspects=sorted(suspects, key=_reward_of)[:most],
         late_checkpoints=len(late),
     )
 
 
+def _commonest_confusions(db: Reader, evaluation: Evaluation, dataset: str, most: int) -> list[Row]:
+    cells = example_records.confusion(db, evaluation.id, dataset)
+    confusions = [cell for cell in cells if cell.label != cell.predicted]
+    confusions.sort(key=lambda cell: -cell.examples)
+    return [cell._asdict() for cell in confusions[:most]]
+
+
 def errors_of(db: Reader, evaluation: Evaluation, dataset: str, most: int, *, with_pictures: bool = False) -> Errors:
+    """Returns where an evaluation is wrong on a set, with up to `most` rows in each table.
+
+    Raises OrchestratorError if it recorded neither examples nor episodes.
+    """
     if example_records.record_of(db, evaluation.id, dataset, with_answers=False) is None:
-        if not (found := _of_episodes(db, evaluation, most)).worst:
-            raise no_record(evaluation)
-        return found
-    confusions = [
-        each for each in example_records.confusion(db, evaluation.id, dataset) if each.label != each.predicted
-    ]
-    found = Errors(
+        errors = _episode_errors(db, evaluation, most)
+        if not errors.worst:
+            raise no_record_error(evaluation)
+        return errors
+    errors = Errors(
         dataset,
-        weakest.classes(db, evaluation.id, dataset)[:most],
-        weakest.slices(db, evaluation, dataset)[:most],
-        [each._asdict() for each in sorted(confusions, key=lambda each: -each.examples)[:most]],
+        confusions=_commonest_confusions(db, evaluation, dataset, most),
+        classes=weakest.classes(db, evaluation.id, dataset)[:most],
+        slices=weakest.slices(db, evaluation, dataset)[:most],
     )
-    evidence = ScoreStatistics(db, evaluation.job)
-    if (examples := evidence.examples(evaluation.id, dataset)) is None or (
-        badness := mistakes.badness(examples)
-    ) is None:
-        return found
-    columns, rows = columns_of(examples, evidence), mistakes.worst_first(badness, most)
-    found.worst = rows_of(columns, rows)
-    for row, place in zip(found.worst, examples.order[rows].tolist(), strict=True) if with_pictures else ():
-        row["picture"] = example_records.picture(db, examples.example_set, place)
-    late = [
-        each
-        for id_ in example_records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS)
-        if (each := evidence.examples(id_, dataset))
-    ]
-    rows, losses = mistakes.never_right(examples, late)
-    found.suspects = [
-        row | {"loss": loss} for row, loss in zip(rows_of(columns, rows[:most]), losses.tolist(), strict=False)
-    ]
-    found.late_checkpoints = len(late) if examples.is_right is not None else 0
-    return found
+    statistics = ScoreStatistics(db, evaluation.job)
+    examples = statistics.examples(evaluation.id, dataset)
+    if examples is None:
+        return errors
+    badness = mistakes.badness(examples)
+    if badness is None:
+        return errors
+
+    columns = columns_of(examples, statistics)
+    worst_rows = mistakes.worst_first(badness, most)
+    errors.worst = _rows_of(columns, worst_rows)
+    if with_pictures:
+        for row, place in zip(errors.worst, examples.order[worst_rows].tolist(), strict=True):
+            row["picture"] = example_records.picture(db, examples.example_set, place)
+
+    late = []
+    for late_id in example_records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS):
+        if late_examples := statistics.examples(late_id, dataset):
+            late.append(late_examples)
+    suspect_rows, losses = mistakes.never_right(examples, late)
+    for row, loss in zip(_rows_of(columns, suspect_rows[:most]), losses.tolist(), strict=False):
+        errors.suspects.append(row | {"loss": loss})
+    errors.late_checkpoints = len(late) if examples.is_right is not None else 0
+    return errors
+
+
+def _rewards_by_seed(db: Reader, evaluation: Evaluation) -> dict[int, float]:
+    """Returns the reward of each episode that has both a seed and a reward."""
+    rewards = {}
+    for episode in example_records.episodes(db, evaluation.id):
+        if episode["seed"] is not None and episode["reward"] is not None:
+            rewards[episode["seed"]] = episode["reward"]
+    return rewards
 
 
 def _changed_episodes(db: Reader, a: Evaluation, b: Evaluation, most: int) -> Row | None:
-    ours, theirs = (
-        {e["seed"]: e["reward"] for e in example_records.episodes(db, each.id) if None not in (e["seed"], e["reward"])}
-        for each in (a, b)
-    )
-    pairs = [
-        {"id": seed, "reward": reward, "reward in B": theirs[seed]} for seed, reward in ours.items() if seed in theirs
-    ]
-    pairs.sort(key=lambda row: -abs(row["reward"] - row["reward in B"]))
-    fixed, broken = ([row for row in pairs if sign * (row["reward"] - row["reward in B"]) > 0] for sign in (1, -1))
-    summary = {"fixed": len(fixed), "broken": len(broken), "classes": [], "slices": []}
-    return summary | {"fixed_examples": fixed[:most], "broken_examples": broken[:most]} if pairs else None
+    """Returns the seeds on which A earns more than B as fixed, and less as broken, or None if they share no seed."""
+
+    def gain(pair: Row) -> float:
+        return pair["reward"] - pair["reward in B"]
+
+    in_a = _rewards_by_seed(db, a)
+    in_b = _rewards_by_seed(db, b)
+    pairs = [{"id": seed, "reward": reward, "reward in B": in_b[seed]} for seed, reward in in_a.items() if seed in in_b]
+    if not pairs:
+        return None
+    pairs.sort(key=lambda pair: -abs(gain(pair)))
+    fixed = [pair for pair in pairs if gain(pair) > 0]
+    broken = [pair for pair in pairs if gain(pair) < 0]
+    return {
+        "fixed": len(fixed),
+        "broken": len(broken),
+        "classes": [],
+        "slices": [],
+        "fixed_examples": fixed[:most],
+        "broken_examples": broken[:most],
+    }
 
 
 def changes_between(db: Reader, a: Evaluation, b: Evaluation, dataset: str, most: int) -> Row:
-    """What A has right that B had wrong, and the reverse."""
-    evidence = ScoreStatistics(db, a.job)
-    ours, theirs = (evidence.examples(each.id, dataset) for each in (a, b))
-    if ours is None or theirs is None:
+    """Returns the examples that A has fixed and broken against B, with their counts by class and by slice.
+
+    Raises OrchestratorError if the two have no records that can be compared.
+    """
+    statistics = ScoreStatistics(db, a.job)
+    examples_a = statistics.examples(a.id, dataset)
+    examples_b = statistics.examples(b.id, dataset)
+    if examples_a is None or examples_b is None:
         if found := _changed_episodes(db, a, b, most):
             return found
-        raise no_record(a if ours is None else b)
-    if (changes := mistakes.changes(ours, theirs, evidence.slices)) is None:
+        raise no_record_error(a if examples_a is None else b)
+    changes = mistakes.changes(examples_a, examples_b, statistics.slices)
+    if changes is None:
         raise OrchestratorError(f"evaluations {a.id} and {b.id} saw other examples, or recorded no loss for them")
-    columns = columns_of(ours, evidence)
-    if (before := columns_of(theirs, evidence).get("prediction")) is not None:
-        columns["prediction in B"] = before[theirs.aligned_with(ours)]
+    columns = columns_of(examples_a, statistics)
+    predictions_b = columns_of(examples_b, statistics).get("prediction")
+    if predictions_b is not None:
+        columns["prediction in B"] = predictions_b[examples_b.aligned_with(examples_a)]
     return {
         "fixed": len(changes.fixed),
         "broken": len(changes.broken),
@@ -186,6 +246,6 @@ def changes_between(db: Reader, a: Evaluation, b: Evaluation, dataset: str, most
             }
             for each in changes.by_slice
         ],
-        "fixed_examples": rows_of(columns, changes.fixed[:most]),
-        "broken_examples": rows_of(columns, changes.broken[:most]),
+        "fixed_examples": _rows_of(columns, changes.fixed[:most]),
+        "broken_examples": _rows_of(columns, changes.broken[:most]),
     }

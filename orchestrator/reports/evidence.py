@@ -1,4 +1,4 @@
-"""Brings together what is stored of a job's evaluations, for the statistics to work on."""
+"""Reads what is stored of each example of a job's evaluations, and works out intervals from it."""
 
 import math
 from dataclasses import dataclass
@@ -27,12 +27,23 @@ class ScoreSample:
     outcomes: Outcomes | None
 
 
+def _have_same_examples(a: Outcomes | None, b: Outcomes | None) -> bool:
+    """Returns whether both outcomes exist, and cover the same examples in the same order with the same weights."""
+    if not a or not b:
+        return False
+    return (a.examples, a.count, a.weights) == (b.examples, b.count, b.weights)
+
+
 class ScoreStatistics:
-    """For one snapshot of the database."""
+    """Works out intervals for one job's scores. It caches what it reads, so it serves one snapshot of the database."""
 
     def __init__(self, db: Reader, job: str) -> None:
-        self._db, summary = db, summary_of(db, job)
-        self.id, self.slices, self.group = summary.id, summary.slices, summary.group
+        summary = summary_of(db, job)
+        self._db = db
+        # These three name columns of the data.
+        self.id = summary.id
+        self.slices = summary.slices
+        self.group = summary.group
         self.measures = {name: Measure(*each) for name, each in summary.measures.items()}
         self.hyperparameter_file = summary.hyperparameters
         self._columns: dict[tuple[str, str], np.ndarray | None] = {}
@@ -45,58 +56,73 @@ class ScoreStatistics:
         return self._columns[example_set, name]
 
     def examples(self, evaluation_id: int, dataset: str) -> Examples | None:
+        """Returns an evaluation's record of each example in a set, or None if it has none."""
         record = example_records.record_of(self._db, evaluation_id, dataset)
         if record is None or record.answers is None or record.example_set is None:
             return None
-        return Examples(
-            record.about, record.example_set, unpack(record.answers), partial(self._column, record.example_set)
-        )
+        read_column = partial(self._column, record.example_set)
+        return Examples(record.about, record.example_set, unpack(record.answers), read_column)
 
-    def scored(self, evaluation_id: int, dataset: str, metric: str, value: float) -> ScoreSample | None:
+    def score_sample(self, evaluation_id: int, dataset: str, metric: str, value: float) -> ScoreSample | None:
+        """Returns a score with each example's part in it, or None if those parts are unknown or not finite."""
         outcomes = evaluations.outcome(self._db, evaluation_id, dataset, metric)
         examples = None if outcomes else self.examples(evaluation_id, dataset)
         sample = sample_of(self.measures.get(metric, Measure(metric)), value, outcomes, examples)
         if sample is None or not np.isfinite(sample.terms).all() or not math.isfinite(sample.value):
             return None
         # The stored score has more digits than its outcomes.
-        return ScoreSample(
-            evaluation_id, dataset, Sample(value, sample.terms, sample.weights, sample.is_proportion), outcomes
-        )
+        exact = Sample(value, sample.terms, sample.weights, sample.is_proportion)
+        return ScoreSample(evaluation_id, dataset, exact, outcomes)
 
-    def _grouped(self, sample: Sample, like: ScoreSample) -> Sample | None:
-        """None where the job has `group`, and the record does not."""
+    def _grouped(self, sample: Sample, reference: ScoreSample) -> Sample | None:
+        """Merges a sample's terms by the job's `group`, if it has one. Returns None if the record lacks that column."""
         if not self.group:
             return sample
-        if (key := (like.evaluation_id, like.dataset)) not in self._groups:
+        key = (reference.evaluation_id, reference.dataset)
+        if key not in self._groups:
             examples = self.examples(*key)
             self._groups[key] = group_numbers(examples, self.group) if examples else None
-        return None if self._groups[key] is None else sample.grouped(self._groups[key])
+        groups = self._groups[key]
+        return None if groups is None else sample.grouped(groups)
 
-    def beside(self, other: ScoreSample, first: ScoreSample) -> Sample | None:
-        """The other's sample, with its terms in the order of the first's. None if they saw other examples."""
-        ours, theirs = first.outcomes, other.outcomes
-        if other is first or (
-            ours
-            and theirs
-            and (ours.examples, ours.count, ours.weights) == (theirs.examples, theirs.count, theirs.weights)
-        ):
-            return self._grouped(other.sample, first)
-        one, two = (self.examples(each.evaluation_id, each.dataset) for each in (first, other))
-        rows = two.aligned_with(one) if one and two else None
-        return None if rows is None else self._grouped(other.sample.reordered(rows), first)
+    def aligned_sample(self, score: ScoreSample, reference: ScoreSample) -> Sample | None:
+        """Returns a score's sample with its terms in the reference's order, or None if they saw different examples."""
+        if score is reference or _have_same_examples(reference.outcomes, score.outcomes):
+            return self._grouped(score.sample, reference)
+        reference_examples = self.examples(reference.evaluation_id, reference.dataset)
+        examples = self.examples(score.evaluation_id, score.dataset)
+        if not reference_examples or not examples:
+            return None
+        rows = examples.aligned_with(reference_examples)
+        if rows is None:
+            return None
+        return self._grouped(score.sample.reordered(rows), reference)
 
-    def interval(self, scored: ScoreSample | None) -> tuple[float, float] | None:
-        return intervals.around(sample) if scored and (sample := self.beside(scored, scored)) else None
+    def interval(self, score: ScoreSample | None) -> tuple[float, float] | None:
+        """Returns the 95% interval around a score, or None if it cannot be worked out."""
+        sample = self.aligned_sample(score, score) if score else None
+        return intervals.around(sample) if sample else None
 
     def difference(self, a: int, b: int, name: tuple[str, str], *, from_record: bool = False) -> Interval | None:
-        """A minus B. A metric that is no mean over examples gets an interval only `from_record`."""
-        ours, theirs = (evaluations.outcome(self._db, each, *name) for each in (a, b))
-        if ours and theirs and not self.group and (interval := paired.difference(ours, theirs)):
-            return interval
-        if not (ours and theirs) and not from_record:
+        """Returns the interval of evaluation A's score minus B's, for a set and a metric, or None without a test.
+
+        A metric that is not a mean over examples gets an interval only with `from_record`.
+        """
+        outcomes_a = evaluations.outcome(self._db, a, *name)
+        outcomes_b = evaluations.outcome(self._db, b, *name)
+        if outcomes_a and outcomes_b:
+            if not self.group and (interval := paired.difference(outcomes_a, outcomes_b)):
+                return interval
+        elif not from_record:
             return None
-        first, second = (
-            self.scored(each, *name, evaluations.scores(self._db, each).get(name, math.nan)) for each in (a, b)
-        )
-        samples = (self.beside(first, first), self.beside(second, first)) if first and second else (None, None)
-        return intervals.between(samples[0], samples[1]) if samples[0] and samples[1] else None
+        score_a = self._stored_score_sample(a, name)
+        score_b = self._stored_score_sample(b, name)
+        if not score_a or not score_b:
+            return None
+        sample_a = self.aligned_sample(score_a, score_a)
+        sample_b = self.aligned_sample(score_b, score_a)
+        return intervals.between(sample_a, sample_b) if sample_a and sample_b else None
+
+    def _stored_score_sample(self, evaluation_id: int, name: tuple[str, str]) -> ScoreSample | None:
+        value = evaluations.scores(self._db, evaluation_id).get(name, math.nan)
+        return self.score_sample(evaluation_id, *name, value)

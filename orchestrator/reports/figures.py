@@ -1,4 +1,4 @@
-"""Pictures, drawn by matplotlib without a display."""
+"""Draws figures with matplotlib, without a display."""
 
 import io
 import json
@@ -16,10 +16,11 @@ from orchestrator.core.formatting import drawable, printable
 
 Series = dict[str, list[tuple[float, float]]]
 _MOST_IN_LEGEND = 12
-# For the best runs of a sweep, and for the rest.
+# The best runs of a sweep get these colours, and the rest are grey.
 COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#17becf")
 GREY = "#c3c8d0"
 _MOST_CATEGORIES = 12
+_MOST_NON_FINITE_MARKS = 200
 # A `$` in a run's name is not mathematics, and text in an SVG stays text.
 _STYLE: Any = {
     "text.parse_math": False,
@@ -32,6 +33,7 @@ _STYLE: Any = {
 
 @contextmanager
 def _axes(output: io.BytesIO, kind: str, title: str, size: tuple[float, float]) -> Iterator[Any]:
+    """Yields the axes of a new figure, and saves the figure to `output` in the format `kind` when the block ends."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         figure = Figure(figsize=size, layout="constrained")
@@ -43,7 +45,14 @@ def _axes(output: io.BytesIO, kind: str, title: str, size: tuple[float, float]) 
         figure.savefig(output, format=kind, dpi=150, metadata={"Date": None} if kind == "svg" else None)
 
 
+def _non_finite_steps(points: list[tuple[float, float]]) -> list[float]:
+    """Returns the steps at which a curve is marked as NaN or infinite."""
+    steps = [step for step, value in points if not math.isfinite(value)]
+    return steps[:_MOST_NON_FINITE_MARKS]
+
+
 def curves_figure(title: str, series: Series, kind: str, size: tuple[float, float] = (8, 4.5)) -> bytes:
+    """Returns a chart of the series by step, with a legend, in the format `kind`."""
     output = io.BytesIO()
     with _axes(output, kind, title, size) as axes:
         lines = []
@@ -55,15 +64,15 @@ def curves_figure(title: str, series: Series, kind: str, size: tuple[float, floa
                 markersize=3,
                 linewidth=1.4,
             )
-            for step in [step for step, value in points if not math.isfinite(value)][:200]:
+            for step in _non_finite_steps(points):
                 axes.plot([step], [0.02], "x", color=lines[-1].get_color(), transform=axes.get_xaxis_transform())
                 axes.set_xlabel("step (× marks NaN or infinity)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=7))
-        more = f"{_MOST_IN_LEGEND} of {len(lines)}" if len(lines) > _MOST_IN_LEGEND else None
+        legend_title = f"{_MOST_IN_LEGEND} of {len(lines)}" if len(lines) > _MOST_IN_LEGEND else None
         axes.legend(
             lines[:_MOST_IN_LEGEND],
             list(map(printable, series))[:_MOST_IN_LEGEND],
-            title=more,
+            title=legend_title,
             frameon=False,
             fontsize=8,
         )
@@ -71,65 +80,93 @@ def curves_figure(title: str, series: Series, kind: str, size: tuple[float, floa
 
 
 def sweep_figure(title: str, series: Series, colours: dict[str, str], size: tuple[float, float]) -> bytes:
-    """Without a legend, since the page has one for all its figures. The first in `colours` lies on top."""
-    output, layers = io.BytesIO(), {name: 2 + len(colours) - place for place, name in enumerate(colours)}
+    """Returns an SVG chart of each run by step. The first run in `colours` lies on top, and runs not in it are grey.
+
+    It has no legend, since the page has one for all its figures.
+    """
+    output = io.BytesIO()
+    layers = {name: 2 + len(colours) - place for place, name in enumerate(colours)}
     with _axes(output, "svg", title, size) as axes:
         for name, points in series.items():
+            colour = colours.get(name, GREY)
             has_marks = len(points) == 1 or (name in colours and len(points) < 40)
-            style = {"color": colours.get(name, GREY), "zorder": layers.get(name, 1), "markersize": 2.5}
-            steps, values = [step for step, _ in points], [drawable(value) for _, value in points]
             axes.plot(
-                steps, values, marker="o" if has_marks else None, linewidth=1.4 if name in colours else 0.6, **style
+                [step for step, _ in points],
+                [drawable(value) for _, value in points],
+                marker="o" if has_marks else None,
+                linewidth=1.4 if name in colours else 0.6,
+                color=colour,
+                zorder=layers.get(name, 1),
+                markersize=2.5,
             )
-            if broken := [step for step, value in points if not math.isfinite(value)][:200]:
-                axes.plot(broken, [0.02] * len(broken), "x", color=style["color"], transform=axes.get_xaxis_transform())
+            if steps := _non_finite_steps(points):
+                axes.plot(steps, [0.02] * len(steps), "x", color=colour, transform=axes.get_xaxis_transform())
                 axes.set_xlabel("step (× marks NaN or infinity)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=7))
     return output.getvalue()
 
 
-def label_of(value: Any) -> str:
+def format_value(value: Any) -> str:
+    """Returns a value as short text, for a tick or a table's cell."""
+    if value is None:
+        return ""
     if isinstance(value, float):
         return f"{value:.4g}" if abs(value) < 1000 or not math.isfinite(value) else f"{value:.6g}"
-    return (
-        "" if value is None else printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-    )
+    if isinstance(value, str):
+        return printable(value)
+    return printable(json.dumps(value, ensure_ascii=False))
+
+
+def _is_drawable_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100
+
+
+def _label_categories(axes: Any, labels: list[str]) -> None:
+    """Gives each label a place on the x axis, and writes it there unless there are too many."""
+    shown = [label if len(label) <= 14 else f"{label[:6]}…{label[-7:]}" for label in labels]
+    if len(labels) <= _MOST_CATEGORIES:
+        axes.set_xticks(range(len(labels)), shown)
+    else:
+        axes.set_xticks([])
+    axes.tick_params("x", labelrotation=30 if sum(map(len, shown)) > 30 else 0)
+    axes.set_xlim(-0.5, len(labels) - 0.5)
 
 
 def hyperparameter_figure(name: str, metric: str, points: list[tuple], size: tuple[float, float]) -> bytes:
-    """Each point is a value of the hyperparameter, a score, the ends of its interval, and a colour."""
-    output, values = io.BytesIO(), [point[0] for point in points]
-    are_numbers = all(
-        isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100 for value in values
-    )
-    labels = list(dict.fromkeys(map(label_of, sorted(values) if are_numbers else sorted(values, key=label_of))))
-    is_axis = are_numbers and len(labels) > _MOST_CATEGORIES // 2
+    """Returns an SVG chart of the runs' scores against one hyperparameter.
+
+    Each point is a value of the hyperparameter, a score, the two ends of its interval, and a colour.
+    """
+    output = io.BytesIO()
+    values = [point[0] for point in points]
+    are_numbers = all(map(_is_drawable_number, values))
+    ordered = sorted(values) if are_numbers else sorted(values, key=format_value)
+    labels = list(dict.fromkeys(map(format_value, ordered)))
+    has_numeric_axis = are_numbers and len(labels) > _MOST_CATEGORIES // 2
     with _axes(output, "svg", name, size) as axes:
         for rank, (value, score, low, high, colour) in reversed(list(enumerate(points))):
-            # Runs with one value stand side by side.
-            place = value if is_axis else labels.index(label_of(value)) + ((rank * 0.618) % 1 - 0.5) * 0.3
-            axes.plot(
-                [place] * 2,
-                [drawable(end) if end is not None else math.nan for end in (low, high)],
-                color=colour or GREY,
-                linewidth=0.8,
-            )
+            if has_numeric_axis:
+                place = value
+            else:
+                # Runs with the same value stand side by side.
+                offset = ((rank * 0.618) % 1 - 0.5) * 0.3
+                place = labels.index(format_value(value)) + offset
+            ends = [math.nan if end is None else drawable(end) for end in (low, high)]
+            axes.plot([place, place], ends, color=colour or GREY, linewidth=0.8)
             axes.plot([place], [drawable(score)], "o", color=colour or GREY, markersize=4.5)
-        if is_axis and min(values) > 0 and max(values) > 30 * min(values):
+        if not has_numeric_axis:
+            _label_categories(axes, labels)
+        elif min(values) > 0 and max(values) > 30 * min(values):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
             axes.xaxis.set_minor_formatter(lambda *_: "")
-        elif not is_axis:
-            shown = [label if len(label) <= 14 else f"{label[:6]}…{label[-7:]}" for label in labels]
-            axes.set_xticks(*((range(len(labels)), shown) if len(labels) <= _MOST_CATEGORIES else ([],)))
-            axes.tick_params("x", labelrotation=30 if sum(map(len, shown)) > 30 else 0)
-            axes.set_xlim(-0.5, len(labels) - 0.5)
         axes.set_xlabel("")
         axes.set_ylabel(printable(metric))
     return output.getvalue()
 
 
 def rewards_figure(title: str, rewards: dict[str, list[float]], size: tuple[float, float]) -> bytes:
+    """Returns an SVG box plot, with a box for the rewards of each checkpoint."""
     output = io.BytesIO()
     with _axes(output, "svg", title, size) as axes:
         boxes = [list(map(drawable, each)) for each in rewards.values()]

@@ -1,6 +1,7 @@
-"""A job's runs in order, each at its best checkpoint."""
+"""Ranks a job's runs, each at its best checkpoint, with intervals and ties."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +13,10 @@ from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import counted, metric_label
 from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.store.connection.reader import Reader
-from orchestrator.store.read import hyperparameters
-from orchestrator.store.read import leaderboard as leaders
+from orchestrator.store.read import hyperparameters, leaderboard
 from orchestrator.store.read.leaderboard import Leader, Rival
 
-# Besides each run's best, the examples of so many checkpoints are read: of the whole job, and of each run.
+# These limit the checkpoints whose examples are read besides each run's best: in the job, in each run, and in all.
 _BEST_OF_ALL = 100
 _BEST_OF_EACH_RUN = 3
 _MOST_READ = 400
@@ -24,6 +24,12 @@ _MOST_READ = 400
 
 @dataclass
 class Standing:
+    """A run's row on the leaderboard.
+
+    `tied` says whether the data cannot tell it from the winner, and is None without a test. `optimism` estimates how
+    much the score is flattered by having been picked as the best of many.
+    """
+
     job: str
     rank: int
     run: str
@@ -44,69 +50,117 @@ class Standing:
         return metric_label(self.dataset, self.metric)
 
 
-def _worth_reading(firsts: list[Leader], rivals: list[Rival]) -> list[Rival]:
-    """The firsts, and then those most likely to have been picked in their place."""
+def _choose_contestants(leaders: list[Leader], rivals: list[Rival]) -> list[Rival]:
+    """Returns the checkpoints whose examples are read: each run's best, then the likeliest to have won instead."""
     by_run = defaultdict(list)
     for rival in rivals:
         by_run[rival.run].append(rival)
-    chosen = [Rival(each.evaluation_id, each.run, each.value) for each in firsts]
-    # A run's own first may stand there under another name of the same weights.
+    chosen = [Rival(leader.evaluation_id, leader.run, leader.value) for leader in leaders]
+    # A run's best is left out by its position, since it may be listed under another name of the same weights.
     others = [rival for rival in rivals[:_BEST_OF_ALL] if rival is not by_run[rival.run][0]]
-    others += [rival for each in firsts for rival in by_run[each.run][1:_BEST_OF_EACH_RUN]]
-    return chosen + list(dict.fromkeys(others))[: max(0, _MOST_READ - len(chosen))]
+    for leader in leaders:
+        others += by_run[leader.run][1:_BEST_OF_EACH_RUN]
+    room = max(0, _MOST_READ - len(chosen))
+    return chosen + list(dict.fromkeys(others))[:room]
+
+
+def _unread_merits(
+    ranking: Ranking, rows: list[Standing], rivals: list[Rival], in_contest: Container[Rival]
+) -> dict[str, list[float]]:
+    """Returns, by run, the merits of the checkpoints that are neither in the contest nor their run's best."""
+    merits = defaultdict(list)
+    # The rivals come best first, so the first that is met of a run is that run's row.
+    runs_not_met = {row.run for row in rows}
+    for rival in rivals:
+        if rival not in in_contest and rival.run not in runs_not_met:
+            merits[rival.run].append(ranking.merit(rival.value))
+        runs_not_met.discard(rival.run)
+    return merits
 
 
 def _add_statistics(
-    evidence: ScoreStatistics, ranking: Ranking, rows: list[Standing], read: list[Rival], rivals: list[Rival]
+    statistics: ScoreStatistics, ranking: Ranking, rows: list[Standing], contestants: list[Rival], rivals: list[Rival]
 ) -> None:
-    first, like, terms = None, None, {}
-    for place, rival in enumerate(read):
-        scored = evidence.scored(rival.evaluation_id, ranking.dataset, ranking.metric, rival.value)
-        first = scored if place == 0 else first
+    """Fills in each row's interval, tie and optimism. The contestants start with one for each row, in that order."""
+    winner = None
+    first_sample = None
+    terms = {}
+    for place, rival in enumerate(contestants):
+        score = statistics.score_sample(rival.evaluation_id, ranking.dataset, ranking.metric, rival.value)
+        if place == 0:
+            winner = score
         if place < len(rows):
-            rows[place].low, rows[place].high = evidence.interval(scored) or (None, None)
-        if first and scored and (sample := evidence.beside(scored, first)):
-            like, terms[rival] = like or sample, bundled(sample.terms)
-    if like is None or like.size < 1.5:
+            rows[place].low, rows[place].high = statistics.interval(score) or (None, None)
+        sample = statistics.aligned_sample(score, winner) if winner and score else None
+        if sample:
+            first_sample = first_sample or sample
+            terms[rival] = bundled(sample.terms)
+    if first_sample is None or first_sample.size < 1.5:
         return
-    contest = Contest([ranking.merit(each.value) for each in terms], np.array(list(terms.values())), like)
-    places, is_tied = {rival: place for place, rival in enumerate(terms)}, contest.tied_with_the_first()
-    unread, seen = defaultdict(list), {row.run for row in rows}
-    for rival in rivals:
-        if rival not in places and rival.run not in seen:
-            unread[rival.run].append(ranking.merit(rival.value))
-        seen.discard(rival.run)
-    for row, rival in ((row, rival) for row, rival in zip(rows, read, strict=False) if rival in places):
+
+    merits = [ranking.merit(rival.value) for rival in terms]
+    contest = Contest(merits, np.array(list(terms.values())), first_sample)
+    places = {rival: place for place, rival in enumerate(terms)}
+    is_tied = contest.tied_with_the_first()
+    unread = _unread_merits(ranking, rows, rivals, places)
+    for row, rival in zip(rows, contestants, strict=False):
+        if rival not in places:
+            continue
         # The winner was picked from every run, and any other only from its own.
-        members = [place for each, place in places.items() if row.rank == 1 or each.run == row.run]
-        others = [merit for run in (unread if row.rank == 1 else [row.run]) for merit in unread.get(run, ())]
-        row.tied, row.optimism = bool(is_tied[places[rival]]), contest.optimism(members, np.array(others))
+        if row.rank == 1:
+            members = list(places.values())
+            others = [merit for run_merits in unread.values() for merit in run_merits]
+        else:
+            members = [place for member, place in places.items() if member.run == row.run]
+            others = unread.get(row.run, [])
+        row.tied = bool(is_tied[places[rival]])
+        row.optimism = contest.optimism(members, np.array(others))
 
 
-def leaderboard(db: Reader, job: str, ranking: Ranking) -> list[Standing]:
-    evidence, firsts = ScoreStatistics(db, job), leaders.leaders(db, job, ranking)
-    settings = hyperparameters.shown_by_run(db, evidence.hyperparameter_file)
+def rank_runs(db: Reader, job: str, ranking: Ranking) -> list[Standing]:
+    """Returns a job's leaderboard: a row for each run that has a finite score, the best first."""
+    statistics = ScoreStatistics(db, job)
+    leaders = leaderboard.leaders(db, job, ranking)
+    settings = hyperparameters.shown_by_run(db, statistics.hyperparameter_file)
     rows = [
-        Standing(job, rank, run, step, checkpoint, ranking.metric, value, id_, ranking.dataset)
-        for rank, (id_, run, step, checkpoint, value) in enumerate(firsts, start=1)
+        Standing(
+            job=job,
+            rank=rank,
+            run=leader.run,
+            step=leader.step,
+            checkpoint=leader.checkpoint,
+            metric=ranking.metric,
+            value=leader.value,
+            evaluation_id=leader.evaluation_id,
+            dataset=ranking.dataset,
+            hyperparameters=settings.get(leader.run, {}),
+        )
+        for rank, leader in enumerate(leaders, start=1)
     ]
-    for row in rows:
-        row.hyperparameters = settings.get(row.run, {})
-    rivals = leaders.rivals(db, job, ranking)
+    rivals = leaderboard.rivals(db, job, ranking)
     with np.errstate(all="ignore"):
-        _add_statistics(evidence, ranking, rows, _worth_reading(firsts, rivals), rivals)
+        _add_statistics(statistics, ranking, rows, _choose_contestants(leaders, rivals), rivals)
     return rows
 
 
-def in_words(rows: list[Standing], names: dict[str, str] | None = None) -> str:
-    name, *tied = ((names or {}).get(row.run, row.run) for row in rows if row.tied or row.rank == 1)
+def describe_winner(rows: list[Standing], names: dict[str, str] | None = None) -> str:
+    """Returns sentences that say which run is first, and how sure that is. `names` may give the runs shorter names."""
+    names = names or {}
+    winner, *tied = (names.get(row.run, row.run) for row in rows if row.tied or row.rank == 1)
     first = rows[0]
     if first.tied is None:
-        return f"{name} is first. Nothing is stored of each example for {first.label}, so there is no test of that."
-    untested = sum(row.tied is None for row in rows)
-    rest = f"The data cannot tell it from {short_list(tied, 3)}." if tied else "It stands alone."
-    if untested:
-        rest = f"{rest if tied else ''} There is no test against {counted(untested, 'other run')}.".strip()
-    optimism = round(first.optimism or 0, 12)
-    flattery = f" Picking it from many flatters its {first.label} by about {optimism:.2g}." if optimism else ""
-    return f"{name} is first. {rest}{flattery}" if len(rows) > 1 else f"{name} is the only run.{flattery}"
+        return f"{winner} is first. Nothing is stored of each example for {first.label}, so there is no test of that."
+    if len(rows) == 1:
+        sentences = [f"{winner} is the only run."]
+    else:
+        sentences = [f"{winner} is first."]
+        untested = sum(row.tied is None for row in rows)
+        if tied:
+            sentences.append(f"The data cannot tell it from {short_list(tied, 3)}.")
+        if untested:
+            sentences.append(f"There is no test against {counted(untested, 'other run')}.")
+        if not tied and not untested:
+            sentences.append("It stands alone.")
+    if optimism := round(first.optimism or 0, 12):
+        sentences.append(f"Picking it from many flatters its {first.label} by about {optimism:.2g}.")
+    return " ".join(sentences)

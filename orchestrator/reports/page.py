@@ -1,4 +1,4 @@
-"""One HTML file that needs nothing else. It opens with the answer, and ends with the resources."""
+"""Writes the report: one HTML file that needs no other. It opens with the leaderboards, and ends with the resources."""
 
 import math
 import os
@@ -18,13 +18,13 @@ from orchestrator.protocol.hyperparameters import differing
 from orchestrator.protocol.pictures import small_png
 from orchestrator.reports import figures
 from orchestrator.reports.errors import choose_dataset, errors_of
-from orchestrator.reports.leaderboard import Standing, in_words, leaderboard
+from orchestrator.reports.leaderboard import Standing, describe_winner, rank_runs
 from orchestrator.reports.names import short_names
 from orchestrator.reports.series import read_curves
 from orchestrator.store.connection.lock import daemon_state
 from orchestrator.store.connection.reader import Reader, open_database
 from orchestrator.store.read import evaluations, example_records, report
-from orchestrator.store.read import leaderboard as leaders
+from orchestrator.store.read.leaderboard import ranking_of
 from orchestrator.store.read.status import JobStatus, read_jobs
 from orchestrator.store.write import identity
 
@@ -42,135 +42,160 @@ _NAME_CHARACTERS = 48
 
 
 def _inline(svg: bytes) -> Markup:
-    """matplotlib has escaped the text inside."""
+    """Returns an SVG file as markup for the page. That is safe, since matplotlib has escaped the text inside."""
     text = svg.decode()
     return Markup(text[text.index("<svg") :])
 
 
-def _evenly(items: list[Any], most: int) -> list[Any]:
-    """With the last."""
-    return items[::-1][:: math.ceil(len(items) / most) or 1][::-1]
+def _thin_out(items: list[Any], most: int) -> list[Any]:
+    """Returns up to `most` evenly spaced items, which include the last."""
+    stride = math.ceil(len(items) / most) or 1
+    from_the_end = items[::-stride]
+    return from_the_end[::-1]
+
+
+def _png_url(png: bytes) -> str:
+    return f"data:image/png;base64,{b64encode(png).decode()}"
 
 
 class _Section:
-    """What the page shows of one job."""
+    """What the page shows of one job. `page.html` reads the public attributes and methods by name."""
 
     def __init__(self, db: Reader, state: StateDir, job: JobStatus) -> None:
-        self._db, self._state, self.job = db, state, job
+        self._db = db
+        self._state = state
+        self.job = job
         self._base = Path(identity.read(db).base or state.root.parent)
-        ranking = leaders.ranking_of(db, job.name)
-        self.board: list[Standing] = leaderboard(db, job.name, ranking) if ranking else []
+        ranking = ranking_of(db, job.name)
+        self.board: list[Standing] = rank_runs(db, job.name, ranking) if ranking else []
+        # The ranked runs come first, in the leaderboard's order.
         tracks = {run.name: run.track_id for run in job.runs}
-        self._tracks = {name: tracks[name] for name in (*(row.run for row in self.board), *tracks)}
+        ranked_runs = [row.run for row in self.board]
+        self._tracks = {name: tracks[name] for name in (*ranked_runs, *tracks)}
         shown = {name: self.relative(name) if os.path.isabs(name) else name for name in self._tracks}
         short = short_names(shown.values(), _NAME_CHARACTERS)
         self.names = {name: short[shown[name]] for name in shown}
         self.colours = dict(zip(self._tracks, figures.COLOURS, strict=False))
         self.hyperparameters = differing([row.hyperparameters for row in self.board])[:_MOST_HYPERPARAMETERS]
-        self.answer = in_words(self.board, self.names) if self.board else None
-        self.best, self.unscored = report.best(db, job.name), report.unscored(db, job.name, _MOST_ROWS)
-        self.resources, self.phases = report.run_costs(db, job.name), report.mean_phase_seconds(db, job.name)
-        self.subject, self.errors = self._subject(), None
-        with suppress(OrchestratorError):
-            if self.subject:
-                self.errors = errors_of(
-                    db, self.subject, choose_dataset(db, self.subject, None), limits.PICTURES, with_pictures=True
-                )
+        self.answer = describe_winner(self.board, self.names) if self.board else None
+        self.best = report.best(db, job.name)
+        self.unscored = report.unscored(db, job.name, _MOST_ROWS)
+        self.resources = report.run_costs(db, job.name)
+        self.phases = report.mean_phase_seconds(db, job.name)
+        self.subject = self._choose_subject()
+        self.errors = None
+        if self.subject:
+            with suppress(OrchestratorError):
+                dataset = choose_dataset(db, self.subject, None)
+                self.errors = errors_of(db, self.subject, dataset, limits.PICTURES, with_pictures=True)
 
-    def _subject(self) -> evaluations.Evaluation | None:
-        """The winner, or where nothing is ranked, the first run's latest."""
+    def _choose_subject(self) -> evaluations.Evaluation | None:
+        """Returns the evaluation whose errors are shown: the winner, or without a ranking the first run's latest."""
         if self.board:
             return evaluations.by_id(self._db, self.board[0].evaluation_id)
-        done = (evaluations.of_track(self._db, track_id, "done") for track_id in self._tracks.values())
-        return next((each[-1] for each in done if each), None)
+        for track_id in self._tracks.values():
+            if done := evaluations.of_track(self._db, track_id, "done"):
+                return done[-1]
+        return None
 
     def relative(self, path: str) -> str:
-        """From the config's folder. One in a state directory elsewhere starts at that directory's name."""
+        """Returns a path from the config's folder. One in a state directory elsewhere starts at that one's name."""
         root = self._state.root
         is_elsewhere = Path(path).is_relative_to(root) and not root.is_relative_to(self._base)
         return os.path.relpath(path, root.parent if is_elsewhere else self._base)
 
     def without_paths(self, text: str) -> str:
+        """Removes the config's folder from the paths in a message."""
         return text.replace(f"{self._base}/", "")
 
     def curves(self) -> tuple[list[Markup], int]:
-        """With the number of those that were left out."""
+        """Returns a figure for each metric and set, and the number of metrics that were left out."""
         recorded = report.latest_metrics(self._db, self.job.name)
         metrics = [name for name in dict.fromkeys([*self.job.summary.metrics, *recorded]) if name in recorded]
-        found = []
+        drawn = []
         for metric in metrics[:_MOST_METRICS]:
             with suppress(OrchestratorError):
                 curves = read_curves(self._db, metric, job=self.job.name)
                 for dataset in dict.fromkeys(curve.dataset for curve in curves):
                     series = {curve.run: curve.points for curve in curves if curve.dataset == dataset}
                     title = formatting.metric_label(dataset, metric)
-                    found.append(_inline(figures.sweep_figure(title, series, self.colours, _FIGURE_INCHES)))
-        return found, max(0, len(metrics) - _MOST_METRICS)
+                    drawn.append(_inline(figures.sweep_figure(title, series, self.colours, _FIGURE_INCHES)))
+        return drawn, max(0, len(metrics) - _MOST_METRICS)
 
     def against_hyperparameters(self) -> list[Markup]:
-        found = []
+        """Returns a figure of the runs' best scores against each hyperparameter that differs."""
+        drawn = []
         for name in self.hyperparameters:
             rows = [row for row in self.board if name in row.hyperparameters]
             points = [
                 (row.hyperparameters[name], row.value, row.low, row.high, self.colours.get(row.run)) for row in rows
             ]
-            found.append(_inline(figures.hyperparameter_figure(name, rows[0].metric, points, _SMALL_FIGURE_INCHES)))
-        return found
+            drawn.append(_inline(figures.hyperparameter_figure(name, rows[0].metric, points, _SMALL_FIGURE_INCHES)))
+        return drawn
 
     def confusion(self) -> dict[str, Any] | None:
-        """With many classes, those that are confused most."""
-        if not (
-            self.subject
-            and self.errors
-            and (pairs := example_records.confusion(self._db, self.subject.id, self.errors.dataset))
-        ):
+        """Returns the subject's confusion matrix, if it has one. Of many classes, the most confused are shown."""
+        if not self.subject or not self.errors:
             return None
-        classes = {
-            each.name: each.examples for each in example_records.classes(self._db, self.subject.id, self.errors.dataset)
-        }
-        mixed = sorted(pairs, key=lambda each: (each.label == each.predicted, -each.examples))
-        chosen = list(dict.fromkeys(name for each in mixed for name in each[:2]))[:_MOST_CLASSES]
-        cells = {each[:2]: each.examples for each in pairs}
-        return {"classes": [name for name in classes if name in chosen], "totals": classes, "cells": cells}
+        pairs = example_records.confusion(self._db, self.subject.id, self.errors.dataset)
+        if not pairs:
+            return None
+        classes = example_records.classes(self._db, self.subject.id, self.errors.dataset)
+        totals = {each.name: each.examples for each in classes}
+        most_confused_first = sorted(pairs, key=lambda pair: (pair.label == pair.predicted, -pair.examples))
+        names = (name for pair in most_confused_first for name in (pair.label, pair.predicted))
+        chosen = list(dict.fromkeys(names))[:_MOST_CLASSES]
+        cells = {(pair.label, pair.predicted): pair.examples for pair in pairs}
+        return {"classes": [name for name in totals if name in chosen], "totals": totals, "cells": cells}
 
     def rewards(self) -> list[Markup]:
-        found: list[Markup] = []
+        """Returns a box plot of the rewards by step, for each of the first runs that has episodes."""
+        drawn: list[Markup] = []
         for name, track_id in list(self._tracks.items())[:_MOST_RUNS_IN_DEPTH]:
-            steps = _evenly(list(report.steps_with_episodes(self._db, track_id).items()), _MOST_BOXES)
-            rewards = {
-                f"#{id_}" if step is None else str(step): evaluations.finite_rewards(self._db, id_)
-                for id_, step in steps
-            }
+            steps = report.steps_with_episodes(self._db, track_id)
+            rewards = {}
+            for evaluation_id, step in _thin_out(list(steps.items()), _MOST_BOXES):
+                label = f"#{evaluation_id}" if step is None else str(step)
+                rewards[label] = evaluations.finite_rewards(self._db, evaluation_id)
             if rewards:
-                found.append(_inline(figures.rewards_figure(f"rewards in {self.names[name]}", rewards, _FIGURE_INCHES)))
-        return found
+                drawn.append(_inline(figures.rewards_figure(f"rewards in {self.names[name]}", rewards, _FIGURE_INCHES)))
+        return drawn
 
     def images(self) -> dict[str, list[dict[str, Any]]]:
-        """By run: what its evaluations saved, from the start of its training to the end."""
-        found: dict[str, list[dict[str, Any]]] = {}
+        """Returns, by run, some of the images that its evaluations saved, from the start of training to the end."""
+        by_run: dict[str, list[dict[str, Any]]] = {}
         for name, track_id in self._tracks.items():
-            saved = report.steps_with_images(self._db, track_id) if len(found) < _MOST_RUNS_IN_DEPTH else []
-            each = min(_MOST_IMAGES_OF_A_RUN // 2, len(saved[-1][1])) if saved else 1
-            for step, images in _evenly(saved, _MOST_IMAGES_OF_A_RUN // each):
-                for title, path in images[:each]:
+            if len(by_run) >= _MOST_RUNS_IN_DEPTH:
+                break
+            saved = report.steps_with_images(self._db, track_id)
+            if not saved:
+                continue
+            _, last_images = saved[-1]
+            per_step = min(_MOST_IMAGES_OF_A_RUN // 2, len(last_images))
+            for step, images in _thin_out(saved, _MOST_IMAGES_OF_A_RUN // per_step):
+                for title, path in images[:per_step]:
                     if png := small_png(self._state.root / path, _IMAGE_SIDE):
-                        found.setdefault(name, []).append({"step": step, "name": title, "png": png[0]})
-        return found
+                        by_run.setdefault(name, []).append({"step": step, "name": title, "png": png[0]})
+        return by_run
 
 
 def write_report(state: StateDir, path: Path) -> None:
+    """Renders `page.html` with a section for each job, and writes it to the path."""
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters |= {"number": formatting.number, "duration": formatting.duration, "size": formatting.size}
     environment.filters |= {
-        "cell": figures.label_of,
-        "png": lambda png: f"data:image/png;base64,{b64encode(png).decode()}",
+        "number": formatting.number,
+        "duration": formatting.duration,
+        "size": formatting.size,
+        "cell": figures.format_value,
+        "png": _png_url,
     }
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     with open_database(state) as db:
+        jobs = read_jobs(db, is_alive=daemon_state(state).running)
         page = template.render(
-            sections=[_Section(db, state, job) for job in read_jobs(db, is_alive=daemon_state(state).running)],
+            sections=[_Section(db, state, job) for job in jobs],
             written=formatting.timestamp()[:16].replace("T", " "),
             most_rows=_MOST_ROWS,
             interval=formatting.interval,

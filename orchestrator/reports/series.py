@@ -1,4 +1,4 @@
-"""A metric's curves, across runs."""
+"""Reads a metric's curves across runs."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,6 +10,8 @@ from orchestrator.store.read import report
 
 @dataclass
 class Curve:
+    """A metric's values by step, for one run, job and set."""
+
     run: str
     job: str
     dataset: str
@@ -24,28 +26,35 @@ def read_curves(
     run: str | None = None,
     dataset: str | None = None,
 ) -> list[Curve]:
-    """By step; checkpoints without one are numbered in order, unless others have one. `run` may be a glob."""
+    """Returns a metric's curves. `run` may be a glob. Raises OrchestratorError if nothing matches.
+
+    Checkpoints without a step are numbered in order, or left out if others in their curve have one.
+    """
     curves: dict[tuple[str, str, str], Curve] = {}
-    stepped = set()
+    with_steps = set()
     for point in report.points(db, metric, job, dataset):
-        if run is None or run == point.run or fnmatchcase(point.run, run):
-            key = point.run, point.job, point.dataset
-            points = curves.setdefault(key, Curve(*key, [])).points
-            if point.step is not None:
-                stepped.add(key)
-            elif key in stepped:
-                continue
-            points.append((len(points) if point.step is None else point.step, point.value))
+        if run is not None and run != point.run and not fnmatchcase(point.run, run):
+            continue
+        key = point.run, point.job, point.dataset
+        points = curves.setdefault(key, Curve(*key, [])).points
+        if point.step is not None:
+            with_steps.add(key)
+            points.append((point.step, point.value))
+        elif key not in with_steps:
+            points.append((len(points), point.value))
     if not curves:
         known = report.latest_metrics(db)
-        hint = (
-            did_you_mean(metric, set(known) - {metric}) or f"; the metrics are {short_list(known, 20) or 'none so far'}"
-        )
+        hint = did_you_mean(metric, set(known) - {metric})
+        if not hint:
+            hint = f"; the metrics are {short_list(known, 20) or 'none so far'}"
         raise OrchestratorError(f"no result matches for the metric {metric!r}{hint}")
     return list(curves.values())
 
 
-def labels(curves: list[Curve]) -> list[str]:
-    """The run, and whatever else tells the curves apart."""
-    parts = ["run", *(part for part in ("job", "dataset") if len({getattr(curve, part) for curve in curves}) > 1)]
+def curve_labels(curves: list[Curve]) -> list[str]:
+    """Returns a label for each curve: its run, with its job and its set where those differ between the curves."""
+    parts = ["run"]
+    for part in ("job", "dataset"):
+        if len({getattr(curve, part) for curve in curves}) > 1:
+            parts.append(part)
     return [" · ".join(getattr(curve, part) for part in parts) for curve in curves]

@@ -1,4 +1,4 @@
-"""The leaderboard's intervals and ties, in the form in which they are stored for the views."""
+"""Works out the leaderboard's intervals and ties, in the form in which they are stored for the views."""
 
 from dataclasses import asdict
 from typing import Any
@@ -14,6 +14,6 @@ def standings_of(db: Reader, job: str) -> tuple[Ranking | None, list[dict[str, A
     if ranking is None or not has_examples(db, job, ranking):
         return ranking, []
     # This imports NumPy, which a daemon with other jobs does without.
-    from orchestrator.reports.leaderboard import leaderboard
+    from orchestrator.reports.leaderboard import rank_runs
 
-    return ranking, list(map(asdict, leaderboard(db, job, ranking)))
+    return ranking, list(map(asdict, rank_runs(db, job, ranking)))

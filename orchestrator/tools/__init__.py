@@ -1,1 +1,1 @@
-"""What works on one checkpoint or one project, without a daemon."""
+"""The work behind the commands that need no daemon: `eval`, `check`, `inspect`, `init`, `export` and the demo."""

@@ -35,10 +35,13 @@ def _clear(state: StateDir) -> None:
 
 
 def claim_state_dir(root: Path) -> None:
-    """Each demo starts afresh, so it must never be pointed at real results."""
+    """Makes the demo's state directory, or clears the last demo's results from it.
+
+    Raises OrchestratorError if the folder is in other use: each demo starts afresh, and must not delete real results.
+    """
     marker = root / "demo"
-    is_demos = marker.is_file() and marker.read_bytes().startswith(_MARK.encode())
-    if is_demos:
+    belongs_to_demo = marker.is_file() and marker.read_bytes().startswith(_MARK.encode())
+    if belongs_to_demo:
         _clear(StateDir(root, root / "results.db"))
     elif root.exists() and any(root.iterdir()):
         raise OrchestratorError(f"{root} holds other files, and the demo needs it to itself; pass another --state-dir")
@@ -48,16 +51,17 @@ def claim_state_dir(root: Path) -> None:
 
 
 @contextmanager
-def project() -> Iterator[Path]:
-    """Yields its config."""
+def temporary_project() -> Iterator[Path]:
+    """Copies the example jobs and their config to a temporary folder, and yields the config's path."""
     with tempfile.TemporaryDirectory(prefix="orchestrator-demo-") as folder:
-        shutil.copytree(
-            shipped("jobs"), Path(folder, "jobs"), ignore=shutil.ignore_patterns("runs", ".*", "__pycache__")
-        )
+        ignored = shutil.ignore_patterns("runs", ".*", "__pycache__")
+        shutil.copytree(shipped("jobs"), Path(folder, "jobs"), ignore=ignored)
         yield Path(shutil.copy(shipped("orchestrator.toml"), folder))
 
 
 class Trainers:
+    """The processes that train the demo's models."""
+
     def __init__(self, base: Path) -> None:
         self._base = base
         self._processes: dict[str, subprocess.Popen] = {}
@@ -72,9 +76,11 @@ class Trainers:
                 )
 
     def wait(self) -> None:
+        """Waits for every trainer to end, and adds a line to `problems` for each one that failed."""
         for name, process in self._processes.items():
             if status := process.wait():
-                last_line = (self._base / f"{name}.log").read_text(errors="replace").strip().rpartition("\n")[2]
+                log = (self._base / f"{name}.log").read_text(errors="replace")
+                last_line = log.strip().rpartition("\n")[2]
                 self.problems.append(f"the {name} trainer {describe_exit(status)}: {last_line}")
 
     def close(self) -> None:

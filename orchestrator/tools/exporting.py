@@ -22,7 +22,7 @@ from orchestrator.checkpoints.copies.copying import RECEIPT, Changed, digest_of_
 from orchestrator.checkpoints.copies.space import room_for_one_copy
 from orchestrator.checkpoints.run_settings import restore_secrets
 from orchestrator.checkpoints.saved import SavedCheckpoint
-from orchestrator.config.jobs import DatasetJob, Job
+from orchestrator.config.jobs import DatasetJob
 from orchestrator.config.schema import Config
 from orchestrator.config.versions import Versioner, stamps_of
 from orchestrator.core.errors import OrchestratorError
@@ -35,59 +35,64 @@ from orchestrator.core.secrets import hide_in_text
 from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.protocol.messages import Result
 from orchestrator.reports.evidence import ScoreStatistics
-from orchestrator.reports.leaderboard import leaderboard
+from orchestrator.reports.leaderboard import rank_runs
 from orchestrator.statedir import controls
 from orchestrator.store.connection.reader import Reader, open_database
-from orchestrator.store.read import evaluations, example_records, hyperparameters, jobs
-from orchestrator.store.read import leaderboard as leaders
+from orchestrator.store.read import evaluations, example_records, hyperparameters, jobs, leaderboard
 from orchestrator.store.read.evaluations import Evaluation
 from orchestrator.store.write import files
 from orchestrator.tools import export_folder
 from orchestrator.tools.export_folder import sha256
-from orchestrator.tools.oneoff import run_once, scores_of, with_data, worker_pool
+from orchestrator.tools.oneoff import require_scores, run_once, with_data, worker_pool
 
-_OF_A_STANDING = ("dataset", "metric", "rank", "tied", "optimism")
+_STANDING_FIELDS = ("dataset", "metric", "rank", "tied", "optimism")
 
 
-def _entry(value: float, bounds: tuple[float, float] | None) -> dict[str, float | None]:
-    """JSON has neither NaN nor infinity."""
+def _score_entry(value: float, bounds: tuple[float, float] | None) -> dict[str, float | None]:
+    """Returns a score and its interval for the card. NaN and infinity become None, since JSON has neither."""
     low, high = bounds or (None, None)
     return {"value": value if math.isfinite(value) else None, "low": low, "high": high}
 
 
-def _identity_of(source: str, config: Config) -> dict[str, Any]:
-    """One file's checksum is its own. That of several is of their checksums, in order."""
+def _describe_source(source: str, config: Config) -> dict[str, Any]:
+    """Returns a source of data with a checksum of its files or, in a bucket, of their versions.
+
+    One file's checksum is its own. That of several is the checksum of their checksums, in order.
+    """
     if is_url(source):
         versions = json.dumps(list_now(source)).encode()
         return {"source": source, "sha256": None, "versions": hashlib.sha256(versions).hexdigest()}
-    bare = DatasetJob.model_construct(data={"default": source})
-    sums = [sha256(Path(path)) for path, seen in stamps_of(bare, config) if seen]
-    return {
-        "source": source,
-        "sha256": sums[0] if len(sums) == 1 else hashlib.sha256("".join(sums).encode()).hexdigest(),
-    }
+    bare_job = DatasetJob.model_construct(data={"default": source})
+    checksums = [sha256(Path(path)) for path, stamp in stamps_of(bare_job, config) if stamp]
+    if len(checksums) == 1:
+        return {"source": source, "sha256": checksums[0]}
+    return {"source": source, "sha256": hashlib.sha256("".join(checksums).encode()).hexdigest()}
 
 
-def _has_copied(checkpoint: SavedCheckpoint, place: Path, folder: Path, *, with_all_extras: bool) -> bool:
-    """Copies the files from there, and returns whether they are the very ones that were scored."""
-    candidate, origin = checkpoint.candidate, sources.locate(place)
-    if not sources.traits_of(place).is_remote and own_files.is_damaged(place, names_in_copy(candidate), Proof.CONTENT):
+def _try_copy(checkpoint: SavedCheckpoint, place: Path, folder: Path, *, with_all_extras: bool) -> bool:
+    """Copies the files from `place` into `folder`, and returns whether they are the very ones that were scored."""
+    scored = checkpoint.candidate
+    origin = sources.locate(place)
+    if not sources.traits_of(place).is_remote and own_files.is_damaged(place, names_in_copy(scored), Proof.CONTENT):
         return False
     origin.source.refresh()
-    needed = set(candidate.files if with_all_extras else candidate.essentials)
-    present = (file for file in candidate.files if file in needed or (origin / file.name).exists())
-    now = replace(candidate, files=tuple((origin / file.name).state() for file in present))
-    if [file.size for file in now.essentials] != [file.size for file in candidate.essentials]:
+    needed = set(scored.files if with_all_extras else scored.essentials)
+    present = (file for file in scored.files if file in needed or (origin / file.name).exists())
+    current = replace(scored, files=tuple((origin / file.name).state() for file in present))
+    if [file.size for file in current.essentials] != [file.size for file in scored.essentials]:
         return False
     with suppress(Changed):
-        digest = make_copy(origin, now, checkpoint.metadata, folder)
+        digest = make_copy(origin, current, checkpoint.metadata, folder)
         (folder / RECEIPT).unlink(missing_ok=True)
-        is_own_download = candidate.has_exact_versions and not now.has_exact_versions
-        return (digest_of_copy(origin, candidate) if is_own_download else digest) == checkpoint.digest
+        is_own_download = scored.has_exact_versions and not current.has_exact_versions
+        if is_own_download:
+            return digest_of_copy(origin, scored) == checkpoint.digest
+        return digest == checkpoint.digest
     return False
 
 
 def _require_room(checkpoint: SavedCheckpoint, target: Path) -> None:
+    """Raises OrchestratorError unless the disk has room for the copy, and for the trainer's next save if shared."""
     is_trainers_disk = False
     with suppress(OSError):
         is_trainers_disk = sources.locate(checkpoint.directory).source.shares_disk_with(target)
@@ -98,13 +103,19 @@ def _require_room(checkpoint: SavedCheckpoint, target: Path) -> None:
 
 
 def _copy_files(checkpoint: SavedCheckpoint, places: list[Path], target: Path) -> list[str]:
-    """From the first place that still has this very content. Returns their names, which lack the run's subfolder."""
-    candidate, problem = checkpoint.candidate, None
+    """Copies a checkpoint from the first place that still has the content that was scored.
+
+    Returns the names of the files, without the run's subfolder. A copy that lacks some of the extra files is accepted
+    only if no place has them all.
+    """
+    candidate = checkpoint.candidate
+    problem = None
     _require_room(checkpoint, target)
-    for with_all_extras, place in product((True, False) if candidate.extras else (True,), places):
+    rounds = (True, False) if candidate.extras else (True,)
+    for with_all_extras, place in product(rounds, places):
         with tempfile.TemporaryDirectory(dir=target) as folder:
             try:
-                if _has_copied(checkpoint, place, Path(folder), with_all_extras=with_all_extras):
+                if _try_copy(checkpoint, place, Path(folder), with_all_extras=with_all_extras):
                     for path in list(Path(folder, candidate.folder).iterdir()):
                         path.rename(target / path.name)
                     names = (str(Path(file.name).relative_to(candidate.folder)) for file in candidate.files)
@@ -120,24 +131,34 @@ def _copy_files(checkpoint: SavedCheckpoint, places: list[Path], target: Path) -
     )
 
 
-def _task(db: Reader, evaluation: Evaluation) -> dict[str, Any]:
-    """All that its scores depend on, besides the data."""
+def _describe_task(db: Reader, evaluation: Evaluation) -> dict[str, Any]:
+    """Returns everything that an evaluation's scores depend on, besides the data."""
     keys = jobs.keys_of(db, evaluation.job, evaluation.version)
     descriptions = jobs.settled_of(db, evaluation.job, evaluation.version).descriptions
     outputs = {name or "output": asdict(description) for name, description in descriptions.items()}
     return {name: value for name, value in keys.items() if name != "data"} | {"outputs": outputs}
 
 
-def _card(
-    db: Reader, evaluation: Evaluation, checkpoint: SavedCheckpoint, found: Hyperparameters | None
+def _describe_standing(db: Reader, evaluation: Evaluation) -> dict[str, Any] | None:
+    """Returns an evaluation's place on its job's leaderboard, or None if it is not on it."""
+    ranking = leaderboard.ranking_of(db, evaluation.job)
+    board = rank_runs(db, evaluation.job, ranking) if ranking else []
+    for row in board:
+        if row.evaluation_id == evaluation.id:
+            return {name: getattr(row, name) for name in _STANDING_FIELDS} | {"runs": len(board)}
+    return None
+
+
+def _start_card(
+    db: Reader, evaluation: Evaluation, checkpoint: SavedCheckpoint, settings: Hyperparameters | None
 ) -> dict[str, Any]:
-    evidence, scores = ScoreStatistics(db, evaluation.job), {}
+    """Returns an evaluation's card, without its entries `data`, `files` and `test`."""
+    statistics = ScoreStatistics(db, evaluation.job)
+    scores = {}
     for (dataset, metric), value in evaluations.scores(db, evaluation.id).items():
-        bounds = evidence.interval(evidence.scored(evaluation.id, dataset, metric, value))
-        scores[metric_label(dataset, metric)] = _entry(value, bounds)
-    ranking = leaders.ranking_of(db, evaluation.job)
-    board = leaderboard(db, evaluation.job, ranking) if ranking else []
-    row = next((row for row in board if row.evaluation_id == evaluation.id), None)
+        bounds = statistics.interval(statistics.score_sample(evaluation.id, dataset, metric, value))
+        scores[metric_label(dataset, metric)] = _score_entry(value, bounds)
+    standing = _describe_standing(db, evaluation)
     return {
         "run": evaluation.run,
         "job": evaluation.job,
@@ -147,115 +168,145 @@ def _card(
         "step": evaluation.step,
         "format": checkpoint.metadata.format.name,
         "exported_at": timestamp(),
-        "hyperparameters": found.shown() if found else {},
+        "hyperparameters": settings.shown() if settings else {},
         "scores": scores,
-        "task": _task(db, evaluation),
-        "leaderboard": row and {name: getattr(row, name) for name in _OF_A_STANDING} | {"runs": len(board)},
+        "task": _describe_task(db, evaluation),
+        "leaderboard": standing,
     }
 
 
-def _data(db: Reader, evaluation: Evaluation, config: Config, job: Job | None) -> dict[str, Any]:
-    """`job` is None if it has been edited since. Its files may then be others, so they get no checksum."""
-    found = {}
-    for name, source in jobs.keys_of(db, evaluation.job, evaluation.version).get("data", {}).items():
+def _describe_data(db: Reader, evaluation: Evaluation, config: Config, *, is_current: bool) -> dict[str, Any]:
+    """Returns the card's entry for each set that an evaluation was scored on.
+
+    If the job has been edited since, its files may be other ones, so they get no checksum.
+    """
+    entries = {}
+    keys = jobs.keys_of(db, evaluation.job, evaluation.version)
+    for name, source in keys.get("data", {}).items():
         record = example_records.record_of(db, evaluation.id, name, with_answers=False)
-        found[name] = _identity_of(source, config) if job else {"source": source, "sha256": None}
-        found[name] |= {"examples": record and record.about.count, "examples_digest": record and record.example_set}
-    return found
+        entry = _describe_source(source, config) if is_current else {"source": source, "sha256": None}
+        entry["examples"] = record.about.count if record else None
+        entry["examples_digest"] = record.example_set if record else None
+        entries[name] = entry
+    return entries
 
 
 def _test_scores(result: Result, job: DatasetJob) -> dict[str, Any]:
-    record, examples, scores = result.records.get("default"), None, {}
+    """Returns the card's entry for each score of a test, with an interval where one can be worked out."""
+    record = result.records.get("default")
+    examples = None
     if record and record.answers:
         columns = {name: unpack_column(packed) for name, packed in record.columns.items()}
         examples = Examples(record.about, "", unpack(record.answers), columns.get)
     groups = group_numbers(examples, job.group) if examples and job.group else None
+    lacks_groups = bool(job.group) and groups is None
+    scores = {}
     for (dataset, metric), value in result.scores.items():
-        sample = sample_of(
-            Measure(*job.measures.get(metric, [metric])), value, result.outcomes.get((dataset, metric)), examples
-        )
-        scores[metric] = _entry(
-            value,
-            intervals.around(sample.grouped(groups)) if sample and (groups is not None or not job.group) else None,
-        )
+        measure = Measure(*job.measures.get(metric, [metric]))
+        sample = sample_of(measure, value, result.outcomes.get((dataset, metric)), examples)
+        bounds = None
+        if sample and not lacks_groups:
+            bounds = intervals.around(sample.grouped(groups))
+        scores[metric] = _score_entry(value, bounds)
     return scores
 
 
 @dataclass
-class _Subject:
+class _ExportedCheckpoint:
+    """The copy that is being exported, with what is needed to score it again."""
+
     config: Config
     evaluation: Evaluation
     path: Path
     hyperparameters: Hyperparameters | None
 
 
-def _test(subject: _Subject, data: str, say: Callable[[str], None]) -> dict[str, Any]:
-    evaluation, state = subject.evaluation, subject.config.state
-    config = with_data(subject.config, evaluation.job, data)
+def _built_in_metrics(job: DatasetJob) -> set[str]:
+    """Returns the names of the job's metrics, except those that a user's function or a tensor's mean provides."""
+    return {name for name, measure in job.measures.items() if ":" not in measure[0] and measure[0] != "mean_tensor"}
+
+
+def _score_on_test_data(exported: _ExportedCheckpoint, data: str, say: Callable[[str], None]) -> dict[str, Any]:
+    """Scores the copy on test data, stores the scores, and returns the card's `test` entry.
+
+    If this evaluation was tested on the same data before, the stored scores are returned instead.
+    """
+    evaluation = exported.evaluation
+    state = exported.config.state
+    config = with_data(exported.config, evaluation.job, data)
     job = config.jobs[evaluation.job]
     assert isinstance(job, DatasetJob)
-    described = _identity_of(job.data["default"], config)
-    # Its name does not count, but the job's metrics and a function's own name do.
-    identity = json.dumps(
-        [described["sha256"] or described["versions"], data.rpartition(".py:")[2] if ".py:" in data else ""]
-    )
+    described = _describe_source(job.data["default"], config)
+    # Test data is known by its content and by its function's name, and not by its file's name.
+    function = data.rpartition(".py:")[2] if ".py:" in data else ""
+    identity = json.dumps([described["sha256"] or described["versions"], function])
     with open_database(state) as db:
-        earlier, settled = leaders.tests_of(db, evaluation.job, identity), jobs.job_record(db, evaluation.job).settled
-    if others := earlier.keys() - {evaluation.id}:
+        earlier_tests = leaderboard.tests_of(db, evaluation.job, identity)
+        settled = jobs.job_record(db, evaluation.job).settled
+    if others := earlier_tests.keys() - {evaluation.id}:
         say(
             f"warning: {data} has scored {counted(len(others), 'other checkpoint')}; "
             "choosing among them by it would flatter the result"
         )
-    if (scores := earlier.get(evaluation.id)) and scores.keys() >= {
-        n for n, m in job.measures.items() if ":" not in m[0] and m[0] != "mean_tensor"
-    }:
+    scores = earlier_tests.get(evaluation.id)
+    if scores and scores.keys() >= _built_in_metrics(job):
         say(f"it was scored on {data} before, so that result stands")
         return described | {"scores": scores}
     directory = absolute(evaluation.run, config.base)
     with worker_pool(config.settings) as pool:
-        options: dict[str, Any] = {
-            "hyperparameters": restore_secrets(subject.hyperparameters, directory, job.hyperparameters),
-            "earlier": settled,
-            "has_other_data": True,
-        }
-        report = run_once(pool, config, evaluation.job, subject.path, **options)
-    scores_of(report)
+        settings = restore_secrets(exported.hyperparameters, directory, job.hyperparameters)
+        report = run_once(
+            pool, config, evaluation.job, exported.path, hyperparameters=settings, earlier=settled, has_other_data=True
+        )
+    require_scores(report)
     assert isinstance(report.outcome, Result)
     scores = _test_scores(report.outcome, job)
     controls.request(state, "test", json.dumps([evaluation.id, identity, hide_in_text(described["source"]), scores]))
     return described | {"scores": scores}
 
 
+def _is_current(db: Reader, evaluation: Evaluation, config: Config) -> bool:
+    """Returns whether the config still has an evaluation's job, in the version that scored it."""
+    job = config.jobs.get(evaluation.job)
+    if job is None:
+        return False
+    versioner = Versioner(config.state.digests, DataListings(config.state).of)
+    version = versioner.version(job, config)
+    return jobs.current_version(db, evaluation.job, version.id) == evaluation.version
+
+
 def export(
-    config: Config, text: str, job_name: str | None, target: Path, test: str | None, say: Callable[[str], None]
+    config: Config,
+    evaluation_name: str,
+    job_name: str | None,
+    target: Path,
+    test: str | None,
+    say: Callable[[str], None],
 ) -> dict[str, Any]:
-    """Returns the card. If anything fails, the target stays as it was."""
-    state, target = config.state, absolute(target)
+    """Copies an evaluation's checkpoint to the target with its card, and returns the card.
+
+    With `test`, the copy is also scored on that data. If anything fails, the target stays as it was.
+    """
+    state = config.state
+    target = absolute(target)
     require_outside_copies(state, target)
     with open_database(state) as db:
-        evaluations.require_done(evaluation := evaluations.find(db, text, job_name))
-        checkpoint, kept_as = files.checkpoint_and_copies(db, evaluation.id)
+        evaluation = evaluations.find(db, evaluation_name, job_name)
+        evaluations.require_done(evaluation)
+        checkpoint, kept_ids = files.checkpoint_and_copies(db, evaluation.id)
+        is_current = _is_current(db, evaluation, config)
         job = config.jobs.get(evaluation.job)
-        is_current = (
-            job
-            and jobs.current_version(
-                db, evaluation.job, Versioner(state.digests, DataListings(state).of).version(job, config).id
-            )
-            == evaluation.version
-        )
-        found = hyperparameters.of_run(
-            db, evaluation.run, job.hyperparameters if job else None, checkpoint.candidate.modified
-        )
-        card = _card(db, evaluation, checkpoint, found) | {
-            "data": _data(db, evaluation, config, job if is_current else None)
-        }
+        settings_file = job.hyperparameters if job else None
+        settings = hyperparameters.of_run(db, evaluation.run, settings_file, checkpoint.candidate.modified)
+        card = _start_card(db, evaluation, checkpoint, settings)
+        card["data"] = _describe_data(db, evaluation, config, is_current=is_current)
     if test and not is_current:
         raise OrchestratorError(
             f"the job {evaluation.job!r} has changed since evaluation {evaluation.id}, so a test would differ from it; "
             "undo the edit, or run `orchestrator start --once` and export again"
         )
     places = [
-        *(state.kept / str(each) for each in kept_as),
+        *(state.kept / str(kept_id) for kept_id in kept_ids),
         state.pins / checkpoint.key / "files",
         absolute(evaluation.run, config.base),
     ]
@@ -266,8 +317,9 @@ def export(
         card["files"] = {
             name: {"bytes": (draft / name).stat().st_size, "sha256": sha256(draft / name)} for name in names
         }
-        card["test"] = (
-            _test(_Subject(config, evaluation, draft / Path(checkpoint.name).name, found), test, say) if test else None
-        )
+        card["test"] = None
+        if test:
+            exported = _ExportedCheckpoint(config, evaluation, draft / Path(checkpoint.name).name, settings)
+            card["test"] = _score_on_test_data(exported, test, say)
         export_folder.write_card(draft, card)
     return card

@@ -1,4 +1,4 @@
-"""For the tools that import a framework into their own process."""
+"""Prepares this process for the tools that import a framework into it."""
 
 import os
 import sys
@@ -12,7 +12,10 @@ from orchestrator.core.usercode import located
 
 @contextmanager
 def on_the_cpu_and_quiet() -> Iterator[None]:
-    """Without a GPU, and without the framework's start-up noise."""
+    """Hides the accelerators, and silences the framework's start-up noise inside the block.
+
+    Any error from the block is raised as an OrchestratorError that says that the checkpoint cannot be read.
+    """
     os.environ.update(worker_environment(usable_cores()))
     hide_accelerators()
     sys.dont_write_bytecode = True

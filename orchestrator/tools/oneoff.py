@@ -1,4 +1,4 @@
-"""One evaluation now, in a worker like the daemon's, with nothing stored."""
+"""Runs one evaluation at once, in a worker like the daemon's, and stores nothing."""
 
 import os
 import tempfile
@@ -29,50 +29,64 @@ from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.protocol.messages import CheckpointCopy, Failure, Report, Request, Result
 from orchestrator.protocol.task import Settled
 from orchestrator.store.connection.reader import open_database
-from orchestrator.store.read import hyperparameters as stored_hyperparameters
+from orchestrator.store.read.hyperparameters import of_run
 from orchestrator.store.read.jobs import job_record
 from orchestrator.store.write import files
 
 
 @contextmanager
 def worker_pool(settings: Settings) -> Iterator[WorkerPool]:
+    """Yields a pool of one worker, and closes it afterwards."""
     with closing(WorkerPool(1, threads_per_worker(settings), settings.nice)) as pool:
         yield pool
 
 
-def _earlier(config: Config, name: str) -> Settled:
-    """Only the order of the columns, since the job may have been edited after the daemon settled the rest."""
+def _stored_column_order(config: Config, name: str) -> Settled:
+    """Returns the order of the columns that the daemon settled on for a job, if it has run.
+
+    The rest of what it settled is left out, since the job may have been edited since.
+    """
     with suppress(OrchestratorError), open_database(config.state) as db:
         return Settled(columns=job_record(db, name).settled.columns)
     return Settled()
 
 
-def _hyperparameters(config: Config, job: Job, path: Path) -> Hyperparameters | None:
-    """From the checkpoint's run. For a kept copy, the database has them."""
+def _read_hyperparameters(config: Config, job: Job, path: Path) -> Hyperparameters | None:
+    """Returns the hyperparameters for the job's builder, from the checkpoint's run or, for a kept copy, the store."""
     if not job.builder:
         return None
-    if (real := path.resolve()).is_relative_to(kept := config.state.kept.resolve()):
+    real_path = path.resolve()
+    kept = config.state.kept.resolve()
+    if real_path.is_relative_to(kept):
         with open_database(config.state) as db:
-            checkpoint = files.checkpoint_and_copies(db, int(real.relative_to(kept).parts[0]))[0]
-            stored = stored_hyperparameters.of_run(
-                db, checkpoint.run, job.hyperparameters, checkpoint.candidate.modified
-            )
+            evaluation_id = int(real_path.relative_to(kept).parts[0])
+            checkpoint, _ = files.checkpoint_and_copies(db, evaluation_id)
+            stored = of_run(db, checkpoint.run, job.hyperparameters, checkpoint.candidate.modified)
         return restore_secrets(stored, absolute(checkpoint.run, config.base), job.hyperparameters)
     run = sources.locate(run_directory(path, job))
     with suppress(OSError):
         run.source.refresh()
-    found = read_settings(run, job.hyperparameters)
-    return found.found if found else None
+    settings = read_settings(run, job.hyperparameters)
+    return settings.found if settings else None
+
+
+def _rebase_data(data: str, base: Path) -> str:
+    """Rewrites a source of data whose path starts from the current directory, so that it starts from `base`."""
+    if not is_reference(data):
+        return run_name(absolute(data), base)
+    path, colon, function = data.rpartition(":")
+    is_module = bool(colon) and not path.endswith(".py")
+    if is_module:
+        return data
+    return run_name(absolute(path), base) + colon + function
 
 
 def with_data(config: Config, name: str, data: str) -> Config:
-    """That job on other data. A path is from the current directory, as it is on a command line."""
+    """Returns a config that holds only that job, on other data. A path in `data` starts from the current directory."""
     job = config.jobs[name]
     if not isinstance(job, DatasetJob):
         raise UsageError(f'only a `dataset` job can be given other data, and {name!r} is of kind "{job.kind}"')
-    path, colon, function = data.rpartition(":") if is_reference(data) else (data, "", "")
-    is_module = colon and not path.endswith(".py")
-    source = data if is_module else run_name(absolute(path), config.base) + colon + function
+    source = _rebase_data(data, config.base)
     keys = job.model_dump(exclude_unset=True, exclude={"best", "early_stop"}) | {"data": source}
     return replace(config, jobs={name: parse_job(keys, data)})
 
@@ -96,22 +110,27 @@ def run_once(
     earlier: Settled | None = None,
     has_other_data: bool = False,
 ) -> Report:
-    """Returns the last report, with every log line. Without a checkpoint, the job is only set up."""
+    """Evaluates a copy of a checkpoint, and returns the worker's last report with every log line.
+
+    Without a checkpoint, the job is only set up. Summaries and dumps are made only if `artifacts` names their folder.
+    """
     if artifacts:
         require_outside_copies(config.state, artifacts)
     job = config.jobs[name]
-    job = job if artifacts else job.model_copy(update={"summaries": [], "dump": []})
+    if not artifacts:
+        job = job.model_copy(update={"summaries": [], "dump": []})
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestrator-")))
-        checkpoint, step, run = CheckpointCopy(scratch, "", None), None, ""
+        checkpoint = CheckpointCopy(scratch, "", None)
+        step = None
+        run = ""
         if path is not None:
             checkpoint, candidate, metadata = stack.enter_context(snapshot(path, accept_foreign=not job.loads_models))
             directory = run_directory(absolute(path), job)
             step = resolve_step(job.step, candidate.name, metadata.stored_step).number
             run = run_name(directory, config.base)
-            checkpoint = replace(
-                checkpoint, hyperparameters=hyperparameters or _hyperparameters(config, job, absolute(path))
-            )
+            hyperparameters = hyperparameters or _read_hyperparameters(config, job, absolute(path))
+            checkpoint = replace(checkpoint, hyperparameters=hyperparameters)
         draft = scratch / "artifacts"
         request = Request(
             evaluation_id=0,
@@ -125,23 +144,24 @@ def run_once(
             seed=job.seed,
             artifacts=draft,
             scratch=scratch,
-            earlier=earlier or _earlier(config, name),
+            earlier=earlier or _stored_column_order(config, name),
             has_other_data=has_other_data,
             trial=trial,
             setup_only=path is None,
         )
-        news: list[Report] = []
-        # The worker's temporary files lie in this call's folder, so it serves no other.
+        interim_reports: list[Report] = []
+        # The worker's temporary files lie in this call's folder, so the worker must serve no other call.
         stack.callback(pool.tidy, set())
-        report = pool.run(request, news.append, lambda: False)
-        report.logs[:0] = [line for each in news for line in each.logs]
+        report = pool.run(request, interim_reports.append, lambda: False)
+        report.logs[:0] = [line for interim in interim_reports for line in interim.logs]
         if artifacts and draft.exists() and isinstance(report.outcome, Result):
             own_files.record(draft)
             own_files.move(draft, artifacts, _refuse_to_replace)
         return report
 
 
-def scores_of(report: Report) -> dict[str, float]:
+def require_scores(report: Report) -> dict[str, float]:
+    """Returns a report's scores by label. Raises OrchestratorError with the reason if the evaluation failed."""
     if isinstance(report.outcome, Failure):
         raise OrchestratorError(report.outcome.reason)
     assert report.outcome is not None
@@ -162,17 +182,15 @@ def evaluate(
     """
     keys = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in keys.items()}
     if keys and job is None:
-        loaded, name, table = (
-            Config(absolute("orchestrator.toml"), Settings(), {}, StateDir(Path(), Path(os.devnull, "none"))),
-            "evaluate",
-            {"watch": "."},
-        )
+        no_state = StateDir(Path(), Path(os.devnull, "none"))
+        loaded = Config(absolute("orchestrator.toml"), Settings(), {}, no_state)
+        name = "evaluate"
+        table = {"watch": "."}
     else:
         loaded = load_config(Path(config))
         name = choose_job(loaded, job)
         table = loaded.jobs[name].model_dump(exclude_unset=True, exclude={"best", "early_stop"})
     loaded.jobs[name] = parse_job(table | keys, "evaluate()")
     with worker_pool(loaded.settings) as pool:
-        return scores_of(
-            run_once(pool, loaded, name, Path(checkpoint), artifacts=Path(artifacts) if artifacts else None)
-        )
+        report = run_once(pool, loaded, name, Path(checkpoint), artifacts=Path(artifacts) if artifacts else None)
+        return require_scores(report)

@@ -16,7 +16,9 @@ from orchestrator.tools.in_process import on_the_cpu_and_quiet
 
 
 @dataclass
-class Opened:
+class OpenedCheckpoint:
+    """A checkpoint's size in bytes, its step, and what its back end found in it."""
+
     size: int
     step: int | None
     step_source: str
@@ -24,13 +26,17 @@ class Opened:
 
 
 def plain_job(*, trust: bool = False) -> ModelJob:
+    """Returns a job with only default keys, for loading a checkpoint without a config."""
     return ModelJob(kind="dataset", watch=["."], trust=trust)
 
 
 @contextmanager
-def open_checkpoint(path: Path, job: ModelJob, base: Path) -> Iterator[Opened]:
+def open_checkpoint(path: Path, job: ModelJob, base: Path) -> Iterator[OpenedCheckpoint]:
+    """Copies a checkpoint, reads the copy with its back end, and yields what it holds. The copy is then deleted."""
     with snapshot(path) as (checkpoint, candidate, metadata), on_the_cpu_and_quiet():
-        keep_others_from(checkpoint.backend or DEFAULT_BACKEND)
-        backend = load_backend(checkpoint.backend or DEFAULT_BACKEND)
+        backend_name = checkpoint.backend or DEFAULT_BACKEND
+        keep_others_from(backend_name)
+        backend = load_backend(backend_name)
         contents = backend.contents(checkpoint, job, base, lacks_graph=metadata.lacks_companion)
-        yield Opened(candidate.size, *resolve_step(job.step, candidate.name, metadata.stored_step), contents)
+        step, step_source = resolve_step(job.step, candidate.name, metadata.stored_step)
+        yield OpenedCheckpoint(candidate.size, step, step_source, contents)

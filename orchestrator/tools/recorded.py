@@ -8,7 +8,7 @@ import numpy as np
 from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
-from orchestrator.reports.errors import choose_dataset, columns_of, no_record
+from orchestrator.reports.errors import choose_dataset, columns_of, episode_id, no_record_error
 from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.runtime.dumps import Dump
 from orchestrator.store.connection.reader import open_database
@@ -16,13 +16,16 @@ from orchestrator.store.read import evaluations, example_records
 
 
 def find_artifact(state: StateDir, evaluation: str, name: str) -> Path | None:
+    """Returns the path of an evaluation's artifact of that name, or None if it has none."""
     with open_database(state) as db:
         path = evaluations.artifacts(db, evaluations.find(db, evaluation).id).get(name)
     return state.root / path if path else None
 
 
-def dump_in(state: StateDir, evaluation: str) -> Dump:
-    if (path := find_artifact(state, evaluation, "dump")) is None:
+def require_dump(state: StateDir, evaluation: str) -> Dump:
+    """Returns the tensors that an evaluation recorded. Raises OrchestratorError if it recorded none."""
+    path = find_artifact(state, evaluation, "dump")
+    if path is None:
         raise OrchestratorError(
             f"evaluation {evaluation} recorded no tensors; "
             'add dump = ["REGEX"] to its job, and later evaluations will. '
@@ -37,10 +40,11 @@ def open_dump(
     config: str | os.PathLike[str] = "orchestrator.toml",
     state_dir: str | os.PathLike[str] | None = None,
 ) -> Dump:
-    """The tensors that `dump` recorded, by an evaluation's id or name, or by the path of a `dump.npz`."""
+    """Returns the tensors that `dump` recorded, given an evaluation's id or name, or the path of a `dump.npz`."""
     if str(evaluation).endswith(".npz"):
         return Dump(Path(str(evaluation)))
-    return dump_in(locate_state(Path(config), Path(state_dir) if state_dir else None), str(evaluation))
+    state = locate_state(Path(config), Path(state_dir) if state_dir else None)
+    return require_dump(state, str(evaluation))
 
 
 def examples(
@@ -51,15 +55,17 @@ def examples(
     config: str | os.PathLike[str] = "orchestrator.toml",
     state_dir: str | os.PathLike[str] | None = None,
 ) -> dict[str, np.ndarray]:
-    """What an evaluation recorded of each example, as columns. Their order is that of its saved predictions."""
-    with open_database(locate_state(Path(config), Path(state_dir) if state_dir else None)) as db:
+    """Returns what an evaluation recorded of each example, as columns in the order of its saved predictions."""
+    state = locate_state(Path(config), Path(state_dir) if state_dir else None)
+    with open_database(state) as db:
         found = evaluations.find(db, str(evaluation), job)
-        evidence = ScoreStatistics(db, found.job)
-        if recorded := evidence.examples(found.id, choose_dataset(db, found, dataset)):
-            return {name: values.copy() for name, values in columns_of(recorded, evidence).items()}
-        if not (episodes := example_records.episodes(db, found.id)):
-            raise no_record(found)
-    ids = np.array([each["episode"] if each["seed"] is None else each["seed"] for each in episodes])
-    return {"id": ids, "seed": ids} | {
-        name: np.array([each[name] for each in episodes], float) for name in ("reward", "length")
-    }
+        statistics = ScoreStatistics(db, found.job)
+        if recorded := statistics.examples(found.id, choose_dataset(db, found, dataset)):
+            return {name: values.copy() for name, values in columns_of(recorded, statistics).items()}
+        episodes = example_records.episodes(db, found.id)
+        if not episodes:
+            raise no_record_error(found)
+    ids = np.array([episode_id(episode) for episode in episodes])
+    rewards = np.array([episode["reward"] for episode in episodes], float)
+    lengths = np.array([episode["length"] for episode in episodes], float)
+    return {"id": ids, "seed": ids, "reward": rewards, "length": lengths}

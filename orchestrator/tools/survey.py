@@ -16,6 +16,8 @@ from orchestrator.protocol.hyperparameters import differing, may_change_the_mode
 
 
 def newest_checkpoint(directory: Path, job: Job | None = None) -> Candidate | None:
+    """Returns a run's newest complete checkpoint, among those that the job wants if a job is given."""
+
     def is_wanted_as_foreign(name: str) -> bool:
         return job is not None and wants(job, name, is_foreign=True)
 
@@ -24,30 +26,35 @@ def newest_checkpoint(directory: Path, job: Job | None = None) -> Candidate | No
     except OSError as error:
         raise OrchestratorError(f"{shown(directory)} cannot be listed ({error})") from None
     with suppress(OSError):
-        candidates = list_run(sources.locate(directory), job.subfolders if job else (), is_wanted_as_foreign)[
-            0
-        ].values()
-        for candidate in sorted(candidates, key=lambda found: (found.modified, found.name), reverse=True):
+        subfolders = job.subfolders if job else ()
+        candidates = list_run(sources.locate(directory), subfolders, is_wanted_as_foreign).candidates
+        newest_first = sorted(candidates.values(), key=lambda each: (each.modified, each.name), reverse=True)
+        for candidate in newest_first:
             with suppress(Incomplete, NotACheckpoint, OSError):
                 if job is None or wants(job, candidate.name):
-                    formats.examine(
-                        sources.locate(directory), candidate, accept_foreign=is_wanted_as_foreign(candidate.name)
-                    )
+                    accept_foreign = is_wanted_as_foreign(candidate.name)
+                    formats.examine(sources.locate(directory), candidate, accept_foreign=accept_foreign)
                     return candidate
     return None
 
 
 def settings_that_differ(directories: list[Path], job: Job) -> list[str]:
-    """Among these runs, and other than those that only steer training."""
-    read = (read_settings(sources.locate(directory), job.hyperparameters) for directory in directories)
-    return list(filter(may_change_the_model, differing([each.found.shown() for each in read if each and each.found])))
+    """Returns the names of the hyperparameters that differ among these runs, except those that only steer training."""
+    of_each_run = []
+    for directory in directories:
+        settings = read_settings(sources.locate(directory), job.hyperparameters)
+        if settings and settings.found:
+            of_each_run.append(settings.found.shown())
+    return [name for name in differing(of_each_run) if may_change_the_model(name)]
 
 
 def overlooked_in(directory: Path, run: str) -> list[str]:
-    """Notes on a directory that has no checkpoint which we read."""
+    """Returns notes on what a directory holds instead of checkpoints that we can read."""
     with suppress(OSError):
-        candidates, folders, unreadable = list_candidates(place := sources.locate(directory))
+        place = sources.locate(directory)
+        candidates, folders, unreadable = list_candidates(place)
         notes = [unreadable_note(f"{run}/{name}", problem) for name, problem in unreadable.items()]
-        notes += filter(None, [unknown_format_note(run, candidates)])
+        if note := unknown_format_note(run, candidates):
+            notes.append(note)
         return notes + notes_on_folders(run, place, folders, lambda _: False)
     return []
