@@ -1,1 +1,1 @@
-"""What runs a checkpoint: one package for each framework, imported only when a checkpoint needs it."""
+"""The back ends, which run checkpoints. Each framework has a package, which is imported only when it is needed."""

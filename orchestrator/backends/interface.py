@@ -1,4 +1,4 @@
-"""What a back end offers. Only `loader` is required."""
+"""The interface that a back end implements. Only `Backend.loader` is required."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,24 +15,29 @@ from orchestrator.protocol.messages import CheckpointCopy
 from orchestrator.protocol.outline import Node
 from orchestrator.runtime.attempt import Attempt
 
-# A few inputs for that model, or for None, inputs as the data has them.
+# Returns a few inputs that are prepared for the given model. For None, it returns them as the data has them.
 SampleInputs = Callable[[Model | None], Any]
 
 
 class Log(Protocol):
+    """Adds a message to the evaluation's log."""
+
     def __call__(self, message: object, level: str = "info") -> None: ...
 
 
-# Is given a checkpoint and a seed, again and again. Where it can, it returns a digest that is equal for the same
+# Is called with each checkpoint in turn, and a seed. Where it can, it returns a digest that is equal for the same
 # weights, whatever file they came from.
 Restorer = Callable[[CheckpointCopy, int], str | None]
 
 
 class ModelLoader(Protocol):
-    """One serves all of a job's checkpoints in a worker, so it may keep models warm."""
+    """Turns checkpoints into models.
+
+    One loader serves all of a job's checkpoints in a worker, so it may keep models warm.
+    """
 
     def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
-        """Restores strictly. Raises EvaluationError for a checkpoint that does not fit."""
+        """Returns a model with the checkpoint's weights. Raises EvaluationError unless they fit it exactly."""
 
 
 @dataclass
@@ -48,39 +53,44 @@ class Contents:
     has_loss: bool = False
     # Why a stored architecture could not be loaded.
     problem: str | None = None
-    # Those of a job that would usually score it, where its outputs do not tell.
+    # The config keys of a job that would usually score it, where its outputs do not suggest them.
     usual_keys: dict[str, Any] = field(default_factory=dict)
 
     def unclear_ends(self) -> str | None:
-        """Why a job would have to set `inputs` or `output`, in a message that names the key."""
+        """Returns a message that says why a job would have to set `inputs` or `output`, or None if it need not."""
         names = ", ".join(port.name for port in self.outputs[:6])
         return f"set `output` to one of: {names}" if len(self.outputs) > 1 else None
 
     def outline(self) -> list[Node]:
-        return [
-            Node(port.name.replace(".", "/"), "×".join(map(str, port.shape or ())) or "scalar")
-            for port in self.variables
-        ]
+        """Returns the model's parts for display. By default, these are its variables with their shapes."""
+        nodes = []
+        for port in self.variables:
+            shape = "×".join(map(str, port.shape or ()))
+            nodes.append(Node(port.name.replace(".", "/"), shape or "scalar"))
+        return nodes
 
 
 class Backend(ABC):
+    """Drives one framework. A back end's module holds its instance in `BACKEND`."""
+
     @abstractmethod
     def loader(self, job: PredictingJob, base: Path) -> ModelLoader:
-        """Imports what the job names, and raises JobError if that fails."""
+        """Returns the loader of the job's models. Raises JobError if the code that the job names cannot be imported."""
 
     def restorer(self, target: Any, job: RestoringJob) -> Restorer:
-        """For `ctx.restore`, into an object of the user's own."""
+        """Returns the function that restores checkpoints into an object of the user's own, for `ctx.restore`."""
         raise EvaluationError("this format cannot be restored into an object; load it in the job")
 
     def probe(self, attempt: Attempt) -> Probe:
-        """For looking inside `attempt.model`."""
+        """Returns a probe that looks inside `attempt.model`. Raises Unsupported if this back end has none."""
         raise Unsupported("this format gives no diagnostics")
 
     def contents(self, checkpoint: CheckpointCopy, job: ModelJob, base: Path, *, lacks_graph: bool) -> Contents:
+        """Returns what the checkpoint holds, for `inspect` and `init`."""
         return Contents(checkpoint.format, [])
 
     def graph_runner(self, job: GraphJob, base: Path) -> Callable[[Attempt], dict[str, Any]]:
-        """Returns the function that evaluates a `graph` job's checkpoint, and gives the values of its `final_ops`."""
+        """Returns the function that evaluates a `graph` job's checkpoint and returns the values of its `final_ops`."""
         raise JobError('kind "graph" is for TensorFlow 1 graphs')
 
     def image_decoder(self) -> Any:

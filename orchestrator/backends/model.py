@@ -1,4 +1,4 @@
-"""What evaluators need of a restored model."""
+"""The interface of a restored model, as evaluators see it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -16,7 +16,7 @@ from orchestrator.core.errors import EvaluationError, JobError, short_list
 from orchestrator.protocol.task import Label
 from orchestrator.runtime.labels import Labelling
 
-# What an output's last ops are. "bounded" is anything else that keeps it within 0 to 1, as a blend of sigmoids.
+# The kind of an output's last ops. "bounded" is any other that keeps it within 0 to 1, such as a blend of sigmoids.
 Ending = Literal["softmax", "sigmoid", "bounded", "logarithm", "linear"] | None
 
 
@@ -41,7 +41,9 @@ class Padding:
 
 @dataclass(frozen=True)
 class Output:
-    # What the data may call its labels. The first is the output's own name.
+    """One of a model's outputs."""
+
+    # The names that the data may use for its labels. The first is the output's own name.
     names: tuple[str, ...]
     # Where its labels are in a tuple, if the model's outputs have an order.
     position: int | None = None
@@ -49,7 +51,7 @@ class Output:
 
 @dataclass
 class Prediction:
-    """Outputs, masks and losses are keyed as the job's `scored_outputs` are."""
+    """What a model returns for one batch. Outputs, masks and losses are keyed as the job's `scored_outputs` are."""
 
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
     # True where a position counts.
@@ -72,6 +74,10 @@ class OwnFigure:
 
 
 def choose(what: str, wanted: str | None, candidates: Sequence[str], key: str) -> str:
+    """Returns the wanted candidate, or the only one if none is wanted.
+
+    Otherwise it raises EvaluationError, which tells the user to make the choice in the job's `key`.
+    """
     if wanted is None and len(candidates) == 1:
         return candidates[0]
     if wanted is not None and wanted in candidates:
@@ -82,21 +88,27 @@ def choose(what: str, wanted: str | None, candidates: Sequence[str], key: str) -
 
 
 def digest_of(weights: Iterable[np.ndarray]) -> str | None:
-    digest, count = xxhash.xxh3_128(), 0
-    for count, array in enumerate(weights, start=1):  # noqa: B007
+    """Returns a digest of the arrays' bytes, or None if there are no arrays."""
+    digest = xxhash.xxh3_128()
+    has_weights = False
+    for array in weights:
         digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest() if count else None
+        has_weights = True
+    return digest.hexdigest() if has_weights else None
 
 
 class Model(ABC):
-    """A back end's model needs only `stage` and `run`. The rest says more about it, where its framework can."""
+    """A model with a checkpoint's weights, ready to run on batches.
+
+    A subclass needs only `stage` and `run`. The other members say more about the model, where its framework can.
+    """
 
     # Whether its framework's classes lie on the last axis unless something says otherwise.
     has_usual_class_axis = True
     # For a policy: whether its outputs are the very actions that its trainer gave the environment.
     gives_actions = False
     takes_action_masks = False
-    # Those of the batch that runs next.
+    # The action masks of the batch that runs next.
     action_masks: np.ndarray | None = None
     # Whether it runs as it was written, without any of its back end's shortcuts. This may change between batches.
     is_plain = False
@@ -106,18 +118,19 @@ class Model(ABC):
     has_own_step = False
     # How many batches the second opinion runs. Three let two run side by side.
     batches_to_try = 3
-    # What gives `own_figures`, as a user would call it.
+    # The source of `own_figures`, as messages to the user name it.
     judge = "Keras's evaluate"
 
     def __init__(self, inputs: list[Port], outputs: list[Output]) -> None:
         # A model that does not declare its outputs fills them in once it has run.
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs = inputs
+        self.outputs = outputs
         self.preparer: Preparer | None = None
         # The label that each output stands for, where the checkpoint says so.
         self.classes: list[Label] = []
-        # Whether those are only the ones of the model that it was tuned from.
+        # Whether `classes` are only those of the model that it was tuned from.
         self.are_classes_guessed = False
-        # Its share of the worker's, while batches run side by side.
+        # Each batch's share of the worker's threads, while batches run side by side.
         self.threads_for_each_batch = 1
         # How to read an output's labels for the model's own loss.
         self.labelling: Callable[[Output], Labelling] = lambda _: Labelling()
@@ -128,7 +141,10 @@ class Model(ABC):
         return set()
 
     def operations(self, x: Any) -> set[str]:
-        """Returns the names of what it runs for these inputs, once it has run. They are none where that is unknown."""
+        """Returns the names of the operations that it runs for these inputs, or none if they are unknown.
+
+        The model must have run before.
+        """
         return self.ops
 
     @property
@@ -138,43 +154,50 @@ class Model(ABC):
 
     @property
     def scales_its_inputs(self) -> bool:
+        """Whether its inputs are scaled for it, by its own layers or by its preparer."""
         return False
 
     @property
     def has_half_precision(self) -> bool:
+        """Whether it computes with 16-bit floats."""
         return False
 
     @abstractmethod
     def stage(self, x: Any) -> list[Any]:
-        """The data as the model takes it. Models with equal `staging_key`s can share the result."""
+        """Converts a batch's inputs to what `run` takes. Models with equal `staging_key`s can share the result."""
 
     @property
     def staging_key(self) -> tuple:
+        """A value that is equal for models that stage their inputs alike."""
         return type(self), tuple(self.inputs)
 
     @cached_property
     def identity(self) -> object:
-        """Unlike `id`, never the same as that of a model which is gone."""
+        """A token for this very model. Unlike `id`, it is never reused after the model is freed."""
         return object()
 
     @abstractmethod
-    def run(self, staged: list[Any]) -> Prediction: ...
+    def run(self, staged: list[Any]) -> Prediction:
+        """Runs the model on a staged batch, and returns the outputs that the job scores."""
 
     def predict(self, staged: list[Any]) -> np.ndarray:
-        """The first scored output."""
+        """Runs the model on a staged batch, and returns the first scored output."""
         return next(iter(self.run(staged).outputs.values()))
 
     def all_outputs(self, staged: list[Any]) -> list[np.ndarray]:
+        """Runs the model on a staged batch, and returns its outputs as a list."""
         return list(self.run(staged).outputs.values())
 
     def run_with_loss(self, staged: list[Any], targets: Any) -> Prediction:
+        """Runs the model as `run` does, and adds its own loss on the targets that `stage_targets` returned."""
         raise self._no_loss()
 
     def stage_targets(self, staged: list[Any], y: Any, weights: Any) -> Any:
+        """Converts labels and weights to what `run_with_loss` takes. Raises EvaluationError if there is no loss."""
         raise self._no_loss()
 
     def loss_of_set(self, batches: Callable[[], Iterable[tuple[Any, Any, Any]]]) -> float:
-        """Returns the loss over a whole set. `batches` gives its inputs, labels and weights."""
+        """Returns the loss over a whole set. `batches` yields the inputs, labels and weights of each batch."""
         raise self._no_loss()
 
     @staticmethod
@@ -185,37 +208,50 @@ class Model(ABC):
         )
 
     def scored(self, key: str) -> Output:
-        """The output behind one of the job's `scored_outputs`."""
+        """Returns the output that a key of the job's `scored_outputs` stands for."""
         names = [output.names[0] for output in self.outputs]
-        return self.outputs[names.index(choose("output", key or None, names, "metrics" if key else "output"))]
+        config_key = "metrics" if key else "output"
+        name = choose("output", key or None, names, config_key)
+        return self.outputs[names.index(name)]
 
     def is_scored_as(self, output: Output, key: str) -> bool:
-        """A job that wants only the total loss of several outputs scores none of them."""
+        """Returns whether the job scores this output under that key.
+
+        A job that wants only the total loss of several outputs scores none of them.
+        """
         with suppress(EvaluationError):
             return self.scored(key) == output
         return False
 
     def part_for(self, output: Output, given: Any, what: str = "labels") -> Any:
-        """Of labels or weights for several outputs, those for this one."""
+        """Returns the labels or weights for this output, out of those for several.
+
+        Raises JobError if nothing says which they are.
+        """
         if isinstance(given, dict):
-            others = {name for other in self.outputs if other != output for name in other.names}
-            own = [name for name in output.names if name in given]
-            if own or (len(given) == 1 and not others & given.keys()):
-                return given[own[0] if own else next(iter(given))]
+            for name in output.names:
+                if name in given:
+                    return given[name]
+            other_names = {name for other in self.outputs if other != output for name in other.names}
+            if len(given) == 1 and other_names.isdisjoint(given):
+                return next(iter(given.values()))
             problem = f"the data has {what} for {short_list(given)}, but none for the output {output.names[0]!r}"
-        elif not isinstance(given, tuple):
-            return given
-        elif len(given) == 1 or (output.position is not None and output.position < len(given)):
-            return given[0 if len(given) == 1 else output.position or 0]
-        else:
+        elif isinstance(given, tuple):
+            if len(given) == 1:
+                return given[0]
+            if output.position is not None and output.position < len(given):
+                return given[output.position]
             problem = f"the data has {len(given)} sets of {what}, and nothing says which is for {output.names[0]!r}"
+        else:
+            return given
         raise JobError(f"{problem}; give them under that name")
 
     def ending(self, key: str) -> Ending:
-        """Known after the first prediction."""
+        """Returns the kind of a scored output's last ops, or None. It is known only after the first prediction."""
         return None
 
     def loss_hint(self, output: Output) -> LossHint:
+        """Returns what the loss of this output says of the task."""
         return LossHint()
 
     @property
@@ -224,31 +260,35 @@ class Model(ABC):
 
     @property
     def fills_gaps(self) -> bool:
-        """Other models may turn NaN into a number by accident, as a ReLU can."""
+        """Whether it may handle NaN inputs on purpose. Others may turn NaN into a number by accident, as a ReLU can."""
         return not self.ops or bool(self.ops & {"IsNan", "IsFinite"})
 
     def own_figures(self, x: Any, y: Any, weights: Any) -> dict[tuple[str, str], OwnFigure]:
-        """What the framework's own evaluation gives, by scored output and by our name for the metric."""
+        """Returns what the framework's own evaluation reports, by scored output and by our name for the metric."""
         return {}
 
     def weights_digest(self) -> str | None:
-        """Equal for the same weights, whatever file they came from."""
+        """Returns a digest that is equal for the same weights, whatever file they came from, or None."""
         return None
 
     def begin(self, seed: int) -> None:  # noqa: B027
         """Makes a model that samples, or that keeps state, start each evaluation alike."""
 
     def require_actions(self, space: Any) -> None:  # noqa: B027
-        """For a policy that knows which actions it was trained for."""
+        """Raises EvaluationError if a policy knows that it was trained for another space of actions."""
 
     def require_observations(self, starts: Any) -> None:  # noqa: B027
-        """For a policy that knows what it observed in training. `starts` has the first of some episodes."""
+        """Raises EvaluationError if a policy knows that it was trained on other observations than these.
+
+        `starts` holds the first observations of some episodes.
+        """
 
     def reset_state(self) -> None:  # noqa: B027
         """Forgets what earlier inputs left behind, as between episodes."""
 
     @property
     def remembers_inputs(self) -> bool:
+        """Whether running it leaves state behind, which `reset_state` clears."""
         return False
 
     @property
@@ -258,9 +298,10 @@ class Model(ABC):
 
 
 def in_fixed_batches(run: Callable[[list[Any]], Prediction], arrays: Iterable[Any], size: int) -> Prediction:
-    """For a model whose batch size is part of its graph: the last batch is padded, and the padding dropped."""
+    """Runs a model whose batch size is part of its graph. The last batch is padded, and the padding is dropped."""
     arrays = [np.asarray(array) for array in arrays]
-    count, parts = len(arrays[0]), []
+    count = len(arrays[0])
+    parts = []
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size), count - 1)
         parts.append(run([array[rows] for array in arrays]))

@@ -18,14 +18,16 @@ JAX = "orchestrator.backends.jax.backend"
 
 @dataclass(frozen=True)
 class Registration:
-    # Its `BACKEND` is the back end. Formats name this module.
+    """What a back end needs in order to be installed, chosen and given a worker."""
+
+    # The module whose `BACKEND` is the back end. Formats name this module.
     module: str
     # The extra that installs it, and the packages of that extra.
     extra: str | None = None
     to_install: str = ""
     # The packages whose versions a Dask worker must share with the daemon.
     packages: tuple[str, ...] = ()
-    # What is set in its workers before any import, and the packages that they may never import.
+    # The variables that are set in its workers before any import, and the packages that they may never import.
     environment: Mapping[str, str] = field(default_factory=dict)
     hidden: tuple[str, ...] = ()
     # Packages that its framework imports if it can, for features that no evaluation uses. Jobs may still import them.
@@ -95,18 +97,26 @@ REGISTRATIONS = [
 
 def registration_of(module: str) -> Registration:
     """Returns the record of that back end. One that needs nothing special need not have any."""
-    return next((each for each in REGISTRATIONS if each.module == module), Registration(module))
+    for record in REGISTRATIONS:
+        if record.module == module:
+            return record
+    return Registration(module)
 
 
 def keras_on(name: str | None) -> str:
     """Returns the module of the back end that runs Keras on that framework, or else TensorFlow's."""
-    return next((each.module for each in REGISTRATIONS if name and each.keras_backend == name), TENSORFLOW)
+    for record in REGISTRATIONS:
+        if name and record.keras_backend == name:
+            return record.module
+    return TENSORFLOW
 
 
 def backend_of(request: "Request") -> str:
     """Returns the module that the checkpoint's format names, unless the job has Keras run on something else."""
     module = request.checkpoint.backend or TENSORFLOW
-    return keras_on(getattr(request.job, "keras_backend", None)) if module == TENSORFLOW else module
+    if module == TENSORFLOW:
+        return keras_on(getattr(request.job, "keras_backend", None))
+    return module
 
 
 def load_backend(module: str) -> "Backend":
@@ -122,7 +132,10 @@ def load_backend(module: str) -> "Backend":
 
 
 def _is_instance(model: Any, reference: str) -> bool:
-    """Checks the class without importing its library. A model cannot be of one that nobody has imported."""
+    """Returns whether the model is of the class "module:name", without importing that module.
+
+    A model cannot be of a class that nobody has imported.
+    """
     library, _, name = reference.partition(":")
     return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
 
@@ -139,6 +152,8 @@ def backend_for(model: Any) -> "Backend":
 
 def seed_libraries(seed: int) -> None:
     """Seeds the frameworks that are in use, for a function that shuffles or augments data."""
-    for library, seeder in (each.seeds for each in REGISTRATIONS if each.seeds):
-        if library in sys.modules:
-            import_module(seeder).seed_library(seed)
+    for record in REGISTRATIONS:
+        if record.seeds:
+            library, seeder = record.seeds
+            if library in sys.modules:
+                import_module(seeder).seed_library(seed)

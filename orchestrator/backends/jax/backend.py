@@ -29,13 +29,16 @@ def _digest(module: Any) -> str | None:
 
 
 class FlaxModel(EagerModel):
+    """A Flax NNX module. It runs under `jit`, unless its code needs concrete values."""
+
     has_usual_class_axis = True
 
     def __init__(self, module: Any, job: PredictingJob) -> None:
         super().__init__(module.__call__, job)
         self.module = module
-        first = next((each for _, each in nnx.iter_graph(module) if isinstance(each, nnx.Conv)), None)
-        self.preparer = Preparer(getattr(job, "label", None), ImageShape(None, first.in_features if first else 3))
+        first_convolution = next((each for _, each in nnx.iter_graph(module) if isinstance(each, nnx.Conv)), None)
+        channels = first_convolution.in_features if first_convolution else 3
+        self.preparer = Preparer(getattr(job, "label", None), ImageShape(None, channels))
         self._forward: Callable[..., Any] = nnx.jit(self._call)
 
     def _call(self, module: Any, arguments: tuple, options: dict[str, Any]) -> Any:
@@ -49,7 +52,8 @@ class FlaxModel(EagerModel):
     def as_array(self, tensor: Any) -> np.ndarray | None:
         if not isinstance(tensor, jax.Array | np.ndarray):
             return None
-        return np.asarray(tensor, np.float32 if tensor.dtype in (jnp.bfloat16, jnp.float16) else None)
+        is_half = tensor.dtype in (jnp.bfloat16, jnp.float16)
+        return np.asarray(tensor, np.float32 if is_half else None)
 
     def run(self, staged: list[Any]) -> Prediction:
         try:
@@ -67,19 +71,26 @@ class FlaxModel(EagerModel):
 
 
 class _Loader:
+    """Keeps one module warm, and builds another only when the hyperparameters change."""
+
     def __init__(self, job: PredictingJob, base: Path) -> None:
-        self._job, self._builder = job, Builder(job, base)
+        self._job = job
+        self._builder = Builder(job, base)
         self._warm: tuple[str, FlaxModel] | None = None
 
     def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         key = self._builder.key(checkpoint)
         if self._warm is None or self._warm[0] != key:
-            self._warm = key, FlaxModel(self._builder.build(checkpoint, nnx.Module, "a Flax NNX module"), self._job)
-        restoring.restore(self._warm[1].module, checkpoint, self._job)
-        return self._warm[1]
+            module = self._builder.build(checkpoint, nnx.Module, "a Flax NNX module")
+            self._warm = key, FlaxModel(module, self._job)
+        _, model = self._warm
+        restoring.restore(model.module, checkpoint, self._job)
+        return model
 
 
 class Jax(Backend):
+    """The back end for Orbax checkpoints of Flax NNX modules."""
+
     def loader(self, job: PredictingJob, base: Path) -> ModelLoader:
         return _Loader(job, base)
 
@@ -91,9 +102,8 @@ class Jax(Backend):
         return restore
 
     def probe(self, attempt: Attempt) -> Probe:
-        return WeightsProbe(
-            restoring.arrays_of(attempt.model.module if isinstance(attempt.model, FlaxModel) else attempt.model)
-        )
+        module = attempt.model.module if isinstance(attempt.model, FlaxModel) else attempt.model
+        return WeightsProbe(restoring.arrays_of(module))
 
     def contents(self, checkpoint: CheckpointCopy, job: ModelJob, base: Path, *, lacks_graph: bool) -> Contents:
         leaves = restoring.stored_arrays(checkpoint)

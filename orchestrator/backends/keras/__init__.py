@@ -1,1 +1,1 @@
-"""What holds for Keras whatever it runs on, and the back end for models that need it to run on PyTorch or JAX."""
+"""The Keras code that is the same on every framework, and the back end for Keras on PyTorch or JAX."""

@@ -50,20 +50,28 @@ def _as_tensor(array: Any) -> Any:
 
 
 def _arrays_of(model: Any) -> list[tuple[str, np.ndarray, bool]]:
+    """Returns each weight's path and value, and whether it is trainable."""
     return [(weight.path, _as_array(weight.value), weight.trainable) for weight in model.weights]
 
 
 def _restore(model: Any, stored: KerasFile, job: RestoringJob, *, check_names: bool = True) -> None:
+    """Restores the weights, and then lets the layers that derive state from their weights update it."""
     KerasWeights(model, ema=job.weights == "ema", check_names=check_names).restore(stored)
     for layer in filter(layers.has_own_finaliser, layers.all_layers(model)):
         layer.finalize_state()
 
 
 class _KerasModel(Model):
+    """A Keras model that is called eagerly, on PyTorch or JAX."""
+
     def __init__(self, model: Any, job: PredictingJob, stored_loss: Any) -> None:
         super().__init__([], [])
-        self.object, self._job, self._stored_loss, self._structure = model, job, stored_loss, None
+        self.object = model
+        self._job = job
+        self._stored_loss = stored_loss
+        self._structure: Any = None
         self.compile_as_stored: Callable[[], None] | None = None
+        # A subclassed model declares neither inputs nor outputs.
         with suppress(AttributeError, ValueError):
             self._structure = model.inputs[0] if len(model.inputs) == 1 else model.input
             tensors = keras.tree.flatten(self._structure)
@@ -74,6 +82,11 @@ class _KerasModel(Model):
     @property
     def _layer_names(self) -> list[str]:
         return list(getattr(self.object, "output_names", None) or ())
+
+    @property
+    def _wanted_keys(self) -> list[str]:
+        """The keys of the outputs that the job needs. It needs none if it wants only the loss."""
+        return list(self._job.scored_outputs) if self._job.wants_outputs else []
 
     def stage(self, x: Any) -> list[Any]:
         if not self.inputs:
@@ -89,14 +102,19 @@ class _KerasModel(Model):
         return self.outputs[self._index(key)]
 
     def call(self, staged: list[Any]) -> Any:
+        """Calls the model in inference mode, fills in `outputs`, and returns what the model returned."""
         with _without_gradients():
             returned = self.object(staged[0], training=False)
         self.outputs = outputs_in(returned, self._layer_names)
         return returned
 
     def _prediction(self, returned: Any) -> Prediction:
-        chosen = {key: flat(returned)[self._index(key)] for key in self._job.scored_outputs if self._job.wants_outputs}
-        masks = {key: mask for key, each in chosen.items() if (mask := internals.mask_of(each)) is not None}
+        chosen = {key: flat(returned)[self._index(key)] for key in self._wanted_keys}
+        masks = {}
+        for key, tensor in chosen.items():
+            mask = internals.mask_of(tensor)
+            if mask is not None:
+                masks[key] = mask
         return Prediction(mapped(_as_array, chosen), mapped(_as_array, masks))
 
     def run(self, staged: list[Any]) -> Prediction:
@@ -113,19 +131,22 @@ class _KerasModel(Model):
         return mapped(_as_tensor, (y, weights))
 
     def run_with_loss(self, staged: list[Any], targets: Any) -> Prediction:
-        returned, (y, weights) = self.call(staged), targets
+        returned = self.call(staged)
+        y, weights = targets
         prediction = self._prediction(returned)
         prediction.losses[""] = float(internals.inference_loss(self.object, staged[0], y, returned, weights))
         return prediction
 
     def ending(self, key: str) -> Ending:
         with suppress(AttributeError, ValueError, LookupError):
-            last = internals.producer_of(flat(self.object.outputs)[self.scored(key).position or 0])
-            return _ENDINGS.get(last.activation.__name__)
+            output = flat(self.object.outputs)[self.scored(key).position or 0]
+            last_layer = internals.producer_of(output)
+            return _ENDINGS.get(last_layer.activation.__name__)
         return None
 
     def loss_hint(self, output: Output) -> LossHint:
-        return hint_of(loss_for(getattr(self.object, "loss", None) or self._stored_loss, output))
+        losses = getattr(self.object, "loss", None) or self._stored_loss
+        return hint_of(loss_for(losses, output))
 
     def own_figures(self, x: Any, y: Any, weights: Any) -> dict[tuple[str, str], OwnFigure]:
         if self.compile_as_stored and self._stored_loss:
@@ -134,7 +155,7 @@ class _KerasModel(Model):
             return {}
         staged = self.stage(x)
         batch = staged[0], *self.stage_targets(staged, y, weights)
-        scored = {key: self.scored(key) for key in self._job.scored_outputs if self._job.wants_outputs}
+        scored = {key: self.scored(key) for key in self._wanted_keys}
         return evaluate.own_figures(self.object, scored or {"": Output(())}, self.outputs, batch)
 
     def begin(self, seed: int) -> None:
@@ -145,8 +166,11 @@ class _KerasModel(Model):
 
 
 class _Loader:
+    """Builds a new model for each checkpoint, from the job's `model` or else from the stored architecture."""
+
     def __init__(self, job: PredictingJob, base: Path) -> None:
-        self._job, self._builder = job, Builder(job, base)
+        self._job = job
+        self._builder = Builder(job, base)
         self._custom = whole_models.custom_objects(self._builder.modules)
 
     def _build(self, checkpoint: CheckpointCopy, stored: KerasFile) -> Any:
@@ -168,12 +192,15 @@ class _Loader:
                 model.call(model.stage(sample(None)))  # It has no variables until it has run.
             _restore(model.object, stored, self._job, check_names=bool(self._builder))
             if not self._builder:
-                arguments = model.object, stored.compiled, self._custom, self._job.trust
-                model.compile_as_stored = partial(whole_models.compile_metrics, *arguments)
+                model.compile_as_stored = partial(
+                    whole_models.compile_metrics, model.object, stored.compiled, self._custom, self._job.trust
+                )
         return model
 
 
 class _Keras(Backend):
+    """The back end for Keras's files, when Keras runs on PyTorch or JAX."""
+
     def loader(self, job: PredictingJob, base: Path) -> ModelLoader:
         return _Loader(job, base)
 
@@ -186,9 +213,8 @@ class _Keras(Backend):
         return restore
 
     def probe(self, attempt: Attempt) -> Probe:
-        return WeightsProbe(
-            _arrays_of(attempt.model.object if isinstance(attempt.model, _KerasModel) else attempt.model)
-        )
+        model = attempt.model.object if isinstance(attempt.model, _KerasModel) else attempt.model
+        return WeightsProbe(_arrays_of(model))
 
 
 BACKEND = _Keras()

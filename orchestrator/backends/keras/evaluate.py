@@ -6,7 +6,8 @@ from typing import Any
 from orchestrator.backends.keras import internals
 from orchestrator.backends.model import Output, OwnFigure
 
-_OURS = {
+# For each of our metrics, these are the other names that Keras has for it.
+_KERAS_NAMES = {
     "accuracy": ("acc", "binary_accuracy", "categorical_accuracy", "sparse_categorical_accuracy"),
     "top5_accuracy": ("top_k_categorical_accuracy", "sparse_top_k_categorical_accuracy"),
     "cross_entropy": (
@@ -26,36 +27,45 @@ _OURS = {
 
 
 def _metric_objects(model: Any) -> dict[str, Any]:
-    found = [inner for metric in model.metrics for inner in (metric, *getattr(metric, "metrics", ()))]
-    return {metric.name: metric for metric in found if metric is not None}
+    """Returns the model's metrics by name, including those inside containers."""
+    metrics = [inner for metric in model.metrics for inner in (metric, *getattr(metric, "metrics", ()))]
+    return {metric.name: metric for metric in metrics if metric is not None}
 
 
 def _our_names(name: str, metric: Any) -> list[str]:
-    """The built-in metric that it stands for, and its class."""
-    kind = type(metric).__name__
-    by_class = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", kind).lower()
-    name = re.sub(r"_\d+$", "", name) if "Wrapper" in kind or kind in ("Mean", "NoneType") else by_class
+    """Returns the names by which a job may ask for this metric: that of our built-in one, and that of its class."""
+    class_name = type(metric).__name__
     is_other_measure = getattr(metric, "k", 5) != 5 or "PR" in str(getattr(metric, "curve", ""))
-    ours = next((our for our, theirs in _OURS.items() if name in theirs), name)
-    return [kind] if is_other_measure else [ours, kind]
+    if is_other_measure:
+        return [class_name]
+    if "Wrapper" in class_name or class_name in ("Mean", "NoneType"):
+        keras_name = re.sub(r"_\d+$", "", name)
+    else:
+        keras_name = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", class_name).lower()
+    our_name = next((ours for ours, theirs in _KERAS_NAMES.items() if keras_name in theirs), keras_name)
+    return [our_name, class_name]
+
+
+def _settings_of(metric: Any) -> dict[str, Any]:
+    return metric.get_config() if metric is not None else {}
 
 
 def _takes_logits(metric: Any) -> bool:
-    settings = metric.get_config() if metric is not None else {}
+    settings = _settings_of(metric)
     return bool(settings.get("from_logits") or getattr(metric, "from_logits", False) or settings.get("threshold") == 0)
 
 
 def _takes_one_hot(metric: Any) -> bool:
-    function = metric.get_config().get("fn") if metric is not None else None
+    function = _settings_of(metric).get("fn")
     return getattr(function, "__name__", None) == "categorical_accuracy"
 
 
 def _is_standard(metric: Any) -> bool:
     """Returns whether it is one of Keras's own, with the usual settings."""
-    settings = metric.get_config() if metric is not None else {}
+    settings = _settings_of(metric)
     function = internals.function_of(metric)
-    homes = [getattr(each, "__module__", "") for each in (type(metric), function or type(metric))]
-    if type(metric).__name__ == "Mean" or not all(home.startswith(("keras.", "tf_keras.")) for home in homes):
+    modules = [getattr(each, "__module__", "") for each in (type(metric), function or type(metric))]
+    if type(metric).__name__ == "Mean" or not all(module.startswith(("keras.", "tf_keras.")) for module in modules):
         return False
     try:
         usual = type(metric)().get_config()
@@ -64,30 +74,56 @@ def _is_standard(metric: Any) -> bool:
     return all(settings.get(key) == usual[key] for key in usual.keys() - {"name", "dtype", "from_logits"})
 
 
+def _evaluate(model: Any, batch: tuple) -> dict[str, Any]:
+    """Returns the figures that `model.evaluate` logs for one batch of inputs, labels and weights."""
+    x, y, weights = batch
+    if isinstance(x, list):
+        x = tuple(x)
+    element: tuple
+    if y is None:
+        element = (x,)
+    elif weights is None:
+        element = (x, y)
+    else:
+        element = (x, y, weights)
+    generator = (each for each in [element])
+    return model.evaluate(generator, steps=1, verbose=0, return_dict=True)
+
+
+def _as_figure(name: str, value: Any, metric: Any, weighted_names: set[str]) -> OwnFigure:
+    is_loss = name.endswith("loss")
+    return OwnFigure(
+        name,
+        float(value),
+        uses_weights=is_loss or name in weighted_names,
+        takes_logits=_takes_logits(metric),
+        takes_one_hot=_takes_one_hot(metric),
+        is_standard=is_loss or _is_standard(metric),
+    )
+
+
 def own_figures(
     model: Any, scored: dict[str, Output], others: list[Output], batch: tuple
 ) -> dict[tuple[str, str], OwnFigure]:
-    x, y, weights = batch
-    x = tuple(x) if isinstance(x, list) else x
-    dataset = iter([(x,) if y is None else (x, y) if weights is None else (x, y, weights)])
-    logs = model.evaluate((each for each in dataset), steps=1, verbose=0, return_dict=True)
-    objects, weighted, found = _metric_objects(model), internals.weighted_metric_names(model), {}
+    """Returns what Keras's `evaluate` reports for the batch, by scored output and by our name for the metric.
+
+    `others` lists all of the model's outputs. A weighted figure is preferred to an unweighted one of the same name.
+    """
+    logs = _evaluate(model, batch)
+    metrics = _metric_objects(model)
+    weighted_names = internals.weighted_metric_names(model)
+    figures = {}
     for key, output in scored.items():
         for name, value in logs.items():
             prefix = next((f"{own}_" for own in output.names if name.startswith(f"{own}_")), "")
-            # Among several outputs only a prefix says whose a metric is. The job's `loss` is the total.
-            is_ours = name == "loss" if not key and name.endswith("loss") else prefix or len(others) == 1
-            if is_ours and getattr(value, "ndim", 0) == 0:
-                metric, uses_weights = objects.get(name), name in weighted or name.endswith("loss")
-                figure = OwnFigure(
-                    name,
-                    float(value),
-                    uses_weights,
-                    _takes_logits(metric),
-                    _takes_one_hot(metric),
-                    is_standard=name.endswith("loss") or _is_standard(metric),
-                )
-                for ours in _our_names(name.removeprefix(prefix).removeprefix("weighted_"), metric):
-                    if figure.uses_weights or (key, ours) not in found:
-                        found[key, ours] = figure
-    return found
+            # The job's `loss` is the total. Among several outputs, only a prefix says whose any other metric is.
+            wants_total = not key and name.endswith("loss")
+            is_for_output = name == "loss" if wants_total else bool(prefix) or len(others) == 1
+            if not is_for_output or getattr(value, "ndim", 0) != 0:
+                continue
+            metric = metrics.get(name)
+            figure = _as_figure(name, value, metric, weighted_names)
+            for our_name in _our_names(name.removeprefix(prefix).removeprefix("weighted_"), metric):
+                if figure.uses_weights or (key, our_name) not in figures:
+                    figures[key, our_name] = figure
+    return figures

@@ -27,17 +27,16 @@ def text(value: Any) -> str:
 
 
 def listed(group: Any, name: str) -> list[str]:
-    """Long lists are split over numbered attributes."""
-    parts = (
-        [name]
-        if name in group.attrs
-        else [f"{name}{i}" for i in range(len(group.attrs)) if f"{name}{i}" in group.attrs]
-    )
+    """Returns the texts in a group's list attribute. Keras splits a long list over numbered attributes."""
+    if name in group.attrs:
+        parts = [name]
+    else:
+        parts = [f"{name}{i}" for i in range(len(group.attrs)) if f"{name}{i}" in group.attrs]
     return [text(item) for part in parts for item in group.attrs[part]]
 
 
 def member(group: Any, path: str) -> Any:
-    """Refuses whatever would have HDF5 read another file."""
+    """Returns the member at that path. Raises EvaluationError for a link, which could make HDF5 read another file."""
     for name in path.split("/"):
         if group.id.links.get_info(name.encode()).type != h5py.h5l.TYPE_HARD:
             raise EvaluationError(f"{path} in the checkpoint is a link, which Keras never writes")
@@ -46,42 +45,57 @@ def member(group: Any, path: str) -> Any:
 
 
 def read_array(dataset: Any) -> np.ndarray:
+    """Returns a dataset's values. Raises EvaluationError if they lie in another file."""
     if isinstance(dataset, np.ndarray):
         return dataset
     if dataset.external or dataset.is_virtual:
         raise EvaluationError(f"{dataset.name} in the checkpoint points into another file, which Keras never writes")
-    return np.asarray(dataset[()]).view("bfloat16") if dataset.dtype.kind == "V" else np.asarray(dataset[()])
+    array = np.asarray(dataset[()])
+    # HDF5 has no type for bfloat16, so it is stored as opaque bytes.
+    return array.view("bfloat16") if dataset.dtype.kind == "V" else array
 
 
 @dataclass
 class KerasFile:
+    """An open checkpoint in any of Keras's formats."""
+
     checkpoint: CheckpointCopy
+    # The open HDF5 files. A sharded checkpoint has several.
     roots: list[Any]
     config: dict[str, Any] | None = None
     compiled: dict[str, Any] = field(default_factory=dict)
     version: str = ""
+    # A digest of an archive's assets, such as vocabularies.
     assets: str = ""
-    # For an Orbax folder, which has no HDF5 roots.
+    # This is set only for an Orbax folder, which has no HDF5 roots.
     tree: KerasTree | None = None
 
     @property
     def legacy_group(self) -> Any:
-        """Where the layers are in the layout of `.h5` files; None for that of `.weights.h5`."""
+        """The group that holds the layers in the layout of `.h5` files. It is None for any other layout."""
         if self.tree:
             return None
         root = self.roots[0]
         if "layer_names" in root.attrs or "layer_names0" in root.attrs:
             return root
-        return member(root, "model_weights") if "model_weights" in root and "vars" not in root else None
+        if "model_weights" in root and "vars" not in root:
+            return member(root, "model_weights")
+        return None
 
     def layer_name(self, path: str) -> str | None:
-        """In the layout of `.weights.h5`. Keras 2 and the first releases of Keras 3 store none."""
-        groups = (root.get(f"{path}/vars") for root in self.roots)
-        return next((text(g.attrs["name"]) for g in groups if g is not None and "name" in g.attrs), None)
+        """Returns the name of the layer at that path in the layout of `.weights.h5`, or None.
+
+        Keras 2 and the first releases of Keras 3 store no names.
+        """
+        for root in self.roots:
+            group = root.get(f"{path}/vars")
+            if group is not None and "name" in group.attrs:
+                return text(group.attrs["name"])
+        return None
 
     def arrays(self, *, training: bool = False) -> dict[str, Any]:
-        """The datasets by path, unread."""
-        found: dict[str, Any] = {}
+        """Returns the datasets by path, without reading them. The optimiser's are left out unless `training` is set."""
+        datasets: dict[str, Any] = {}
         groups = [("", root) for root in self.roots]
         while groups:
             prefix, group = groups.pop()
@@ -89,48 +103,70 @@ class KerasFile:
                 path = prefix + ("layers" if name == "_layer_checkpoint_dependencies" else name)
                 if not training and path == "optimizer":
                     continue
-                if isinstance(child := member(group, name), h5py.Dataset):
-                    found[path] = child
+                child = member(group, name)
+                if isinstance(child, h5py.Dataset):
+                    datasets[path] = child
                 elif path.count("/") < 200:
                     groups.append((f"{path}/", child))
-        return found
+        return datasets
 
 
-def _parse(content: str | bytes | None) -> Any:
+def _parse_json(content: str | bytes | None) -> Any:
     if content is not None and len(content) > limits.HEADER_BYTES:
         raise EvaluationError(f"the stored architecture is over the limit of {size(limits.HEADER_BYTES)}")
     return None if content is None else json.loads(content)
 
 
-def _open_archive(checkpoint: CheckpointCopy, stack: ExitStack) -> KerasFile:
-    path = checkpoint.path
-    root: Path | zipfile.Path = path if path.is_dir() else zipfile.Path(stack.enter_context(zipfile.ZipFile(path)))
-    config, metadata = _parse((root / keras_archive.CONFIG).read_bytes()), root / "metadata.json"
-    assets, waiting = xxhash.xxh3_64(), [root / "assets"] if (root / "assets/").exists() else []
+def _digest_of_assets(root: Path | zipfile.Path) -> str:
+    """Returns a digest of the names and contents of the files in an archive's folder of assets."""
+    digest = xxhash.xxh3_64()
+    waiting = [root / "assets"] if (root / "assets/").exists() else []
     while waiting:
         entry = waiting.pop()
         if entry.is_file():
-            assets.update(entry.name.encode() + entry.read_bytes())
+            digest.update(entry.name.encode() + entry.read_bytes())
         else:
             waiting += sorted(entry.iterdir(), key=str)
+    return digest.hexdigest()
+
+
+def _open_archive(checkpoint: CheckpointCopy, stack: ExitStack) -> KerasFile:
+    """Opens a `.keras` archive, whether it is a zip file or a folder."""
+    path = checkpoint.path
+    root: Path | zipfile.Path = path if path.is_dir() else zipfile.Path(stack.enter_context(zipfile.ZipFile(path)))
+    config = _parse_json((root / keras_archive.CONFIG).read_bytes())
+    assets = _digest_of_assets(root)
     source = path / keras_archive.WEIGHTS if path.is_dir() else stack.enter_context(keras_archive.open_weights(path))
-    version = _parse(metadata.read_bytes()).get("keras_version", "") if metadata.exists() else ""
+    metadata = root / "metadata.json"
+    version = _parse_json(metadata.read_bytes()).get("keras_version", "") if metadata.exists() else ""
     weights = stack.enter_context(h5py.File(source, "r"))
-    return KerasFile(
-        checkpoint, [weights], config, config.pop("compile_config", None) or {}, version, assets.hexdigest()
-    )
+    compiled = config.pop("compile_config", None)
+    return KerasFile(checkpoint, [weights], config, compiled or {}, version, assets)
+
+
+def _open_hdf5(checkpoint: CheckpointCopy, stack: ExitStack) -> KerasFile:
+    """Opens one HDF5 file, or all the shards that a manifest lists."""
+    path = checkpoint.path
+    is_sharded = checkpoint.format == formats.KERAS_SHARDS
+    shards = map(path.with_name, read_manifest(path)[0]) if is_sharded else [path]
+    roots = [stack.enter_context(h5py.File(shard, "r")) for shard in shards]
+    attributes = roots[0].attrs
+    config = _parse_json(attributes.get("model_config"))
+    compiled = _parse_json(attributes.get("training_config"))
+    return KerasFile(checkpoint, roots, config, compiled or {}, text(attributes.get("keras_version", "")))
 
 
 def _open_orbax(checkpoint: CheckpointCopy) -> KerasFile:
     tree = read_keras_tree(checkpoint.path)
-    config = _parse(tree.architecture)
+    config = _parse_json(tree.architecture)
     compiled = config.pop("compile_config", None) if config else None
-    # It does not say which Keras wrote it. Taken for an earlier one, its augmenting layers are switched off.
+    # The folder does not say which Keras wrote it. We assume an early one, so augmenting layers are switched off.
     return KerasFile(checkpoint, [], config, compiled or {}, "3.13", tree=tree)
 
 
 @contextmanager
 def open_keras_file(checkpoint: CheckpointCopy) -> Iterator[KerasFile]:
+    """Opens the checkpoint for the length of the block. Raises EvaluationError if it is damaged."""
     with ExitStack() as stack:
         try:
             if checkpoint.format == formats.KERAS_ARCHIVE:
@@ -138,14 +174,7 @@ def open_keras_file(checkpoint: CheckpointCopy) -> Iterator[KerasFile]:
             elif checkpoint.format == formats.KERAS_ORBAX:
                 stored = _open_orbax(checkpoint)
             else:
-                path = checkpoint.path
-                shards = (
-                    map(path.with_name, read_manifest(path)[0]) if checkpoint.format == formats.KERAS_SHARDS else [path]
-                )
-                roots = [stack.enter_context(h5py.File(shard, "r")) for shard in shards]
-                attributes = roots[0].attrs
-                config, compiled = (_parse(attributes.get("model_config")), _parse(attributes.get("training_config")))
-                stored = KerasFile(checkpoint, roots, config, compiled or {}, text(attributes.get("keras_version", "")))
+                stored = _open_hdf5(checkpoint, stack)
         except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
             raise EvaluationError(f"the checkpoint is damaged: {describe(error)}") from None
         yield stored

@@ -31,14 +31,17 @@ def load_weights_only(package: ModuleType, model: Any, path: str, **options: Any
 
 
 def load_assets(model: Any, assets: dict[str, Any]) -> None:
-    """Such as vocabularies, as Keras's Orbax callback stores them."""
+    """Loads assets, such as vocabularies, in the form in which Keras's Orbax callback stores them."""
     if assets:
         import_module("keras.src.saving.saving_lib")._load_assets_from_dict(model, assets)
 
 
 @contextmanager
 def without_nested_lists(package: ModuleType) -> Iterator[None]:
-    """Up to 3.12 at least, Keras passed over a list in a list, and met its layers later, in the model's `layers`."""
+    """Makes `save_state` skip lists within lists, for the length of the block.
+
+    Up to 3.12 at least, Keras passed over a list in a list, and met its layers later, in the model's `layers`.
+    """
     saving = _saving(package)
     current = saving._save_container_state
 
@@ -54,31 +57,33 @@ def without_nested_lists(package: ModuleType) -> Iterator[None]:
 
 
 def operation_modules() -> list[ModuleType]:
-    """Where the classes behind the likes of `keras.ops.relu` are."""
+    """Returns the modules that define the classes behind operations such as `keras.ops.relu`."""
     return [import_module(f"keras.src.ops.{name}") for name in ("core", "image", "linalg", "math", "nn", "numpy")]
 
 
 def layers_within(layer: Any) -> list[Any]:
-    """Itself included."""
+    """Returns the layer itself and all the layers inside it, at any depth."""
     return list(layer._flatten_layers())
 
 
 def operations_within(layer: Any) -> list[Any]:
-    """Of a functional model: its layers, and the bare ops between them."""
+    """Returns a functional model's layers and the bare ops between them. Any other layer has none."""
     return list(getattr(layer, "_operations", ()))
 
 
 def inner_functional(model: Any) -> Any:
-    """The functional model behind a Sequential, or None."""
+    """Returns the functional model behind a Sequential, or None."""
     return getattr(model, "_functional", None)
 
 
 def nodes_in_order(functional: Any) -> list[Any]:
+    """Returns a functional model's calls of its layers, from the inputs to the outputs."""
     by_depth = functional._nodes_by_depth
     return [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
 
 
 def producer_of(tensor: Any) -> Any:
+    """Returns the layer or operation whose output is this symbolic tensor."""
     return tensor._keras_history[0]
 
 
@@ -87,26 +92,31 @@ def rename(layer: Any, name: str) -> None:
 
 
 def backend_variable(variable: Any) -> Any:
-    """The `tf.Variable` inside a Keras 3 variable, or None."""
+    """Returns the framework's variable, such as a `tf.Variable`, inside a Keras 3 variable, or None."""
     return getattr(variable, "_value", None)
 
 
 def seed_generators(layer: Any) -> list[Any]:
-    """A Keras 3 layer's own, or the `tf.random.Generator` of a Keras 2 layer."""
-    inner = getattr(getattr(layer, "_random_generator", None), "_generator", None)
-    return [*getattr(layer, "_seed_generators", ()), *([] if inner is None else [inner])]
+    """Returns a Keras 3 layer's seed generators, or the `tf.random.Generator` of a Keras 2 layer."""
+    generators = list(getattr(layer, "_seed_generators", ()))
+    of_keras_2 = getattr(getattr(layer, "_random_generator", None), "_generator", None)
+    if of_keras_2 is not None:
+        generators.append(of_keras_2)
+    return generators
 
 
 def lookup_table(layer: Any) -> Any:
+    """Returns the table that holds a layer's vocabulary, or None."""
     return getattr(getattr(layer, "_lookup_layer", layer), "lookup_table", None)
 
 
 def moving_averages(optimiser: Any) -> list[Any]:
+    """Returns the variables in which the optimiser keeps the moving averages of the model's weights."""
     return optimiser._model_variables_moving_average
 
 
 def mask_of(tensor: Any) -> Any:
-    """JAX's arrays take no attributes, so Keras keeps their masks elsewhere."""
+    """Returns the tensor's mask, or None. JAX's arrays take no attributes, so Keras keeps their masks elsewhere."""
     return get_keras_mask(tensor) if keras.backend.backend() == "jax" else getattr(tensor, "_keras_mask", None)
 
 
@@ -119,7 +129,7 @@ def is_compiled(model: Any) -> bool:
 
 
 def inference_loss(model: Any, x: Any, y: Any, outputs: Any, weights: Any) -> Any:
-    """Keras 3's, which also serves a `compute_loss` that takes no `training`."""
+    """Returns a Keras 3 model's loss in inference mode, even if its `compute_loss` takes no `training`."""
     return model._compute_loss(x=x, y=y, y_pred=outputs, sample_weight=weights, training=False)
 
 
@@ -129,6 +139,7 @@ def has_loss_weights(model: Any) -> bool:
 
 
 def weighted_metric_names(model: Any) -> set[str]:
+    """Returns the names of the metrics that the model was compiled with as `weighted_metrics`."""
     if compiled := getattr(model, "_compile_metrics", None):
         return {metric.name for each in compiled._flat_weighted_metrics if each for metric in each.metrics}
     return {metric.name for metric in getattr(model.compiled_metrics, "weighted_metrics", None) or () if metric}

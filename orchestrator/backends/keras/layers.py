@@ -11,7 +11,7 @@ from orchestrator.core.errors import EvaluationError
 
 
 def family(model: Any) -> ModuleType | None:
-    """The Keras that a layer belongs to, if any."""
+    """Returns the package that a layer belongs to, which is `keras` or `tf_keras`. Returns None for anything else."""
     for package in (keras, sys.modules.get("tf_keras")):
         if package and isinstance(model, package.layers.Layer):
             return package
@@ -19,18 +19,21 @@ def family(model: Any) -> ModuleType | None:
 
 
 def _is_tensorflows(value: Any, kind: str) -> bool:
+    """Returns whether the value is an instance of TensorFlow's class of that name, without importing TensorFlow."""
     return "tensorflow" in sys.modules and isinstance(value, getattr(sys.modules["tensorflow"], kind))
 
 
 def all_layers(model: Any) -> list[Any]:
+    """Returns each Keras layer in a layer or a `tf.Module` once, at any depth. A layer counts as one of its own."""
     if family(model):
         return internals.layers_within(model)
     if not _is_tensorflows(model, "Module"):
         return []
-    from orchestrator.backends.tensorflow import internals as tensorflow_internals
+    from orchestrator.backends.tensorflow.internals import members_of
 
-    inner = tensorflow_internals.members_of(model, lambda member: family(member) is not None)
-    return list({id(layer): layer for member in inner for layer in internals.layers_within(member)}.values())
+    members = members_of(model, lambda member: family(member) is not None)
+    by_id = {id(layer): layer for member in members for layer in internals.layers_within(member)}
+    return list(by_id.values())
 
 
 def is_variable(value: Any) -> bool:
@@ -38,6 +41,7 @@ def is_variable(value: Any) -> bool:
 
 
 def is_training_object(value: Any) -> bool:
+    """Returns whether the value is an optimiser, a metric or a seed generator."""
     bases = {base.__name__ for base in type(value).__mro__}
     return bool(bases & {"Optimizer", "BaseOptimizer", "_BaseOptimizer", "OptimizerV2", "Metric", "SeedGenerator"})
 
@@ -47,30 +51,38 @@ def variable_name(variable: Any) -> str:
 
 
 def weights_of(model: Any) -> list[Any]:
-    """Without the vocabularies that Keras 2 lists among them."""
-    own = model.weights if family(model) else getattr(model, "variables", ())
-    inner = [weight for layer in all_layers(model) for weight in layer.weights] if not family(model) else []
-    return list({id(weight): weight for weight in (*own, *inner) if is_variable(weight)}.values())
+    """Returns each of the model's variables once, without the vocabularies that Keras 2 lists among them."""
+    if family(model):
+        weights = list(model.weights)
+    else:
+        weights = list(getattr(model, "variables", ()))
+        weights += [weight for layer in all_layers(model) for weight in layer.weights]
+    by_id = {id(weight): weight for weight in weights if is_variable(weight)}
+    return list(by_id.values())
 
 
 def owners(model: Any) -> dict[int, Any]:
-    """By the id of each weight, the innermost layer that holds it."""
+    """Returns the innermost layer that holds each weight, by the weight's id."""
     layers = sorted(all_layers(model), key=lambda layer: -len(internals.layers_within(layer)))
     return {id(weight): layer for layer in layers for weight in layer.weights}
 
 
 def assign(variable: Any, value: Any) -> None:
+    """Sets a variable's value. A TensorFlow variable is set directly, without reading the value back."""
     target = internals.backend_variable(variable) if isinstance(variable, internals.Variable) else variable
     if not _is_tensorflows(target, "Variable"):
         variable.assign(value)
         return
-    target.assign(
-        value.astype(target.dtype.as_numpy_dtype, copy=False) if hasattr(value, "astype") else value, read_value=False
-    )
+    if hasattr(value, "astype"):
+        value = value.astype(target.dtype.as_numpy_dtype, copy=False)
+    target.assign(value, read_value=False)
 
 
 def require_vocabularies(model: Any) -> None:
-    for layer in (layer for layer in all_layers(model) if hasattr(layer, "get_vocabulary")):
+    """Raises EvaluationError if a layer that looks words up has an empty vocabulary."""
+    for layer in all_layers(model):
+        if not hasattr(layer, "get_vocabulary"):
+            continue
         table = internals.lookup_table(layer)
         if table is not None and not table.size():
             raise EvaluationError(
@@ -80,6 +92,7 @@ def require_vocabularies(model: Any) -> None:
 
 
 def has_own_finaliser(layer: Any) -> bool:
+    """Returns whether the layer derives state from its weights in a `finalize_state` of its own."""
     finaliser = getattr(type(layer), "finalize_state", None)
-    is_real = finaliser is not None and not finaliser.__module__.endswith("base_layer")
-    return is_real and bool(layer.weights) and not hasattr(layer, "get_vocabulary")
+    is_overridden = finaliser is not None and not finaliser.__module__.endswith("base_layer")
+    return is_overridden and bool(layer.weights) and not hasattr(layer, "get_vocabulary")

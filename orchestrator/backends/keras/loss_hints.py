@@ -20,7 +20,7 @@ _FAMILIES: dict[Any, tuple[str, ...]] = {
 
 
 def _members(losses: Any) -> Any:
-    """A list or a dict of losses, or None for a single loss."""
+    """Returns the list or dict that holds several losses, or None for a single loss."""
     if isinstance(losses, dict) and losses.get("class_name") == "__tuple__":
         return losses.get("items") or losses["config"]["value"]
     is_several = isinstance(losses, list | tuple) or (isinstance(losses, dict) and "class_name" not in losses)
@@ -28,40 +28,52 @@ def _members(losses: Any) -> Any:
 
 
 def loss_for(losses: Any, output: Output) -> Any:
-    """Of what a model was compiled with, the loss of one output. None if it has none."""
+    """Returns one output's loss, out of those that a model was compiled with. Returns None if it has none."""
     members = _members(losses)
     if members is None:
         return losses or None
+    loss = None
     if isinstance(members, dict):
-        found = next((members[name] for name in output.names if name in members), None)
-    else:
-        found = members[output.position] if output.position is not None and output.position < len(members) else None
-    return found if _members(found) is None else None
+        loss = next((members[name] for name in output.names if name in members), None)
+    elif output.position is not None and output.position < len(members):
+        loss = members[output.position]
+    return loss if _members(loss) is None else None
 
 
 def name_and_settings(loss: Any) -> tuple[str, dict[str, Any]]:
-    """The name is in lower case and without underscores, and empty for a loss of the user's own."""
-    if isinstance(loss, dict):
-        is_function = loss["class_name"] == "function"
-        name, settings = (loss["config"], {}) if is_function else (loss["class_name"], loss.get("config") or {})
-        module = "keras" if is_function else loss.get("module") or "keras"
-    elif isinstance(loss, str):
-        name, settings, module = loss, {}, "keras"
+    """Returns the name and the settings of a loss that is given as an object, a name or a stored config.
+
+    The name is in lower case and without underscores. It is empty for a loss of the user's own.
+    """
+    module = "keras"
+    settings: dict[str, Any] = {}
+    if isinstance(loss, str):
+        name = loss
+    elif isinstance(loss, dict) and loss["class_name"] == "function":
+        name = loss["config"]
+    elif isinstance(loss, dict):
+        name = loss["class_name"]
+        module = loss.get("module") or "keras"
+        settings = loss.get("config") or {}
     else:
-        name, module = getattr(loss, "__name__", type(loss).__name__), getattr(loss, "__module__", None) or ""
+        name = getattr(loss, "__name__", type(loss).__name__)
+        module = getattr(loss, "__module__", None) or ""
         settings = loss.get_config() if hasattr(loss, "get_config") else getattr(loss, "keywords", {})
-    return str(name).replace("_", "").lower() if module.startswith(("keras", "tf_keras")) else "", settings
+    if not module.startswith(("keras", "tf_keras")):
+        return "", settings
+    return str(name).replace("_", "").lower(), settings
 
 
 def hint_of(loss: Any) -> LossHint:
+    """Returns what the loss says of the task."""
     name, settings = name_and_settings(loss)
     family = next((family for family, names in _FAMILIES.items() if name in names), None)
-    from_logits = settings.get("from_logits", False if family in ("binary", "categorical") else None)
-    axis = settings.get("axis") if family == "categorical" else None
+    default = False if family in ("binary", "categorical") else None
+    from_logits = True if family == "ctc" else settings.get("from_logits", default)
+    class_axis = None
+    if family == "categorical":
+        axis = settings.get("axis")
+        class_axis = axis if isinstance(axis, int) else -1
     ignored = settings.get("ignore_class")
-    return LossHint(
-        family,
-        True if family == "ctc" else from_logits,
-        axis if isinstance(axis, int) else -1 if family == "categorical" else None,
-        ignored if isinstance(ignored, int) else None,
-    )
+    ignored_class = ignored if isinstance(ignored, int) else None
+    return LossHint(family, from_logits, class_axis, ignored_class)

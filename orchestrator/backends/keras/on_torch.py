@@ -1,4 +1,4 @@
-"""Keras on PyTorch. Keras chooses once, as it is imported."""
+"""The back end for Keras on PyTorch. Keras chooses its framework once, when it is first imported."""
 
 import os
 from importlib import import_module

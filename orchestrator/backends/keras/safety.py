@@ -17,9 +17,11 @@ _UNSAFE_OP = re.compile(
 
 
 def tables_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Yields every dict in a stored config, at any depth, including those in texts that hold JSON."""
     waiting = [value]
     while waiting:
-        if isinstance(value := waiting.pop(), dict):
+        value = waiting.pop()
+        if isinstance(value, dict):
             yield value
             waiting += value.values()
         elif isinstance(value, list):
@@ -29,34 +31,46 @@ def tables_in(value: Any) -> Iterator[dict[str, Any]]:
                 waiting.append(json.loads(value))
 
 
-def _objection(table: dict[str, Any], known: Collection[str]) -> str | None:
-    kind, module, config = table.get("class_name"), table.get("module"), table.get("config")
-    if str(kind).rpartition(">")[2] in _CODE_CARRIERS or "lambda" in (
-        table.get("function_type"),
-        table.get("output_shape_type"),
-    ):
-        return f"a {kind if kind and kind != '__lambda__' else 'Lambda'} layer"
-    if (
-        kind in ("TFOpLambda", "SlicingOpLambda")
-        and isinstance(config, dict)
-        and _UNSAFE_OP.search(str(config.get("function")))
-    ):
+def _describe_code(table: dict[str, Any]) -> str | None:
+    """Returns a description of the code that this part of a config carries, or None if it carries none."""
+    kind = table.get("class_name")
+    config = table.get("config")
+    has_lambda = "lambda" in (table.get("function_type"), table.get("output_shape_type"))
+    if str(kind).rpartition(">")[2] in _CODE_CARRIERS or has_lambda:
+        layer = kind if kind and kind != "__lambda__" else "Lambda"
+        return f"a {layer} layer"
+    is_op = kind in ("TFOpLambda", "SlicingOpLambda")
+    if is_op and isinstance(config, dict) and _UNSAFE_OP.search(str(config.get("function"))):
         return f"a call of tf.{config['function']}"
+    return None
+
+
+def _require_known_module(table: dict[str, Any], known: Collection[str]) -> None:
+    """Raises EvaluationError if this part of a config names an object that is neither Keras's own nor known."""
+    kind = table.get("class_name")
+    module = table.get("module")
+    config = table.get("config")
     if kind is None or not isinstance(module, str):
-        return None
-    names = {str(config)} if kind == "function" else {str(kind), str(table.get("registered_name"))}
+        return
+    is_function = kind == "function"
+    names = {str(config)} if is_function else {str(kind), str(table.get("registered_name"))}
     is_keras = _OWN_MODULE.match(module) and not _UNSAFE_MODULE.search(module)
-    if is_keras or names & set(known) or (module == "builtins" and kind == "function" and ">" in str(config)):
-        return None
-    name = config if kind == "function" else kind
+    is_registered_function = module == "builtins" and is_function and ">" in str(config)
+    if is_keras or names & set(known) or is_registered_function:
+        return
+    name = config if is_function else kind
     raise EvaluationError(f"the model uses {name!r} from {module}; name the file that defines it in `imports`")
 
 
 def require_no_code(config: Any, known: Collection[str]) -> None:
-    """`known` has the names of the custom objects that the job's `imports` brought in."""
+    """Raises EvaluationError if loading the config would run stored code, or import a module that it names.
+
+    `known` has the names of the custom objects that the job's `imports` brought in.
+    """
     for table in tables_in(config):
-        if objection := _objection(table, known):
+        if code := _describe_code(table):
             raise EvaluationError(
-                f"the checkpoint holds {objection}, which runs code that is stored in the file; "
+                f"the checkpoint holds {code}, which runs code that is stored in the file; "
                 "set trust = true if you trust whoever wrote it"
             )
+        _require_known_module(table, known)

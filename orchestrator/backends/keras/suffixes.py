@@ -16,7 +16,10 @@ _AWKWARD = re.compile(r"[\[\]*?\\\ud800-\udfff]")
 
 @contextmanager
 def with_suffix(path: Path, suffix: str) -> Iterator[str]:
-    """Keras picks its reader by suffix, and suffixes lie."""
+    """Yields a temporary link to the file that has this suffix.
+
+    Keras picks its reader by the suffix, and a checkpoint's own may be wrong.
+    """
     with tempfile.TemporaryDirectory() as folder:
         alias = Path(folder, f"model{suffix}")
         alias.symlink_to(path)
@@ -25,11 +28,15 @@ def with_suffix(path: Path, suffix: str) -> Iterator[str]:
 
 @contextmanager
 def plain_prefix(checkpoint: CheckpointCopy) -> Iterator[str]:
-    """What TensorFlow's readers take for the checkpoint's variables."""
-    prefix = (
-        checkpoint.path / "variables" / "variables" if checkpoint.format == formats.SAVED_MODEL else checkpoint.path
-    )
-    pattern = "-?????-of-?????" if checkpoint.format == formats.SAVER_V1 and not prefix.exists() else ""
+    """Yields the prefix under which TensorFlow's readers find the checkpoint's variables.
+
+    If TensorFlow would misread the path, the prefix is that of temporary links with plain names.
+    """
+    prefix = checkpoint.path
+    if checkpoint.format == formats.SAVED_MODEL:
+        prefix = prefix / "variables" / "variables"
+    is_sharded = checkpoint.format == formats.SAVER_V1 and not prefix.exists()
+    pattern = "-?????-of-?????" if is_sharded else ""
     if not _AWKWARD.search(str(prefix)):
         yield f"{prefix}{pattern}"
         return
@@ -39,6 +46,7 @@ def plain_prefix(checkpoint: CheckpointCopy) -> Iterator[str]:
                 Path(folder, "plain" + file.name.removeprefix(prefix.name)).symlink_to(file)
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            yield f"{f'/proc/self/fd/{descriptor}' if _AWKWARD.search(folder) else folder}/plain{pattern}"
+            plain_folder = f"/proc/self/fd/{descriptor}" if _AWKWARD.search(folder) else folder
+            yield f"{plain_folder}/plain{pattern}"
         finally:
             os.close(descriptor)

@@ -1,4 +1,4 @@
-"""Rewrites a stored architecture where today's Keras no longer reads what an earlier one wrote."""
+"""Rewrites a stored architecture where the installed Keras cannot read what an earlier one wrote."""
 
 import inspect
 import json
@@ -28,7 +28,7 @@ _OPERATION = "keras.ops>"
 
 
 def operations() -> dict[str, type]:
-    """The likes of `keras.ops.relu`, under the names that `upgraded` gives them."""
+    """Returns the classes behind operations such as `keras.ops.relu`, under the names that `upgraded` gives them."""
     modules = internals.operation_modules()
     return {
         _OPERATION + name: value
@@ -39,23 +39,27 @@ def operations() -> dict[str, type]:
 
 
 def stale_training_flags(config: Any, version: str) -> list[dict[str, Any]]:
-    """The arguments of calls that Keras 3 stored with `training=True`, as it did for every augmenting layer.
+    """Returns the arguments of the calls that Keras 3 stored with `training=True`, as it did for augmenting layers.
 
-    Before 3.16 the model's own `training` overrode them. Today they would stay on during evaluation.
+    Before 3.16, the model's own `training` overrode them. From 3.16 on, they would stay on during evaluation.
     """
     release = re.match(r"3\.(\d+)", version)
+    if not release or int(release[1]) >= 16:
+        return []
     calls = (table["kwargs"] for table in tables_in(config) if table.keys() == {"args", "kwargs"})
-    return [call for call in calls if call.get("training") is True] if release and int(release[1]) < 16 else []
+    return [call for call in calls if call.get("training") is True]
 
 
 def upgraded(stored: KerasFile) -> Any:
+    """Returns a copy of the stored architecture that the installed Keras reads as it was meant."""
     config = deepcopy(stored.config)
     for call in stale_training_flags(config, stored.version):
         del call["training"]
     # Keras 3 writes bare operations into an `.h5` file without their module, and then takes them for layers.
     bare = operations() if stored.legacy_group is not None and stored.version.startswith("3") else {}
     for table in tables_in(config):
-        kind, arguments = table.get("class_name"), table.get("config")
+        kind = table.get("class_name")
+        arguments = table.get("config")
         if not isinstance(kind, str) or not isinstance(arguments, dict):
             continue
         if kind in _RENAMED:
@@ -72,7 +76,7 @@ def upgraded(stored: KerasFile) -> Any:
 
 @contextmanager
 def with_architecture(stored: KerasFile, config: Any) -> Iterator[Path]:
-    """The checkpoint's path, or that of a temporary copy which holds this architecture."""
+    """Yields the checkpoint's path if it holds this architecture, and otherwise that of a temporary copy which does."""
     path = stored.checkpoint.path
     if config == stored.config:
         yield path
@@ -85,7 +89,9 @@ def with_architecture(stored: KerasFile, config: Any) -> Iterator[Path]:
         elif stored.checkpoint.format == formats.KERAS_ARCHIVE:
             with zipfile.ZipFile(path) as old, zipfile.ZipFile(copy, "w") as new:
                 new.writestr(CONFIG, json.dumps(config))
-                for name in (name for name in old.namelist() if name != CONFIG):
+                for name in old.namelist():
+                    if name == CONFIG:
+                        continue
                     with old.open(name) as source, new.open(name, "w", force_zip64=True) as target:
                         shutil.copyfileobj(source, target)
         else:

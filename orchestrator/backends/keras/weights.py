@@ -31,6 +31,7 @@ class _Layout(internals.H5IOStore):
         return True
 
     def make(self, path: str, metadata: Any = None) -> dict[str, Any]:
+        """Returns the dict into which Keras puts the variables of the layer at that path."""
         path = path.replace("_layer_checkpoint_dependencies", "layers")
         if metadata:
             self.names[path] = metadata["name"]
@@ -45,17 +46,27 @@ def _is_in_nested_list(path: str) -> bool:
     return any(pairing.split_number(part)[0] == "container" for part in path.split("/")[1:])
 
 
+def _is_plain_module(module: str) -> bool:
+    return module.startswith(("keras.", "tf_keras.")) and any(part in module for part in _PLAIN_MODULES)
+
+
 class KerasWeights:
-    """`restore` returns whether it did more than assign variables, which makes compiled functions stale."""
+    """Restores the weights of Keras's files into one model, as often as needed."""
 
     def __init__(self, model: Any, *, ema: bool, check_names: bool) -> None:
         if (package := layers.family(model)) is None:
             raise EvaluationError(f"a Keras file can only be restored into a Keras model, not a {type(model).__name__}")
-        self._model, self._ema, self._check_names = model, ema, check_names
+        self._model = model
+        self._ema = ema
+        self._check_names = check_names
         self._package = package
         self._owners = layers.owners(model)
 
     def restore(self, stored: KerasFile) -> bool:
+        """Restores the file's weights, or raises EvaluationError if they do not fit the model.
+
+        Returns whether it did more than assign variables, which makes compiled functions stale.
+        """
         if stored.tree:
             for variable, leaf in pair_by_path(self._model.weights, stored.tree, ema=self._ema):
                 layers.assign(variable, leaf.read())
@@ -63,11 +74,12 @@ class KerasWeights:
             return bool(stored.tree.assets)
         if stored.legacy_group is not None:
             legacy = LegacyPairing(self._model, stored.legacy_group, check_names=self._check_names)
-            pairs, by_keras = legacy.pairs, False
+            pairs = legacy.pairs
+            needs_keras = False
         else:
             pairs, has_moved = self._pair_by_path(stored)
-            by_keras = not self._is_plain and not has_moved
-        if by_keras:
+            needs_keras = not self._is_plain and not has_moved
+        if needs_keras:
             self._let_keras_load(stored)
         else:
             for variable, dataset in pairs:
@@ -76,9 +88,11 @@ class KerasWeights:
             self._apply_averages(stored)
         return stored.legacy_group is None and not self._is_plain
 
-    def _record(self, *, as_of_old: bool) -> _Layout:
-        layout, skipped = _Layout(), {id(thing) for thing in self._training_objects()}
-        with internals.without_nested_lists(self._package) if as_of_old else nullcontext():
+    def _record_layout(self, *, as_older_keras: bool) -> _Layout:
+        """Returns where Keras would store each of the model's variables, without those that only training needs."""
+        layout = _Layout()
+        skipped = {id(value) for value in self._training_objects()}
+        with internals.without_nested_lists(self._package) if as_older_keras else nullcontext():
             internals.save_state(self._package, self._model, layout, skipped)
         for path, value in list(layout.variables.items()):
             if id(value) not in self._owners and TRAINING_STATE.search(path):
@@ -87,14 +101,17 @@ class KerasWeights:
 
     @cached_property
     def _layout(self) -> _Layout:
-        return self._record(as_of_old=False)
+        return self._record_layout(as_older_keras=False)
 
     @cached_property
     def _old_layout(self) -> _Layout:
-        """Today's, unless the model has nested lists and an older Keras stored all of its variables."""
+        """The layout in which an older Keras stored the model.
+
+        It is the same as `_layout`, unless the model has nested lists and the older Keras stored all of its variables.
+        """
         if not any(map(_is_in_nested_list, self._layout.variables)):
             return self._layout
-        old = self._record(as_of_old=True)
+        old = self._record_layout(as_older_keras=True)
         return old if len(old.variables) == len(self._layout.variables) else self._layout
 
     def _training_objects(self) -> list[Any]:
@@ -102,18 +119,29 @@ class KerasWeights:
 
     @cached_property
     def _is_plain(self) -> bool:
-        loaders = (type(layer).load_own_variables.__module__ for layer in layers.all_layers(self._model))
-        return all(map(layers.is_variable, self._layout.variables.values())) and all(
-            module.startswith(("keras.", "tf_keras.")) and any(part in module for part in _PLAIN_MODULES)
-            for module in loaders
-        )
+        """Whether loading the model would only assign variables, so that we can do it without Keras."""
+        loader_modules = (type(layer).load_own_variables.__module__ for layer in layers.all_layers(self._model))
+        if not all(map(layers.is_variable, self._layout.variables.values())):
+            return False
+        return all(map(_is_plain_module, loader_modules))
+
+    def _stored_layer_names(self, stored: KerasFile, layout: _Layout) -> dict[str, str]:
+        """Returns the names that the file has for the layers, by path. Returns none if names are not checked."""
+        if not self._check_names:
+            return {}
+        return {path: name for path in layout.names if (name := stored.layer_name(path))}
 
     def _pair_by_path(self, stored: KerasFile) -> tuple[list[tuple[Any, Any]], bool]:
-        """Also returns whether a layer was found by its name in another place."""
-        arrays, differences, pairs = stored.arrays(), Differences(), []
+        """Returns each variable with its dataset, and whether a layer was found by its name in another place.
+
+        Raises EvaluationError unless they fit exactly.
+        """
+        arrays = stored.arrays()
+        differences = Differences()
+        pairs = []
         layout = self._layout if any(map(_is_in_nested_list, arrays)) else self._old_layout
-        names = {path: name for path in layout.names if self._check_names and (name := stored.layer_name(path))}
-        # What is no variable, only Keras can load, and only by position.
+        names = self._stored_layer_names(stored, layout)
+        # Only Keras can load what is not a variable, and it does so only by position.
         can_move = names and all(map(layers.is_variable, layout.variables.values()))
         moved = pairing.moved_groups(layout.names, names) if can_move else {}
         expected = {pairing.relocated(path, moved): variable for path, variable in layout.variables.items()}
@@ -123,37 +151,37 @@ class KerasWeights:
             if (dataset := arrays.get(path)) is None:
                 differences.missing.append(label)
                 continue
-            differences.compare_shapes(
-                label, dataset.shape, np.shape(variable) if not layers.is_variable(variable) else variable.shape
-            )
+            shape = variable.shape if layers.is_variable(variable) else np.shape(variable)
+            differences.compare_shapes(label, dataset.shape, shape)
             if layer and path.endswith("/0") and "layers/" in path:
-                pairing.compare_names(
-                    differences, names.get(path.removesuffix("/vars/0")), layer.name, type(layer).__name__
-                )
+                stored_name = names.get(path.removesuffix("/vars/0"))
+                pairing.compare_names(differences, stored_name, layer.name, type(layer).__name__)
             pairs.append((variable, dataset))
-        differences.unexpected = sorted(
-            p for p in arrays.keys() - expected.keys() if not self._is_for_training(p, arrays[p])
-        )
+        unused = arrays.keys() - expected.keys()
+        differences.unexpected = sorted(path for path in unused if not self._is_for_training(path, arrays[path]))
         differences.check()
         return pairs, bool(moved)
 
     def _is_for_training(self, path: str, array: Any) -> bool:
+        """Returns whether a stored array is state that only training needs."""
         owner = getattr(self._model, path.partition("/")[0], None)
         is_kernel = array.ndim > 1 and "optimi" not in path and not path.startswith("metrics")
         return bool(TRAINING_STATE.search(path) and not is_kernel) or layers.is_training_object(owner)
 
     def _let_keras_load(self, stored: KerasFile) -> None:
-        path, found = stored.checkpoint.path, stored.checkpoint.format
+        path = stored.checkpoint.path
+        file_format = stored.checkpoint.format
         options = {"objects_to_skip": self._training_objects()} if self._package is keras else {}
-        if found == formats.KERAS_SHARDS or path.is_dir():
-            internals.load_weights_only(
-                self._package, self._model, str(path / "model.weights.h5" if path.is_dir() else path), **options
-            )
+        if file_format == formats.KERAS_SHARDS or path.is_dir():
+            weights_file = path / "model.weights.h5" if path.is_dir() else path
+            internals.load_weights_only(self._package, self._model, str(weights_file), **options)
             return
-        with with_suffix(path, ".keras" if found == formats.KERAS_ARCHIVE else ".weights.h5") as alias:
+        suffix = ".keras" if file_format == formats.KERAS_ARCHIVE else ".weights.h5"
+        with with_suffix(path, suffix) as alias:
             internals.load_weights_only(self._package, self._model, alias, **options)
 
     def _apply_averages(self, stored: KerasFile) -> None:
+        """Replaces the trainable weights with the moving averages that the optimiser stored."""
         weights = self._model.trainable_weights
         if stored.legacy_group is None:
             datasets = self._averages_by_position(stored)
@@ -168,32 +196,34 @@ class KerasWeights:
         for weight, dataset in zip(weights, datasets, strict=True):
             layers.assign(weight, read_array(dataset))
 
-    def _averages_by_position(self, stored: KerasFile) -> list[Any]:
-        """Slots have no names here, and momenta look just like averages: only the optimiser can tell."""
-        package, config = self._package, stored.compiled.get("optimizer")
+    def _rebuild_optimiser(self, stored: KerasFile) -> Any:
+        """Returns a new optimiser like the one that the file describes, or else like the model's own."""
+        config = stored.compiled.get("optimizer")
         if not isinstance(config, dict):
-            if (compiled := getattr(self._model, "optimizer", None)) is None:
+            compiled = getattr(self._model, "optimizer", None)
+            if compiled is None:
                 raise EvaluationError(
                     'with weights alone, weights = "ema" needs `model` to compile with the trainer\'s optimiser'
                 )
-            config = package.optimizers.serialize(compiled)
-        optimiser = package.optimizers.deserialize(config)
-        prefix = (
-            "optimizer/inner_optimizer"
-            if "optimizer/inner_optimizer/vars/0" in stored.arrays(training=True)
-            else "optimizer"
-        )
-        optimiser = getattr(optimiser, "inner_optimizer", optimiser)
+            config = self._package.optimizers.serialize(compiled)
+        optimiser = self._package.optimizers.deserialize(config)
+        return getattr(optimiser, "inner_optimizer", optimiser)
+
+    def _averages_by_position(self, stored: KerasFile) -> list[Any]:
+        """Returns the datasets of the moving averages, in the layout of `.weights.h5`.
+
+        Slots have no names there, and momenta look just like averages, so only the optimiser can tell them apart.
+        """
+        optimiser = self._rebuild_optimiser(stored)
+        arrays = stored.arrays(training=True)
+        prefix = "optimizer/inner_optimizer" if "optimizer/inner_optimizer/vars/0" in arrays else "optimizer"
         if not getattr(optimiser, "use_ema", False):
             raise EvaluationError(NO_AVERAGES)
         optimiser.build(self._model.trainable_weights)
-        arrays = {
-            path: array for path, array in stored.arrays(training=True).items() if path.startswith(f"{prefix}/vars/")
-        }
-        slots = [arrays.get(f"{prefix}/vars/{index}") for index in range(len(arrays))]
-        if [getattr(slot, "shape", None) for slot in slots] != [
-            tuple(variable.shape) for variable in optimiser.variables
-        ]:
+        slot_paths = [path for path in arrays if path.startswith(f"{prefix}/vars/")]
+        slots = [arrays.get(f"{prefix}/vars/{index}") for index in range(len(slot_paths))]
+        stored_shapes = [getattr(slot, "shape", None) for slot in slots]
+        if stored_shapes != [tuple(variable.shape) for variable in optimiser.variables]:
             raise EvaluationError(f"{NO_AVERAGES}: its optimiser's state differs from that of the model's optimiser")
         position = {id(variable): index for index, variable in enumerate(optimiser.variables)}
         return [slots[position[id(average)]] for average in internals.moving_averages(optimiser)]

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from orchestrator.core.errors import EvaluationError
 from orchestrator.protocol.hyperparameters import Hyperparameters
 
-_NAMES_ONE = re.compile(r"(^|[._])(activation|act|nonlinearity)(_?(fn|func\w*|type|name|\d+))?$", re.IGNORECASE)
+_NAMES_AN_ACTIVATION = re.compile(
+    r"(^|[._])(activation|act|nonlinearity)(_?(fn|func\w*|type|name|\d+))?$", re.IGNORECASE
+)
 _OF_THE_OUTPUT = re.compile(r"final|out|last|head", re.IGNORECASE)
 # By activation: the ops or functions, in lower case and without underscores, of which a model with it must have one.
 _SIGNS = {
@@ -24,22 +26,26 @@ _SIGNS = {
 }
 
 
-def _plain(name: object) -> str:
+def _normalise(name: object) -> str:
+    """Returns the last part of a dotted name, in lower case and without punctuation."""
     return re.sub(r"[\W_]", "", str(name).rpartition(".")[2].lower())
 
 
-def require_named_activations(found: Hyperparameters, operations: Callable[[], set[str]]) -> None:
-    """`operations` gives the names of all that the model runs, or none where they are not known."""
+def require_named_activations(hyperparameters: Hyperparameters, operations: Callable[[], set[str]]) -> None:
+    """Raises EvaluationError if the hyperparameters name activations, and the model runs only others.
+
+    `operations` returns the names of all that the model runs, or none where they are not known.
+    """
     named = {
         name: value
-        for name, value in found.shown().items()
-        if _NAMES_ONE.search(name) and not _OF_THE_OUTPUT.search(name) and _plain(value) in _SIGNS
+        for name, value in hyperparameters.shown().items()
+        if _NAMES_AN_ACTIVATION.search(name) and not _OF_THE_OUTPUT.search(name) and _normalise(value) in _SIGNS
     }
     if not named:
         return
-    used = set(map(_plain, operations()))
+    used = set(map(_normalise, operations()))
     # A run may name several, such as an actor's and a critic's, and a sigmoid is usually the output's.
-    has_a_named_one = any(used & _SIGNS[_plain(value)] for value in named.values())
+    has_a_named_one = any(used & _SIGNS[_normalise(value)] for value in named.values())
     if not has_a_named_one and used & (_SIGNS.keys() - {"sigmoid"}):
         name, value = next(iter(named.items()))
         raise EvaluationError(

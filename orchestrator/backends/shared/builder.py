@@ -14,7 +14,7 @@ NO_ARCHITECTURE = 'the checkpoint holds weights but no architecture; add model =
 
 
 class Builder:
-    """The job's `model`, after its `imports`. It is false for a job that has no `model`."""
+    """Imports a job's `imports`, and calls its `model`. It is false for a job that has no `model`."""
 
     def __init__(self, job: ModelJob, base: Path) -> None:
         self.modules = [import_module(module_of(name), base) for name in job.imports]
@@ -41,14 +41,14 @@ class Builder:
         return with_hyperparameters(self.function, checkpoint.hyperparameters)
 
     def call(self, checkpoint: CheckpointCopy, arguments: Mapping[str, Any] = {}) -> Any:
-        """Returns whatever the function does. Raises JobError if it would fail for every checkpoint."""
+        """Calls the function and returns its result. Raises JobError if it would fail for every checkpoint."""
         function = self.function_for(checkpoint)
         try:
             return function(**arguments)
         except Exception as error:
             # With a run's own hyperparameters, the other runs may fare better.
-            fault = EvaluationError if self.takes_hyperparameters or arguments else JobError
-            raise fault(f"{self.name} failed: {located(error)}") from error
+            error_class = EvaluationError if self.takes_hyperparameters or arguments else JobError
+            raise error_class(f"{self.name} failed: {located(error)}") from error
 
     def build(self, checkpoint: CheckpointCopy, kind: type, kind_name: str, arguments: Mapping[str, Any] = {}) -> Any:
         """Returns the model. Raises EvaluationError if it is not of that kind."""

@@ -23,8 +23,10 @@ _AVERAGES = re.compile(r"(?i:(?<![a-z])(ema|swa|averaged?|shadow)(?![a-z]))")
 
 @dataclass
 class Stored:
+    """The weights that a checkpoint holds."""
+
     shapes: Shapes
-    # Those that need not be used, such as a best score beside the weights.
+    # The names that need not be used, such as a best score beside the weights.
     optional: Collection[str] = ()
     # Where the averages are, if their name does not say so.
     averages: str | None = None
@@ -32,45 +34,60 @@ class Stored:
 
 @dataclass
 class Wanted:
+    """The weights that a model needs."""
+
     # A shape is None where the model will take any.
     shapes: Shapes
     optional: Collection[str] = ()
-    # For each name, all under which the model has that same tensor. A file may hold any one of them.
+    # For each name, all the names under which the model has that tensor. A file may hold any one of them.
     tied: Mapping[str, list[str]] = field(default_factory=dict)
 
 
 def is_for_training(name: str) -> bool:
+    """Returns whether the name is that of state which only training needs, such as an optimiser's."""
     return any(map(_FOR_TRAINING.fullmatch, name.split(".")))
 
 
 def _splits(name: str) -> list[tuple[str, str]]:
-    return [("", name), *((name[: dot.end()], name[dot.end() :]) for dot in re.finditer(r"\.", name))]
+    """Returns each way to split a name into a prefix and the rest. A prefix is empty or ends in a dot."""
+    starts = [0, *(dot.end() for dot in re.finditer(r"\.", name))]
+    return [(name[:start], name[start:]) for start in starts]
 
 
-def _entries(names: Collection[str]) -> list[str]:
+def _top_level_entries(names: Collection[str]) -> list[str]:
     return list(dict.fromkeys(name.partition(".")[0] for name in names if not is_for_training(name)))
 
 
-def narrowed(stored: Stored, job: RestoringJob) -> list[str]:
-    """The names that the job's keys leave to choose from."""
+def _names_under(key: str, names: list[str]) -> list[str]:
+    """Returns the names under that entry, at the top level or else deeper. Raises EvaluationError if there are none."""
+    chosen = [name for name in names if name.startswith(f"{key}.")]
+    if not chosen:
+        chosen = [name for name in names if f".{key}." in name and not is_for_training(name)]
+    if not chosen:
+        entries = _top_level_entries(names)
+        raise EvaluationError(
+            f"the checkpoint has no entry {key!r}, only {short_list(entries, 12)}{did_you_mean(key, entries)}"
+        )
+    return chosen
+
+
+def candidate_names(stored: Stored, job: RestoringJob) -> list[str]:
+    """Returns the stored names that the job's `checkpoint_key` and `weights` leave to choose from."""
     names = list(stored.shapes)
-    if key := (job.checkpoint_key or "").replace("/", "."):
-        under_key = [name for name in names if name.startswith(f"{key}.")]
-        if not (chosen := under_key or [name for name in names if f".{key}." in name and not is_for_training(name)]):
-            entries = _entries(names)
-            raise EvaluationError(
-                f"the checkpoint has no entry {key!r}, only {short_list(entries, 12)}{did_you_mean(key, entries)}"
-            )
-        names = chosen
+    if job.checkpoint_key:
+        names = _names_under(job.checkpoint_key.replace("/", "."), names)
     if job.weights == "ema":
-        place = stored.averages
-        names = [name for name in names if (name.startswith(f"{place}.") if place else _AVERAGES.search(name))]
+        if stored.averages:
+            names = [name for name in names if name.startswith(f"{stored.averages}.")]
+        else:
+            names = [name for name in names if _AVERAGES.search(name)]
         if not names:
             raise EvaluationError(NO_AVERAGES)
     return names
 
 
 def _differences(prefix: str, names: list[str], stored: Stored, wanted: Wanted) -> Differences:
+    """Returns how the stored weights under this prefix differ from the wanted ones."""
     found = {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
     differences = Differences()
     for name, shape in wanted.shapes.items():
@@ -85,7 +102,7 @@ def _differences(prefix: str, names: list[str], stored: Stored, wanted: Wanted) 
     return differences
 
 
-def _two_candidates(prefixes: list[str], stored: Stored) -> EvaluationError:
+def _ambiguity_error(prefixes: list[str], stored: Stored) -> EvaluationError:
     places = [prefix.rstrip(".") or "the top level" for prefix in prefixes]
     averaged = stored.averages or next(filter(_AVERAGES.search, places), None)
     advice = f', or weights = "ema" for the averages in {averaged}' if averaged else ""
@@ -95,23 +112,34 @@ def _two_candidates(prefixes: list[str], stored: Stored) -> EvaluationError:
     )
 
 
-def match(stored: Stored, wanted: Wanted, job: RestoringJob) -> dict[str, str]:
-    """For each of the model's names that is stored, the stored name. Anything but an exact fit is an error."""
-    if not wanted.shapes:
-        raise EvaluationError("the model has no weights, so nothing of the checkpoint would be used")
-    names = narrowed(stored, job)
+def _likely_prefixes(names: list[str], wanted: Wanted, job: RestoringJob) -> list[str]:
+    """Returns the prefixes under which the model may be stored, those with the most of its names first."""
     counts = Counter(prefix for name in names for prefix, rest in _splits(name) if rest in wanted.shapes)
     likely = [prefix for prefix, _ in counts.most_common(50)]
     prefixes = [prefix for prefix in likely if job.checkpoint_key or not is_for_training(prefix)]
-    # Averages may be a callback's state.
-    prefixes = prefixes or (likely if job.weights else [])
-    found = {prefix: _differences(prefix, names, stored, wanted) for prefix in prefixes or [""]}
-    fitting = [prefix for prefix, each in found.items() if not each.missing and not each.reshaped]
+    if not prefixes and job.weights:
+        # Averages may be a callback's state.
+        prefixes = likely
+    return prefixes or [""]
+
+
+def match(stored: Stored, wanted: Wanted, job: RestoringJob) -> dict[str, str]:
+    """Returns the stored name for each of the model's names that is stored.
+
+    Raises EvaluationError unless exactly one set of stored weights fits the model exactly.
+    """
+    if not wanted.shapes:
+        raise EvaluationError("the model has no weights, so nothing of the checkpoint would be used")
+    names = candidate_names(stored, job)
+    prefixes = _likely_prefixes(names, wanted, job)
+    differences = {prefix: _differences(prefix, names, stored, wanted) for prefix in prefixes}
+    fitting = [prefix for prefix, each in differences.items() if not each.missing and not each.reshaped]
     if len(fitting) > 1:
-        raise _two_candidates(fitting, stored)
-    prefix = fitting[0] if fitting else min(found, key=lambda each: len(found[each]))
-    is_all_elsewhere = fitting and not any(name.startswith(prefix) for name in found[prefix].unexpected)
-    advice = f'; if only {prefix[:-1]} is the model, set checkpoint_key = "{prefix[:-1]}"' if is_all_elsewhere else ""
-    found[prefix].check(advice)
+        raise _ambiguity_error(fitting, stored)
+    prefix = fitting[0] if fitting else min(differences, key=lambda each: len(differences[each]))
+    advice = ""
+    if fitting and not any(name.startswith(prefix) for name in differences[prefix].unexpected):
+        advice = f'; if only {prefix[:-1]} is the model, set checkpoint_key = "{prefix[:-1]}"'
+    differences[prefix].check(advice)
     present = set(names)
     return {name: prefix + name for name in wanted.shapes if prefix + name in present}

@@ -6,11 +6,12 @@ TensorFlow gives a 2D convolution of a single example to oneDNN's reference code
 import os
 
 SWITCH = "TF_ENABLE_ONEDNN_OPTS"
+# How many slow batches of one example this evaluation has run. None means that they are not counted.
 _single_examples: int | None = None
 
 
 class NeedsPlainKernels(Exception):
-    pass
+    """The evaluation should start again in a worker that has oneDNN switched off."""
 
 
 def is_on() -> bool:
@@ -22,17 +23,21 @@ def is_slow_for_one_example(ops: set[str]) -> bool:
 
 
 def would_crawl(ops: set[str], examples: int) -> bool:
+    """Returns whether a batch of that many examples would get oneDNN's slow code in this worker."""
     return is_on() and examples == 1 and is_slow_for_one_example(ops)
 
 
 def begin(*, may_move: bool) -> None:
-    """A worker calls this before each evaluation."""
+    """Resets the count of slow batches. A worker calls this before each evaluation."""
     global _single_examples
     _single_examples = 0 if may_move and is_on() else None
 
 
 def note_batch(ops: set[str], examples: int) -> None:
-    """One is let pass, since it may be the remainder of a large set."""
+    """Counts a slow batch, and raises NeedsPlainKernels at the second.
+
+    The first is allowed, since it may be the remainder of a large set.
+    """
     global _single_examples
     if _single_examples is not None and examples == 1 and is_slow_for_one_example(ops):
         _single_examples += 1

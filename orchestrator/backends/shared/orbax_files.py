@@ -13,6 +13,7 @@ from orchestrator.checkpoints.parsers.ocdbt import MANIFEST
 from orchestrator.core.errors import EvaluationError, JobError, describe, missing_extra
 from orchestrator.core.processes import own_threads
 
+# The keys that lead to an array in a checkpoint's tree.
 Place = tuple[str, ...]
 
 
@@ -28,9 +29,10 @@ class Leaf:
     def _opened(self) -> Any:
         import tensorstore
 
-        return self._result(lambda: tensorstore.open(self.specification, read=True, open=True, context=self.context))
+        return self._wait_for(lambda: tensorstore.open(self.specification, read=True, open=True, context=self.context))
 
-    def _result(self, start: Any) -> Any:
+    def _wait_for(self, start: Any) -> Any:
+        """Starts an operation of TensorStore and returns its result. Raises EvaluationError for damaged data."""
         try:
             return start().result()
         except ValueError as error:
@@ -45,10 +47,11 @@ class Leaf:
         return self._opened.dtype.numpy_dtype
 
     def read(self) -> np.ndarray:
-        return self._result(self._opened.read)
+        return self._wait_for(self._opened.read)
 
 
-def _context() -> Any:
+def _make_context() -> Any:
+    """Returns a TensorStore context that keeps to this worker's threads. Raises JobError if it is not installed."""
     try:
         import tensorstore
     except ModuleNotFoundError:
@@ -58,26 +61,29 @@ def _context() -> Any:
 
 
 def read_tree(folder: Path) -> dict[Place, Leaf]:
-    described, context, leaves = json.loads((folder / TREE).read_bytes()), _context(), {}
+    """Returns the arrays of one saved tree by their places, without reading their values."""
+    metadata = json.loads((folder / TREE).read_bytes())
+    context = _make_context()
+    leaves = {}
     files = {"driver": "file", "path": f"{folder}/"}
-    is_one_store = described.get("use_ocdbt", (folder / MANIFEST).exists())
-    for entry in described["tree_metadata"].values():
+    is_one_store = metadata.get("use_ocdbt", (folder / MANIFEST).exists())
+    for entry in metadata["tree_metadata"].values():
         if entry["value_metadata"]["skip_deserialize"] or entry["value_metadata"]["value_type"] == "string":
             continue
         place = tuple(str(key["key"]) for key in entry["key_metadata"])
         specification = {
-            "driver": "zarr3" if described.get("use_zarr3") else "zarr",
+            "driver": "zarr3" if metadata.get("use_zarr3") else "zarr",
             "kvstore": {"driver": "ocdbt", "base": files} if is_one_store else files,
             "path": ".".join(place),
             # Otherwise a chunk that is missing reads as zeros.
-            "fill_missing_data_reads": not described.get("store_array_data_equal_to_fill_value"),
+            "fill_missing_data_reads": not metadata.get("store_array_data_equal_to_fill_value"),
         }
         leaves[place] = Leaf(".".join(place), specification, context)
     return leaves
 
 
 def read_items(checkpoint: Path) -> dict[Place, Leaf]:
-    """Each array's place starts with its item, if it is in one."""
+    """Returns the arrays of all the checkpoint's trees. An array's place starts with its item, if it is in one."""
     if (checkpoint / TREE).exists():
         return read_tree(checkpoint)
     trees = sorted(path.parent for path in checkpoint.glob(f"*/{TREE}"))

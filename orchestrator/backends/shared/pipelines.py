@@ -6,9 +6,10 @@ from typing import Any
 
 
 def without_the_wait(pipeline: Iterable[Any]) -> Iterator[Any]:
-    """Deleting its iterator waits for a tuning thread, which may sleep for as long again as the pass has taken.
+    """Yields the pipeline's elements, and then deletes its iterator in another thread.
 
-    One that is left half read is deleted at once, since it may hold the lock of a cache file.
+    Deleting the iterator waits for a tuning thread, which may sleep for as long again as the pass has taken. An
+    iterator that is left half read is deleted at once, since it may hold the lock of a cache file.
     """
     held = [iter(pipeline)]
     yield from held[0]

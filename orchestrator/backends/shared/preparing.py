@@ -6,33 +6,40 @@ from typing import Any
 
 from orchestrator.backends.shared.inputs import ImageShape
 
-# Which rows of the batch it is, with their inputs and their labels.
+# A part of a batch: the slice of its rows, with their inputs and their labels.
 Piece = tuple[slice, Any, Any]
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
 
 
 @dataclass(frozen=True)
 class Preparer:
-    """Equal ones give the same data. This one only takes the labels out of a dict that has them among the inputs."""
+    """Prepares batches for a model. Preparers that are equal produce the same data.
+
+    This base class only takes the labels out of a dict that has them among the inputs.
+    """
 
     # The job's `label`.
     label: Any = None
     # How to decode a folder of images. None leaves that to the preparer, which then gets their paths.
     images: ImageShape | None = None
     batch_size: int | None = None
-    # It adds to them as it works, by their subject.
+    # The warnings that it has collected so far, by their subject.
     warnings: dict[str, str] = field(default_factory=dict, compare=False)
 
     def columns(self, texts: list[str], others: list[str], *, are_listed: bool) -> list[str] | None:
-        """Of those that a table offers, the ones to read by name. None stacks them all, as for any model."""
+        """Returns which of a table's columns to read by name. None means that all are stacked, as for any model."""
         return None
 
     def split(self, x: Any, y: Any) -> tuple[Any, Any]:
-        names = [self.label] if isinstance(self.label, str) else LABEL_NAMES
-        name = next((name for name in names if isinstance(x, dict) and len(x) > 1 and name in x), None)
-        if name is None or y is not None:
+        """Returns the inputs and the labels, after taking the labels out of `x` if they are there and `y` is None."""
+        if y is not None or not isinstance(x, dict) or len(x) < 2:
             return x, y
-        return {key: value for key, value in x.items() if key != name}, x[name]
+        label_names = [self.label] if isinstance(self.label, str) else LABEL_NAMES
+        for name in label_names:
+            if name in x:
+                return {key: value for key, value in x.items() if key != name}, x[name]
+        return x, y
 
     def __call__(self, x: Any, y: Any) -> Iterator[Piece]:
+        """Yields the prepared batch, in one piece or in several."""
         yield slice(None), *self.split(x, y)

@@ -12,11 +12,11 @@ _NOT_OFFERED = "it is not offered for this framework"
 
 
 class Unsupported(Exception):
-    """This format or kind of job cannot give that. The text says why."""
+    """This format or kind of job cannot give the diagnostic that was asked for. The message says why."""
 
 
 def unique(names: Iterable[str]) -> list[str]:
-    """Layers of nested models may share a name."""
+    """Returns the names with "#2", "#3" and so on after each repeat. Layers of nested models may share a name."""
     counts: dict[str, int] = {}
     result = []
     for name in names:
@@ -26,37 +26,46 @@ def unique(names: Iterable[str]) -> list[str]:
 
 
 def is_broken(array: np.ndarray) -> bool:
+    """Returns whether the array holds a NaN or an infinity."""
     return array.dtype.kind == "f" and not np.isfinite(array).all()
 
 
 class Probe(ABC):
-    """`batch` is None where the model brings its own input."""
+    """Looks inside a model. A method raises Unsupported where the framework cannot answer.
+
+    `batch` is None where the model brings its own input.
+    """
 
     @abstractmethod
     def variables(self) -> list[tuple[str, np.ndarray, bool]]:
-        """Each floating-point variable's name and value, and whether it is trainable."""
+        """Returns each floating-point variable's name and value, and whether it is trainable."""
 
     def gradients(self, batch: Any) -> dict[str, np.ndarray]:
+        """Returns the gradients of the loss on this batch, by variable."""
         raise Unsupported(_NOT_OFFERED)
 
     def activations(self, batch: Any) -> dict[str, np.ndarray]:
+        """Returns the layers' outputs on this batch, by layer."""
         raise Unsupported(_NOT_OFFERED)
 
     def record(self, batch: Any, is_wanted: Callable[[str], bool]) -> list[Recorded]:
+        """Returns the values, on this batch, of the tensors whose names are wanted."""
         raise Unsupported(_NOT_OFFERED)
 
     def first_non_finite(self, batch: Any) -> tuple[str, np.ndarray] | None:
+        """Returns the name and value of the first tensor with a NaN or an infinity, or None if there is none."""
         raise Unsupported(_NOT_OFFERED)
 
     def graph_def(self, batch: Any) -> Any:
+        """Returns the model's TensorFlow graph."""
         raise Unsupported(_NOT_OFFERED)
 
     def add_own_summaries(self, summary: Any) -> None:  # noqa: B027
-        """Only a `graph` job has any."""
+        """Adds the summaries that the model itself defines. Only the model of a `graph` job has any."""
 
 
 class WeightsProbe(Probe):
-    """For a framework of which we show no more."""
+    """A probe that shows only the variables, for a framework that has no fuller one."""
 
     def __init__(self, variables: list[tuple[str, np.ndarray, bool]]) -> None:
         self._variables = variables

@@ -20,7 +20,7 @@ TRUST_ADVICE = "set trust = true if you trust whoever wrote it"
 
 
 def _inert_pickle(stand_ins: StandIns) -> Any:
-    """What `torch.load` takes in place of the module `pickle`."""
+    """Returns a substitute for the module `pickle`, with which `torch.load` makes only tensors and stand-ins."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
@@ -32,27 +32,36 @@ def _inert_pickle(stand_ins: StandIns) -> Any:
 
 
 def is_pickled_module(saved: Any) -> bool:
+    """Returns whether the value is the stand-in for a pickled `nn.Module`."""
     return isinstance(saved, Inert) and "_parameters" in saved.attributes
 
 
 def state_of_pickled(module: Inert, prefix: str = "") -> dict[str, Any]:
-    parts = {name: module.attributes.get(name) or {} for name in ("_parameters", "_buffers", "_modules")}
-    state = {
-        prefix + name: each for name, each in (parts["_parameters"] | parts["_buffers"]).items() if each is not None
-    }
-    for name, inner in parts["_modules"].items():
-        state |= state_of_pickled(inner, f"{prefix}{name}.") if is_pickled_module(inner) else {}
+    """Returns the state dict of a pickled module, from its stand-in."""
+    parameters = module.attributes.get("_parameters") or {}
+    buffers = module.attributes.get("_buffers") or {}
+    children = module.attributes.get("_modules") or {}
+    state = {prefix + name: tensor for name, tensor in (parameters | buffers).items() if tensor is not None}
+    for name, child in children.items():
+        if is_pickled_module(child):
+            state |= state_of_pickled(child, f"{prefix}{name}.")
     return state
 
 
 def _is_script(source: Path | IO[bytes]) -> bool:
-    """`torch.load` would run one, whatever it is told."""
+    """Returns whether the archive is TorchScript, which `torch.load` would run whatever it is told."""
     with zipfile.ZipFile(source) as archive:
         return any(name.lower().endswith("constants.pkl") for name in archive.namelist())
 
 
 def load_pickled(source: Path | IO[bytes], *, trust: bool) -> Any:
-    stand_ins, is_zip = StandIns(), zipfile.is_zipfile(source)
+    """Returns what `torch.save` stored, with stand-ins for objects other than tensors and plain values.
+
+    A file that needs its code to run, as a whole model does, is really unpickled if `trust` is set. Otherwise it raises
+    EvaluationError.
+    """
+    stand_ins = StandIns()
+    is_zip = zipfile.is_zipfile(source)
     options = {"map_location": "cpu", "weights_only": False, "mmap": is_zip and isinstance(source, Path)}
     if is_zip and _is_script(source):
         raise EvaluationError("it is TorchScript, which is code; save the model's state_dict() instead")
@@ -93,6 +102,7 @@ def _is_state_dict(value: Any) -> bool:
 
 
 def _load_file(path: Path, *, trust: bool) -> Any:
+    """Loads one file: safetensors, the policy in a Stable-Baselines3 zip, or a file of `torch.save`."""
     if stored_safetensors.read_header(sources.locate(path.parent) / path.name) is not None:
         return safetensors.torch.load_file(path)
     if zipfile.is_zipfile(path):
@@ -104,12 +114,14 @@ def _load_file(path: Path, *, trust: bool) -> Any:
 
 
 def weights_file(folder: Path) -> Path:
+    """Returns the file in a Transformers folder that holds its weights, or the index of their shards."""
     return next((folder / name for name in WEIGHTS if (folder / name).exists()), folder / "model.safetensors")
 
 
 def load_saved(path: Path, *, trust: bool) -> Any:
-    """From a file, an index of shards, or a folder that has either."""
-    path = weights_file(path) if path.is_dir() else path
+    """Returns what is stored in a file, in the shards that an index lists, or in a folder that has either."""
+    if path.is_dir():
+        path = weights_file(path)
     parts = stored_safetensors.weight_files(sources.locate(path.parent), path.name)
     if parts == [path.name]:
         return _load_file(path, trust=trust)

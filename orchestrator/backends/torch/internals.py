@@ -16,7 +16,10 @@ _WRAPPERS = ("_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_de
 
 
 def for_tensors(module: str, name: str) -> Any:
-    """What a pickle may have of that name, or None. Functions are made anew, since a pickle can alter what it gets."""
+    """Returns what a pickle may use under that name to rebuild a tensor, or None if the name is not allowed.
+
+    Functions are made anew each time, since a pickle can alter what it gets.
+    """
     if module == "torch._utils" and name in _REBUILDERS:
         return lambda *arguments: getattr(torch._utils, name)(*arguments)
     if module == "torch._utils" and name in _WRAPPERS:
@@ -32,7 +35,7 @@ def for_tensors(module: str, name: str) -> Any:
 
 
 def uncompiled(module: Any) -> Any:
-    """The module inside what `torch.compile` returns."""
+    """Returns the module inside what `torch.compile` returned, or else the module itself."""
     return getattr(module, "_orig_mod", module)
 
 
@@ -43,4 +46,5 @@ def with_versions_of(state: Any, model_state: Any) -> Any:
 
 
 def has_hooks(module: Any) -> bool:
+    """Returns whether the module has hooks that run before or after its `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks)

@@ -27,21 +27,29 @@ _RESHAPING = ("View", "UnsafeView", "Squeeze", "Unsqueeze", "Permute", "Transpos
 
 
 def _ending_of(tensor: Any) -> Ending:
-    """From the last step that autograd recorded."""
+    """Returns the tensor's ending, from the last step that autograd recorded other than a reshaping."""
     step = getattr(tensor, "grad_fn", None)
-    while step is not None and (name := step.name().partition("Backward")[0]) in _RESHAPING:
+    while step is not None:
+        name = step.name().partition("Backward")[0]
+        if name not in _RESHAPING:
+            return _ENDINGS.get(name)
         step = step.next_functions[0][0]
-    return None if step is None else _ENDINGS.get(name)
+    return None
 
 
-def _state_of(module: nn.Module) -> list[Any]:
-    """Enough to tell whether a call has left anything behind in it."""
-    members = [(name, value) for each in module.modules() for name, value in vars(each).items()]
-    looks = [(name, id(value), len(value) if isinstance(value, list | dict) else 0) for name, value in members]
-    return [*looks, *(restoring.as_array(buffer).tobytes() for buffer in module.buffers())]
+def _snapshot(module: nn.Module) -> list[Any]:
+    """Returns enough of the module's state to tell whether a call has left anything behind in it."""
+    snapshot: list[Any] = []
+    for layer in module.modules():
+        for name, value in vars(layer).items():
+            length = len(value) if isinstance(value, list | dict) else 0
+            snapshot.append((name, id(value), length))
+    snapshot += [restoring.as_array(buffer).tobytes() for buffer in module.buffers()]
+    return snapshot
 
 
 def _images_for(module: nn.Module) -> ImageShape:
+    """Returns the form in which the module takes images. Its first convolution tells the number of channels."""
     first = next((each for each in module.modules() if isinstance(each, nn.Conv2d)), None)
     return ImageShape(None, first.in_channels if first else 3, is_channels_first=True, is_antialiased=True)
 
@@ -59,17 +67,23 @@ class _FunctionNames(torch.overrides.TorchFunctionMode):
 
 
 class TorchModel(EagerModel):
+    """An `nn.Module`. `examine` must be called once it has its weights, to learn how it can be run."""
+
     def __init__(self, module: nn.Module, job: PredictingJob) -> None:
         self.module = restoring.unwrapped(module)
         super().__init__(self.module.forward, job)
         self.preparer = Preparer(getattr(job, "label", None), _images_for(module))
-        self._floats = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
+        self._float_type = next((each.dtype for each in module.parameters() if each.is_floating_point()), torch.float32)
         # Tables lose the difference between ids and amounts, so the model is tried with either.
-        self._casting, self._is_channels_last = "as given", False
+        self._casting = "as given"
+        self._is_channels_last = False
         self._endings: dict[str, Ending] = {}
         self._ranks: dict[str, int] = {}
-        self._is_pure = self.is_examined = self.keeps_state = self._carries_over = False
-        # Gives the module as it was restored, for one that keeps state.
+        self._is_pure = False
+        self._carries_over = False
+        self.is_examined = False
+        self.keeps_state = False
+        # For a module that keeps state, this returns a new one as it was when it was restored.
         self.afresh: Callable[[], nn.Module] | None = None
 
     def as_tensor(self, array: np.ndarray) -> Any:
@@ -78,12 +92,16 @@ class TorchModel(EagerModel):
             kind = "i"
         elif self._casting == "as floats" and array.dtype == np.uint8 and array.ndim > 2:
             raise EvaluationError("the images are bytes, and the model takes floats; scale them in `transform`")
-        is_float = kind == "f" or self._casting == "as floats"
-        is_as_it_is = kind == "b" or array.dtype == np.uint8
-        tensor = torch.tensor(
-            np.ascontiguousarray(array), dtype=self._floats if is_float else None if is_as_it_is else torch.int64
-        )
-        return tensor.to(memory_format=torch.channels_last) if self._puts_channels_last and tensor.ndim == 4 else tensor
+        if kind == "f" or self._casting == "as floats":
+            dtype = self._float_type
+        elif kind == "b" or array.dtype == np.uint8:
+            dtype = None
+        else:
+            dtype = torch.int64
+        tensor = torch.tensor(np.ascontiguousarray(array), dtype=dtype)
+        if self._puts_channels_last and tensor.ndim == 4:
+            return tensor.to(memory_format=torch.channels_last)
+        return tensor
 
     @property
     def _puts_channels_last(self) -> bool:
@@ -91,23 +109,26 @@ class TorchModel(EagerModel):
 
     @property
     def has_half_precision(self) -> bool:
-        return self._floats in (torch.float16, torch.bfloat16)
+        return self._float_type in (torch.float16, torch.bfloat16)
 
     def as_array(self, tensor: Any) -> np.ndarray | None:
         return restoring.as_array(tensor) if isinstance(tensor, torch.Tensor) else None
 
     @property
     def staging_key(self) -> tuple:
-        return *super().staging_key, self._floats, self._casting, self._puts_channels_last
+        return *super().staging_key, self._float_type, self._casting, self._puts_channels_last
 
     def call(self, staged: list[Any]) -> Any:
+        """Calls the module on a staged batch, and returns whatever it returns."""
         # Staged batches serve every checkpoint, and a model may change its input in place.
         arguments, options = mapped(torch.clone, tuple(staged))
         return self.module(*arguments, **self.switches, **options)
 
     def _try_each_casting(self, x: Any) -> Any:
+        """Keeps the first casting of the inputs with which the module runs, and returns what the module returned."""
         errors = []
-        for self._casting in ("as given", "as floats", "as integers"):
+        for casting in ("as given", "as floats", "as integers"):
+            self._casting = casting
             try:
                 with torch.no_grad():
                     return self.call(self.stage(x))
@@ -123,42 +144,55 @@ class TorchModel(EagerModel):
         ) from errors[0]
 
     def _prefer_channels_last(self, x: Any, expected: Prediction) -> None:
-        """Convolutions and pooling are much faster so on a CPU, but a `view` of their output fails."""
+        """Switches to the channels-last layout if the module gives the expected outputs with it.
+
+        Convolutions and pooling are much faster in that layout on a CPU, but a `view` of their output fails.
+        """
         self._is_channels_last = True
         try:
-            found = self.run(self.stage(x)).outputs
+            outputs = self.run(self.stage(x)).outputs
             self._is_channels_last = all(
-                np.allclose(found[key], each, 1e-3, 1e-4) for key, each in expected.outputs.items()
+                np.allclose(outputs[key], each, rtol=1e-3, atol=1e-4) for key, each in expected.outputs.items()
             )
         except Exception:
             self._is_channels_last = False
 
     def examine(self, x: Any, log: Log) -> None:
-        """Once it has real weights."""
-        x, before, generator = sliced(x, slice(_TRIAL_ROWS)), _state_of(self.module), torch.get_rng_state()
+        """Runs a few examples to learn how to cast the inputs, and whether the module has state or randomness.
+
+        The module must have its real weights.
+        """
+        x = sliced(x, slice(_TRIAL_ROWS))
+        state_before = _snapshot(self.module)
+        generator_before = torch.get_rng_state()
         returned = self._try_each_casting(x)
-        self.keeps_state, draws = _state_of(self.module) != before, not torch.equal(generator, torch.get_rng_state())
-        if draws:
+        self.keeps_state = _snapshot(self.module) != state_before
+        is_random = not torch.equal(generator_before, torch.get_rng_state())
+        if is_random:
             log("the model draws random numbers in eval mode; if that is F.dropout, give it training=self.training")
-        self._is_pure = not (self.keeps_state or draws or any(map(internals.has_hooks, self.module.modules())))
+        self._is_pure = not (self.keeps_state or is_random or any(map(internals.has_hooks, self.module.modules())))
         if self.job.wants_outputs:
-            expected = self.prediction(returned)
-            self._ranks = {key: each.ndim for key, each in expected.outputs.items()}
-            if self.keeps_state and not draws:
-                # Many modules only store their last features, for a plot or a loss.
-                again = self.run(self.stage(x)).outputs
-                self._carries_over = not all(agree(each, again[key], 1e-3) for key, each in expected.outputs.items())
-            with torch.enable_grad():
-                self._endings = {key: _ending_of(each) for key, each in self.selected(self.call(self.stage(x))).items()}
-            if self._is_pure and any(isinstance(each, nn.Conv2d) for each in self.module.modules()):
-                self._prefer_channels_last(x, expected)
+            self._examine_outputs(x, self.prediction(returned), is_random=is_random)
         self.is_examined = True
+
+    def _examine_outputs(self, x: Any, expected: Prediction, *, is_random: bool) -> None:
+        """Learns the outputs' ranks and endings, whether they depend on earlier batches, and the fastest layout."""
+        self._ranks = {key: output.ndim for key, output in expected.outputs.items()}
+        if self.keeps_state and not is_random:
+            # Many modules only store their last features, for a plot or a loss.
+            again = self.run(self.stage(x)).outputs
+            self._carries_over = not all(agree(output, again[key], 1e-3) for key, output in expected.outputs.items())
+        with torch.enable_grad():
+            tensors = self.selected(self.call(self.stage(x)))
+            self._endings = {key: _ending_of(tensor) for key, tensor in tensors.items()}
+        del tensors  # They hold autograd's graph.
+        if self._is_pure and any(isinstance(layer, nn.Conv2d) for layer in self.module.modules()):
+            self._prefer_channels_last(x, expected)
 
     def operations(self, x: Any) -> set[str]:
         # Recurrent layers and scripts apply their activations where we cannot see them.
-        if any(
-            isinstance(each, nn.RNNBase | nn.RNNCellBase | torch.jit.ScriptModule) for each in self.module.modules()
-        ):
+        opaque = nn.RNNBase | nn.RNNCellBase | torch.jit.ScriptModule
+        if any(isinstance(layer, opaque) for layer in self.module.modules()):
             return set()
         with torch.no_grad(), _FunctionNames() as seen:
             self.call(self.stage(x))
@@ -185,7 +219,8 @@ class TorchModel(EagerModel):
 
     def run(self, staged: list[Any]) -> Prediction:
         # Batches that run side by side share the cores.
-        bound_threads(None if threading.current_thread() is threading.main_thread() else self.threads_for_each_batch)
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        bound_threads(None if is_main_thread else self.threads_for_each_batch)
         with torch.no_grad():
             prediction = self.prediction(self.call(staged))
         # A plain `squeeze()` takes the batch's axis from a batch of one.
@@ -198,13 +233,17 @@ class TorchModel(EagerModel):
         raise EvaluationError("a PyTorch module has no `loss` of its own; use `cross_entropy`, `mse` or a function")
 
     def labels_for_own_loss(self, y: Any, weights: Any) -> Any:
+        """Converts labels to tensors for a module that computes its own loss.
+
+        Raises EvaluationError if there are weights, or if the job wants the loss of a single output.
+        """
         if weights is not None or any(self.job.outputs_with_loss):
             raise EvaluationError(
                 "the model's own `loss` is its total, and takes no weights; use `cross_entropy` or `mse`"
             )
 
         def as_tensor(labels: Any) -> Any:
-            return torch.tensor(labels, dtype=self._floats if labels.dtype.kind == "f" else torch.int64)
+            return torch.tensor(labels, dtype=self._float_type if labels.dtype.kind == "f" else torch.int64)
 
         return mapped(as_tensor, y)
 

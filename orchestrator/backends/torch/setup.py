@@ -1,4 +1,4 @@
-"""PyTorch's global state."""
+"""Sets PyTorch's global state: its seed and its number of threads."""
 
 import torch
 
@@ -10,6 +10,10 @@ def seed_library(seed: int) -> None:
 
 
 def bound_threads(count: int | None = None) -> None:
-    """A training script that is imported for its model may have asked for every core."""
-    if torch.get_num_threads() != (count := count or own_threads()):
+    """Sets PyTorch's number of threads, by default to this worker's share.
+
+    A training script that is imported for its model may have asked for every core.
+    """
+    count = count or own_threads()
+    if torch.get_num_threads() != count:
         torch.set_num_threads(count)

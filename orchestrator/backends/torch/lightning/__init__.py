@@ -13,9 +13,11 @@ def package_of(kind: Any, base: str = "LightningModule") -> str | None:
 
 
 def is_module_class(kind: Any) -> bool:
+    """Returns whether the value is a subclass of LightningModule."""
     return package_of(kind) is not None
 
 
 def overrides(module: Any, method: str) -> bool:
+    """Returns whether the module's class has a method of that name other than Lightning's default."""
     own = getattr(type(module), method, None)
     return own is not None and not own.__module__.endswith(("core.module", "core.hooks"))

@@ -11,26 +11,40 @@ from orchestrator.protocol.hyperparameters import may_change_the_model
 
 
 def stored_hyperparameters(saved: Any) -> dict[str, Any]:
-    """What `save_hyperparameters` stored. Objects among them are stand-ins."""
-    found = as_plain(saved.get("hyper_parameters")) if isinstance(saved, dict) else None
-    return {str(name): each for name, each in found.items()} if isinstance(found, dict) else {}
+    """Returns what `save_hyperparameters` stored. Objects among them are stand-ins."""
+    stored = as_plain(saved.get("hyper_parameters")) if isinstance(saved, dict) else None
+    if not isinstance(stored, dict):
+        return {}
+    return {str(name): value for name, value in stored.items()}
 
 
 def _as_argument(value: Any) -> Any:
-    """A module reads OmegaConf's objects by attribute, so plain dicts will not do for those."""
+    """Converts a stored value to what the module's class expects.
+
+    A module reads OmegaConf's objects by attribute, so plain dicts will not do for those.
+    """
     if is_of_omegaconf(value):
         return import_module("omegaconf").OmegaConf.create(as_plain(value))
     return as_plain(value)
 
 
 def arguments_for(kind: Any, saved: Any) -> dict[str, Any]:
-    """Those that `load_from_checkpoint` would give the class."""
+    """Returns the arguments that `load_from_checkpoint` would give the class, or none if it is not Lightning's.
+
+    Raises EvaluationError if one that may change the model is an object.
+    """
     if not is_module_class(kind) or not isinstance(saved, dict) or "hyper_parameters" not in saved:
         return {}
-    parameters, whole = inspect.signature(kind).parameters, saved["hyper_parameters"]
-    holder, is_object = str(saved.get("hparams_name")), has_stand_in(type(_as_argument(whole)))
+    parameters = inspect.signature(kind).parameters
+    whole = saved["hyper_parameters"]
+    is_object = has_stand_in(type(_as_argument(whole)))
     members = _as_argument(whole) if is_of_omegaconf(whole) else whole
-    stored = {"hyper_parameters": whole} if is_object else {str(n): _as_argument(each) for n, each in members.items()}
+    if is_object:
+        stored = {"hyper_parameters": whole}
+    else:
+        stored = {str(name): _as_argument(value) for name, value in members.items()}
+    # The class may take all of them in one parameter, whose name Lightning stores.
+    holder = str(saved.get("hparams_name"))
     if holder in parameters and parameters[holder].kind < inspect.Parameter.VAR_KEYWORD:
         stored = {holder: _as_argument(whole)}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

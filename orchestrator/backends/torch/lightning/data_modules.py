@@ -9,7 +9,7 @@ from orchestrator.backends.torch.lightning import package_of
 from orchestrator.backends.torch.lightning.trainers import validating_trainer
 
 _HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
-_HOMES = ("lightning.pytorch.core.datamodule", "pytorch_lightning.core.datamodule")
+_DEFINING_MODULES = ("lightning.pytorch.core.datamodule", "pytorch_lightning.core.datamodule")
 
 
 def _descendants(kind: Any) -> Iterator[type]:
@@ -19,7 +19,8 @@ def _descendants(kind: Any) -> Iterator[type]:
 
 
 def _kinds_with_hooks() -> tuple[type, ...]:
-    bases = [sys.modules[home].LightningDataModule for home in _HOMES if home in sys.modules]
+    """Returns the imported subclasses of LightningDataModule that override a batch hook."""
+    bases = [sys.modules[name].LightningDataModule for name in _DEFINING_MODULES if name in sys.modules]
     return tuple(
         kind
         for base in bases
@@ -29,15 +30,21 @@ def _kinds_with_hooks() -> tuple[type, ...]:
 
 
 def call_for_loader(function: Callable[[], Any]) -> tuple[Any, Any]:
-    """Returns what the function does, and the data module with hooks that made that, if one did."""
+    """Calls the function, and returns its result and the data module that made that result.
+
+    The second is None unless the result is a loader from a data module with batch hooks.
+    """
     if not (kinds := _kinds_with_hooks()):
         return function(), None
     made: list[tuple[Any, Any]] = []
 
-    # A loader does not know who made it.
+    # A loader does not know who made it, so we watch the calls that return loaders.
     def watch(frame: FrameType, event: str, returned: Any) -> None:
         is_loader = event == "return" and frame.f_code.co_name.endswith("_dataloader")
-        if is_loader and isinstance(maker := frame.f_locals.get("self"), kinds):
+        if not is_loader:
+            return
+        maker = frame.f_locals.get("self")
+        if isinstance(maker, kinds):
             made.append((returned, maker))
 
     earlier = sys.getprofile()
@@ -50,6 +57,7 @@ def call_for_loader(function: Callable[[], Any]) -> tuple[Any, Any]:
 
 
 def after_hooks(data_module: Any, batch: Any) -> Any:
+    """Returns the batch as the data module's hooks leave it."""
     if data_module.trainer is None:
         data_module.trainer = validating_trainer(package_of(type(data_module), "LightningDataModule") or "")
     for hook in _HOOKS:

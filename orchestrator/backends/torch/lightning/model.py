@@ -33,13 +33,14 @@ def _as_batch(arguments: tuple, options: dict[str, Any], labels: Any) -> Any:
     return parts[0] if len(parts) == 1 else parts
 
 
-def _some_labels(arguments: tuple, options: dict[str, Any]) -> torch.Tensor:
+def _made_up_labels(arguments: tuple, options: dict[str, Any]) -> torch.Tensor:
+    """Returns labels that alternate between 0 and 1, one for each example of these inputs."""
     return torch.arange(len(leaves((arguments, options))[0])) % 2
 
 
 @dataclass
 class _Trace:
-    """Which layers with weights run, and on what."""
+    """Records which layers with weights run, and the input of the first."""
 
     first_input: torch.Tensor | None = None
     layers: list[str] = field(default_factory=list)
@@ -54,35 +55,59 @@ class _Trace:
         self.states.setdefault(name, (total, layer.training))
 
     def follow(self, module: Any) -> list[Any]:
-        """Returns the hooks that it has put on the layers."""
+        """Puts hooks on the module's innermost layers with weights, and returns their handles."""
         innermost = {name: each for name, each in module.named_modules() if not list(each.children())}
         weighted = {name: each for name, each in innermost.items() if list(each.parameters())}
         return [each.register_forward_pre_hook(partial(self._note, name)) for name, each in weighted.items()]
 
 
+def _require_same_layers(in_forward: _Trace, in_step: _Trace) -> None:
+    """Raises EvaluationError if `validation_step` ran other layers than `forward`, or the same in another state."""
+    only_in_forward = in_forward.states.keys() - in_step.states
+    only_in_step = in_step.states.keys() - in_forward.states
+    if only_in_forward and only_in_step:
+        raise EvaluationError(
+            f"validation_step runs {min(only_in_step)}, but `forward` runs {min(only_in_forward)}; have `model` return "
+            "the network that is to be scored, and set `checkpoint_key` to its name"
+        )
+    changed = [name for name, state in in_step.states.items() if in_forward.states.get(name, state) != state]
+    if changed:
+        raise EvaluationError(
+            f"validation_step runs {changed[0]} with other weights or in another mode than `forward` does; have "
+            '`model` return the network that is to be scored, and set `checkpoint_key` or weights = "ema"'
+        )
+
+
 class LightningModel(TorchModel):
-    has_loss_of_set = has_own_step = True
+    """A LightningModule, which is checked to compute the same in `forward` as in `validation_step`."""
+
+    has_loss_of_set = True
+    has_own_step = True
     judge = "Lightning's validate"
 
     def __init__(self, module: Any, job: PredictingJob, validation: Validation) -> None:
         super().__init__(module, job)
-        self._validation, self.afresh = validation, validation.started
+        self._validation = validation
+        self.afresh = validation.started
         # The module as `load_from_checkpoint` would build it, where `model` gives other hyperparameters.
         self._as_trained: tuple[Validation, list[str]] | None = None
 
     def call(self, staged: list[Any]) -> Any:
+        """Calls the module after its batch hooks. Raises EvaluationError if they change the labels."""
         hooks = [getattr(self.module, name) for name in _BATCH_HOOKS if overrides(self.module, name)]
         if not hooks:
             return super().call(staged)
         arguments, options = mapped(torch.clone, tuple(staged))
-        labels = _some_labels(arguments, options)
+        labels = _made_up_labels(arguments, options)
         batch = _as_batch(arguments, options, labels.clone())
         for hook in hooks:
             batch = hook(batch, 0)
         changed = batch.pop("labels") if isinstance(batch, dict) else batch[-1]
         if changed.numel() != labels.numel() or (changed.flatten() != labels).any():
             raise EvaluationError(f"a batch hook of the module changes the labels; {USE_THE_NETWORK}")
-        return super().call([(), batch] if isinstance(batch, dict) else [tuple(batch[:-1]), options])
+        if isinstance(batch, dict):
+            return super().call([(), batch])
+        return super().call([tuple(batch[:-1]), options])
 
     def examine(self, x: Any, log: Log) -> None:
         if not self.job.wants_outputs and not overrides(self.module, "forward"):
@@ -93,53 +118,57 @@ class LightningModel(TorchModel):
             self._require_same_network(sliced(x, slice(_TRIAL_ROWS)))
 
     def _require_same_network(self, x: Any) -> None:
-        """A step that scales its inputs, or runs other weights, would leave us scoring something else."""
-        ours, theirs, generator = _Trace(), _Trace(), list[torch.Tensor]()
-        hooks = ours.follow(self.module)
+        """Raises EvaluationError if `validation_step` runs another network than `forward`, or on other inputs.
+
+        A step that scales its inputs, or runs other weights, would leave us scoring something else.
+        """
+        in_forward = _Trace()
+        hooks = in_forward.follow(self.module)
         with torch.no_grad():
             self.call(self.stage(x))
         for hook in hooks:
             hook.remove()
 
+        in_step = _Trace()
+        generator_states: list[torch.Tensor] = []
+
         def before_step(module: Any) -> None:
-            theirs.follow(module)
-            generator.append(torch.get_rng_state())
+            in_step.follow(module)
+            generator_states.append(torch.get_rng_state())
 
         arguments, options = self.stage(x)
         try:
-            self._validation.over([_as_batch(arguments, options, _some_labels(arguments, options))], before_step)
+            self._validation.over([_as_batch(arguments, options, _made_up_labels(arguments, options))], before_step)
         except EvaluationError as error:
             # The batch is made up, so the step may well fail on it. But it must not lack what prepares its inputs.
             cause = error.__cause__
-            if not theirs.layers and isinstance(cause, AttributeError) and cause.obj is None:
+            if not in_step.layers and isinstance(cause, AttributeError) and cause.obj is None:
                 raise
-        if not (ours.layers and theirs.layers):
+        if not (in_forward.layers and in_step.layers):
             return
-        only_ours, only_theirs = ours.states.keys() - theirs.states, theirs.states.keys() - ours.states
-        if only_ours and only_theirs:
-            raise EvaluationError(
-                f"validation_step runs {min(only_theirs)}, but `forward` runs {min(only_ours)}; have `model` return "
-                "the network that is to be scored, and set `checkpoint_key` to its name"
-            )
-        if changed := [name for name, state in theirs.states.items() if ours.states.get(name, state) != state]:
-            raise EvaluationError(
-                f"validation_step runs {changed[0]} with other weights or in another mode than `forward` does; have "
-                '`model` return the network that is to be scored, and set `checkpoint_key` or weights = "ema"'
-            )
-        first, second = ours.first_input, theirs.first_input
-        is_random = not torch.equal(generator[0], torch.get_rng_state())
-        if first is None or second is None or is_random or first.shape != second.shape:
+        _require_same_layers(in_forward, in_step)
+        forward_input = in_forward.first_input
+        step_input = in_step.first_input
+        is_random = not torch.equal(generator_states[0], torch.get_rng_state())
+        if forward_input is None or step_input is None or is_random or forward_input.shape != step_input.shape:
             return
-        if not torch.allclose(first, second, equal_nan=True):
+        if not torch.allclose(forward_input, step_input, equal_nan=True):
             raise EvaluationError(f"validation_step changes the inputs before the network gets them; {USE_THE_NETWORK}")
 
     def require_same_as_trained(self, as_trained: Validation, names: list[str], x: Any) -> None:
-        """For a module that was built with other values of these hyperparameters. Most change no score."""
+        """Raises EvaluationError if the module's outputs differ from those of the module as it was trained.
+
+        `names` are the hyperparameters that it was built with other values of. Most of them change no score.
+        `loss_of_set` compares the losses later.
+        """
         self._as_trained = as_trained, names
         if not self.job.wants_outputs:
             return
-        ours, outputs = self.module, []
-        for self.module in (as_trained.started(), ours):
+        as_built = self.module
+        outputs = []
+        # The module as it was built comes last, so it is the one that stays.
+        for module in (as_trained.started(), as_built):
+            self.module = module
             seed_library(0)
             outputs.append(self.all_outputs(self.stage(x)))
         if not all(agree(first, second, _ROUNDING) for first, second in zip(*outputs, strict=True)):
@@ -185,16 +214,21 @@ class LightningModel(TorchModel):
             getattr(each, "top_k", None) in (None, 1) and getattr(each, "threshold", 0.5) == 0.5
             for each in self.module.modules()
         )
-        found = {}
-        for name, value in rounds[0].items() if rounds[0] == rounds[1] else ():
-            ours = _METRIC.sub(r"\1", name)
-            if ours.startswith("acc"):
-                ours, value = "accuracy", value / 100 if value > 1 else value
-            found["", ours] = OwnFigure(name, value, is_standard=is_standard)
-        return found
+        if rounds[0] != rounds[1]:
+            return {}
+        own_figures = {}
+        for name, value in rounds[0].items():
+            our_name = _METRIC.sub(r"\1", name)
+            if our_name.startswith("acc"):
+                our_name = "accuracy"
+                if value > 1:  # It is a percentage.
+                    value /= 100
+            own_figures["", our_name] = OwnFigure(name, value, is_standard=is_standard)
+        return own_figures
 
 
 def other_hyperparameters(names: list[str]) -> EvaluationError:
+    """Returns the error for a module that was built with other hyperparameters than it was trained with."""
     return EvaluationError(
         f"`model` builds the module with another {short_list(names)} than it was trained with; set `model` to the "
         "module's class, or to a function that takes `hyperparameters` and passes them on"

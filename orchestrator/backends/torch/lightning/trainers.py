@@ -11,21 +11,25 @@ from typing import Any
 
 @cache
 def _classes_of(package: str) -> SimpleNamespace:
-    """Lightning comes as two packages, and a module works only with the classes of its own."""
+    """Returns the library of that name, with our Trainer and Strategy for it.
+
+    Lightning comes as two packages, and a module works only with the classes of its own.
+    """
     library: Any = import_module(package)
     logging.getLogger(package).setLevel(logging.ERROR)
 
     class Trainer(library.Trainer):
-        """Hooks see the epoch and the step of the checkpoint, as they did when the trainer validated it."""
+        """Lets us set the epoch and the step, so that hooks see those of the checkpoint, as they did in training."""
 
         current_epoch = global_step = 0
 
     class Strategy(library.strategies.SingleDeviceStrategy):
-        """Lightning's own would unpickle whatever the file holds."""
+        """Takes the checkpoint from us. Lightning's own strategy would unpickle whatever the file holds."""
 
         def __init__(self, checkpoint: dict[str, Any], restore: Callable[[Any], None]) -> None:
             super().__init__("cpu")
-            self._checkpoint, self._restore = checkpoint, restore
+            self._checkpoint = checkpoint
+            self._restore = restore
 
         def load_checkpoint(self, *_: Any, **__: Any) -> dict[str, Any]:
             return {"pytorch-lightning_version": library.__version__} | self._checkpoint
@@ -39,7 +43,10 @@ def _classes_of(package: str) -> SimpleNamespace:
 def make_trainer(
     package: str, checkpoint: dict[str, Any], restore: Callable[[Any], None], hooks: dict[str, Callable[..., None]]
 ) -> Any:
-    """`restore` gets the checkpoint after `on_load_checkpoint`. `hooks` are a callback's, by their names."""
+    """Returns a Trainer that loads this checkpoint.
+
+    `restore` gets the checkpoint after `on_load_checkpoint`. `hooks` are the methods of a callback, by their names.
+    """
     classes = _classes_of(package)
     callback = classes.library.Callback()
     vars(callback).update(hooks)
@@ -57,12 +64,13 @@ def make_trainer(
         inference_mode=False,
         default_root_dir=tempfile.gettempdir(),
     )
-    trainer.current_epoch, trainer.global_step = checkpoint.get("epoch", 0), checkpoint.get("global_step", 0)
+    trainer.current_epoch = checkpoint.get("epoch", 0)
+    trainer.global_step = checkpoint.get("global_step", 0)
     return trainer
 
 
 def validating_trainer(package: str) -> Any:
-    """Returns one for hooks that only ask which stage it is in."""
+    """Returns a Trainer that says it is validating, for hooks that only ask which stage it is in."""
     trainer = make_trainer(package, {}, lambda _: None, {})
     trainer.validating = True
     return trainer

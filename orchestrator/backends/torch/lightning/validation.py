@@ -30,8 +30,17 @@ from orchestrator.runtime.arrays import leaves
 
 USE_THE_NETWORK = "do the same in `data` or `transform`, and have `model` return the network inside it"
 _LOSS = re.compile(r"((val|valid|validation)[_/ .-])?loss([_/](val|valid|validation))?")
-_OWN_ENTRIES = ["hyper_parameters", "datamodule_hyper_parameters", "hparams_type", "datamodule_hparams_type"]
-_OWN_ENTRIES += ["callbacks", "loops", "optimizer_states", "lr_schedulers"]
+# Lightning itself writes these entries of a checkpoint.
+_OWN_ENTRIES = (
+    "hyper_parameters",
+    "datamodule_hyper_parameters",
+    "hparams_type",
+    "datamodule_hparams_type",
+    "callbacks",
+    "loops",
+    "optimizer_states",
+    "lr_schedulers",
+)
 
 
 class _FarEnough(Exception):
@@ -56,13 +65,13 @@ class _NoBatch:
         return map(_stop, [None])
 
 
-def _is_lightnings(saved: Any) -> bool:
+def _is_lightning_checkpoint(saved: Any) -> bool:
     return isinstance(saved, dict) and "pytorch-lightning_version" in saved
 
 
 def checkpoint_for(module: Any, saved: Any, path: Path, *, trust: bool) -> dict[str, Any]:
     """Returns the checkpoint as `on_load_checkpoint` needs it. That is empty for a file that Lightning did not save."""
-    if not _is_lightnings(saved):
+    if not _is_lightning_checkpoint(saved):
         return {}
     checkpoint = as_plain(saved)
     objects = [name for name, each in checkpoint.items() if name not in _OWN_ENTRIES and has_stand_in(each)]
@@ -75,16 +84,17 @@ def checkpoint_for(module: Any, saved: Any, path: Path, *, trust: bool) -> dict[
 
 def _members_touched_by(hook: Any) -> set[str]:
     """Returns the members of `self` that a hook assigns to, and the methods of `self` that it calls."""
-    found = set()
+    names = set()
     for node in ast.walk(ast.parse(textwrap.dedent(getsource(hook)))):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            found.add(ast.unparse(node))
+            names.add(ast.unparse(node))
         elif isinstance(node, ast.Call) and ast.unparse(node.func).count(".") == 1:
-            found.add(ast.unparse(node.func))
-    return {name.removeprefix("self.") for name in found if name.startswith("self.")}
+            names.add(ast.unparse(node.func))
+    return {name.removeprefix("self.") for name in names if name.startswith("self.")}
 
 
 def _member(module: Any, name: str) -> Any:
+    """Returns the module's attribute of that dotted name, or None."""
     with suppress(AttributeError):
         return attrgetter(name)(module)
     return None
@@ -120,15 +130,17 @@ class Logged:
     losses: list[tuple[int, Any]] = field(default_factory=list)
 
     def loss(self) -> float:
-        if (of_the_set := _loss_among(self.figures)) is not None:
-            return float(of_the_set)
+        """Returns the loss that was logged for the set, or else the mean of the batches' losses, weighted by size."""
+        loss_of_set = _loss_among(self.figures)
+        if loss_of_set is not None:
+            return float(loss_of_set)
         if not self.losses or not all(isinstance(each, float) for _, each in self.losses):
             raise EvaluationError(f"validation_step gives no `val_loss`, only {short_list(self.figures) or 'nothing'}")
         return sum(size * each for size, each in self.losses) / sum(size for size, _ in self.losses)
 
 
 def _loss_among(figures: Mapping[str, Any]) -> Any:
-    """A name with `val` in it comes before a plain `loss`."""
+    """Returns the figure that is named like a loss, or None. A name with `val` in it comes before a plain `loss`."""
     names = sorted((name for name in figures if _LOSS.fullmatch(name)), key=len, reverse=True)
     return next((figures[name] for name in names if figures[name] is not None), None)
 
@@ -142,34 +154,47 @@ class _Listener:
         self._not_reduced: set[str] = set()
         self._has_logged_a_loss = False
         self.has_seen_all_batches = False
-        self._cleanup, self._log = cleanup, module.log
+        self._cleanup = cleanup
+        self._log = module.log
         vars(module).update(log=self.log)
 
     def log(self, name: str, value: Any, *arguments: Any, **options: Any) -> None:
         self._in_this_step[name] = value
-        self._has_logged_a_loss |= bool(_LOSS.fullmatch(name)) and "val" in name
+        if _LOSS.fullmatch(name) and "val" in name:
+            self._has_logged_a_loss = True
         if options.get("on_epoch") is False:
             self._not_reduced.add(name)
         self._log(name, value, *arguments, **options)
 
     def after_step(self, _trainer: Any, _module: Any, returned: Any, batch: Any, *_: Any) -> None:
-        logged, self._in_this_step = self._in_this_step, {}
+        """Notes the batch's size, and the loss that its step logged or returned."""
+        logged = self._in_this_step
+        self._in_this_step = {}
         # What it logs under another name is something else, such as an accuracy.
         if any(returned is each for each in logged.values()):
             returned = None
-        loss = _loss_among((dict(returned) if isinstance(returned, Mapping) else {"loss": returned}) | logged)
-        size = len(leaves(tuple(batch) if isinstance(batch, list) else batch)[0])
-        self.logged.losses.append((size, float(loss) if getattr(loss, "shape", None) == () else loss))
+        figures = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
+        loss = _loss_among(figures | logged)
+        arrays = leaves(tuple(batch) if isinstance(batch, list) else batch)
+        size = len(arrays[0])
+        if getattr(loss, "shape", None) == ():
+            loss = float(loss)
+        self.logged.losses.append((size, loss))
 
     def after_last_step(self, trainer: Any, module: Any) -> None:
-        """The hooks for the end of the set run only if the loss may come from them, and in a temporary folder."""
+        """Notes the figures, and stops the Trainer if the loss is among them.
+
+        Otherwise the loss may come from the hooks for the end of the set, which then run in a temporary folder.
+        """
         self._note_figures(trainer)
         self.has_seen_all_batches = True
         if self._has_logged_a_loss:
             raise _FarEnough
-        self._cleanup.enter_context(chdir(self._cleanup.enter_context(tempfile.TemporaryDirectory())))
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+        self._cleanup.enter_context(chdir(folder))
 
     def finish(self, trainer: Any, _module: Any) -> None:
+        """Notes the final figures, and stops the Trainer."""
         self._note_figures(trainer)
         raise _FarEnough
 
@@ -180,14 +205,17 @@ class _Listener:
 
 @dataclass(frozen=True)
 class Validation:
+    """Validates new modules from `build` with the weights of one checkpoint."""
+
     build: Callable[[], Any]
     saved: Any
     path: Path
     job: RestoringJob
-    # Whether the modules that `build` gives have their weights, as a pickled one has.
+    # Whether the modules that `build` returns have their weights, as a pickled one has.
     is_restored: bool = False
 
     def _run(self, module: Any, batches: Iterable[Any], hooks: dict[str, Callable[..., None]]) -> Any:
+        """Has a new Trainer restore and validate the module until a hook stops it, and returns that Trainer."""
         checkpoint = checkpoint_for(module, self.saved, self.path, trust=self.job.trust)
 
         def restore(after_the_hook: Any) -> None:
@@ -216,7 +244,8 @@ class Validation:
 
     def started(self, module: Any = None) -> Any:
         """Returns a module as it is just before its first batch. People swap weights in the hooks before that."""
-        module = self.build() if module is None else module
+        if module is None:
+            module = self.build()
         trainer = self._run(module, _NoBatch(), {})
         trainer.validating = True
         # From here on we call it ourselves, and no loop collects what it logs.
@@ -224,7 +253,7 @@ class Validation:
         return module
 
     def over(self, batches: Iterable[Any], before_step: Callable[[Any], None] = _nothing) -> Logged:
-        """Validates a new module on these batches. `before_step` gets that module."""
+        """Validates a new module on these batches, and returns what it logged. `before_step` gets that module."""
         module = self.build()
         with ExitStack() as cleanup:
             listener = _Listener(module, cleanup)

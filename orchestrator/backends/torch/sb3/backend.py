@@ -23,22 +23,36 @@ from orchestrator.core.paths import absolute
 from orchestrator.protocol.messages import CheckpointCopy
 from orchestrator.runtime.arrays import leaves
 
-# In standard deviations. VecNormalize clips what it gives at as many.
-_FAR = _CLIPPED_AT = 10
+# Observations that differ by this many standard deviations are far apart.
+_FAR = 10
+# VecNormalize clips the observations that it returns at this size.
+_CLIPPED_AT = 10
+
+
+def _is_inside(observation: Any, space: spaces.Box) -> bool:
+    return bool(((observation >= space.low - 1e-4) & (observation <= space.high + 1e-4)).all())
 
 
 def _shows_normalising(seen: Any, original: Any, space: Any) -> bool:
-    """An agent stores its last observation twice. As the agent saw it, it may be one that no environment gives."""
+    """Returns whether the observation that the agent saw is one that the environment cannot have given.
+
+    An agent stores its last observation twice: as it saw it, and as the environment gave it.
+    """
     if isinstance(space, spaces.Dict):
         return any(_shows_normalising(seen[key], original[key], each) for key, each in space.items())
     if not isinstance(space, spaces.Box) or seen.shape[1:] != space.shape:
         return False
-    is_inside = [bool(((each >= space.low - 1e-4) & (each <= space.high + 1e-4)).all()) for each in (seen, original)]
-    return seen.dtype != original.dtype or is_inside == [False, True]
+    is_seen_inside = _is_inside(seen, space)
+    is_original_inside = _is_inside(original, space)
+    return seen.dtype != original.dtype or (is_original_inside and not is_seen_inside)
 
 
 def _is_scaled_down(seen: Any, original: Any, starts: Any) -> bool:
-    """Without VecNormalize the two are one step apart. With it, one is like the environment's and the other near 0."""
+    """Returns whether the observation that the agent saw looks like a normalised form of the original one.
+
+    Without VecNormalize, the two are one step apart. With it, the original is like the environment's `starts`, and the
+    other is near 0.
+    """
     if isinstance(starts, dict):
         return any(_is_scaled_down(seen[key], original[key], each) for key, each in starts.items() if key in seen)
     if np.shape(seen)[1:] != np.shape(starts)[1:] or np.asarray(starts).dtype.kind != "f":
@@ -50,12 +64,14 @@ def _is_scaled_down(seen: Any, original: Any, starts: Any) -> bool:
 
 
 def _was_normalised(agent: Agent) -> bool:
-    if (original := agent.observation("_last_original_obs")) is None:
+    """Returns whether the agent's own file shows that it trained on normalised observations."""
+    original = agent.observation("_last_original_obs")
+    if original is None:
         return False
     is_on_policy = "gae_lambda" in agent.data
-    return is_on_policy or _shows_normalising(
-        agent.observation("_last_obs"), original, agent.space("observation_space")
-    )
+    if is_on_policy:
+        return True
+    return _shows_normalising(agent.observation("_last_obs"), original, agent.space("observation_space"))
 
 
 def _has_normalised(statistics: ObservationStatistics, agent: Agent) -> bool:
@@ -69,13 +85,28 @@ def _has_normalised(statistics: ObservationStatistics, agent: Agent) -> bool:
     return False
 
 
-def _is_same(stored: Any, given: Any) -> bool:
+def _require_own_statistics(statistics: ObservationStatistics, path: Path, agent: Agent) -> None:
+    """Raises EvaluationError if the statistics seem to be from another step of training than the agent."""
+    steps = agent.data.get("num_timesteps") or 0
+    environments = agent.data.get("n_envs") or 1
+    is_of_this_step = abs(statistics.count - steps) <= steps / 10 + 2 * environments
+    is_paired_by_name = "_steps" in path.name
+    if statistics.count and not (is_of_this_step or is_paired_by_name or _has_normalised(statistics, agent)):
+        raise EvaluationError(
+            f"{path.name} is from about step {statistics.count:.0f}, and the agent from {steps}; save each "
+            "agent's own statistics beside it, or name that file in `normalize` to score the two together"
+        )
+
+
+def _is_same_space(stored: Any, given: Any) -> bool:
     if isinstance(stored, spaces.Box) and isinstance(given, spaces.Box):
         return stored.shape == given.shape and np.allclose([stored.low, stored.high], [given.low, given.high])
     return bool(stored == given)
 
 
 class _Policy(Model):
+    """An agent's policy, with the statistics that normalise its observations if it trained with any."""
+
     gives_actions = True
 
     def __init__(
@@ -83,7 +114,8 @@ class _Policy(Model):
     ) -> None:
         """`last_observations` are given where nothing else says whether it trained on normalised ones."""
         super().__init__([], [Output(("action",))])
-        self.policy, self._statistics = policy, statistics
+        self.policy = policy
+        self._statistics = statistics
         self._last_observations = last_observations
         self.takes_action_masks = "action_masks" in inspect.signature(policy.predict).parameters
 
@@ -92,7 +124,7 @@ class _Policy(Model):
             raise EvaluationError(NO_STATISTICS)
 
     def require_actions(self, space: Any) -> None:
-        if not _is_same(self.policy.action_space, space):
+        if not _is_same_space(self.policy.action_space, space):
             raise EvaluationError(
                 f"the agent's actions are {self.policy.action_space}, but the environment's are {space}; "
                 "set `env` to a function that wraps it as the trainer did"
@@ -122,53 +154,65 @@ class _Policy(Model):
 
 
 class _Loader:
-    def __init__(self, job: PredictingJob, base: Path) -> None:
-        self._job, self._modules = job, Builder(job, base).modules
-        self._normalize = getattr(job, "normalize", None)
-        self._named = absolute(self._normalize, base) if self._normalize else None
-        if self._named and not self._named.is_file():
-            raise JobError(f"{self._named} does not exist; correct `normalize`")
+    """Builds a new policy for each checkpoint, from the settings that the agent stores."""
 
-    def _statistics(self, checkpoint: CheckpointCopy, agent: Agent, log: Log) -> ObservationStatistics | None:
+    def __init__(self, job: PredictingJob, base: Path) -> None:
+        self._job = job
+        self._modules = Builder(job, base).modules
+        self._normalize = getattr(job, "normalize", None)
+        self._statistics_file = absolute(self._normalize, base) if self._normalize else None
+        if self._statistics_file and not self._statistics_file.is_file():
+            raise JobError(f"{self._statistics_file} does not exist; correct `normalize`")
+
+    def _find_statistics(self, checkpoint: CheckpointCopy, agent: Agent, log: Log) -> ObservationStatistics | None:
+        """Returns the statistics that the job names, or those beside the agent, or None if it needs none.
+
+        Raises EvaluationError if it needs some, and its own are not there.
+        """
         if self._normalize is not None:
-            return ObservationStatistics.read(self._named) if self._named else None
+            return ObservationStatistics.read(self._statistics_file) if self._statistics_file else None
         if agent.data.get("_last_obs") is not None and agent.data.get("_last_original_obs", True) is None:
             return None  # It trained without VecNormalize, so any statistics beside it are another agent's.
-        for path in filter(Path.exists, map(checkpoint.path.with_name, statistics_names(checkpoint.path.name))):
-            statistics, steps = ObservationStatistics.read(path), agent.data.get("num_timesteps") or 0
-            log(f"observations are normalised by {path.name}")
-            is_of_this_step = abs(statistics.count - steps) <= steps / 10 + 2 * (agent.data.get("n_envs") or 1)
-            is_paired_by_name = "_steps" in path.name
-            if statistics.count and not (is_of_this_step or is_paired_by_name or _has_normalised(statistics, agent)):
-                raise EvaluationError(
-                    f"{path.name} is from about step {statistics.count:.0f}, and the agent from {steps}; save each "
-                    "agent's own statistics beside it, or name that file in `normalize` to score the two together"
-                )
-            return statistics
+        for name in statistics_names(checkpoint.path.name):
+            path = checkpoint.path.with_name(name)
+            if path.exists():
+                statistics = ObservationStatistics.read(path)
+                log(f"observations are normalised by {path.name}")
+                _require_own_statistics(statistics, path, agent)
+                return statistics
         if _was_normalised(agent):
             raise EvaluationError(NO_STATISTICS)
         return None
+
+    def _build_policy(self, agent: Agent) -> Any:
+        policy_class = agent.setting("policy_class")
+        options = dict(agent.setting("policy_kwargs") or {})
+        if "Recurrent" in policy_class.__name__:
+            raise EvaluationError("a recurrent policy keeps state between steps; play it in a `python` job")
+        if issubclass(policy_class, ActorCriticPolicy):
+            options["use_sde"] = bool(agent.data.get("use_sde"))
+        # The third argument is the schedule of the learning rate.
+        return policy_class(agent.space("observation_space"), agent.space("action_space"), lambda _: 0.0, **options)
 
     def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         bound_threads()
         seed_library(seed)
         agent = Agent(checkpoint.path, self._modules, trust=self._job.trust)
-        kind, options = agent.setting("policy_class"), dict(agent.setting("policy_kwargs") or {})
-        if "Recurrent" in kind.__name__:
-            raise EvaluationError("a recurrent policy keeps state between steps; play it in a `python` job")
-        if issubclass(kind, ActorCriticPolicy):
-            options["use_sde"] = bool(agent.data.get("use_sde"))
-        policy = kind(agent.space("observation_space"), agent.space("action_space"), lambda _: 0.0, **options)
+        policy = self._build_policy(agent)
         restoring.restore(policy, load_saved(checkpoint.path, trust=self._job.trust), self._job)
         # The likeliest of several NaNs would pass for a choice.
         if broken := [name for name, weight in policy.named_parameters() if weight.isnan().any()]:
             raise EvaluationError(f"{broken[0]} is NaN, so the agent chooses no action")
-        statistics, original = self._statistics(checkpoint, agent, log), agent.observation("_last_original_obs")
+        statistics = self._find_statistics(checkpoint, agent, log)
+        original = agent.observation("_last_original_obs")
         is_in_doubt = statistics is None and self._normalize is None and original is not None
-        return _Policy(policy, statistics, (agent.observation("_last_obs"), original) if is_in_doubt else None)
+        last_observations = (agent.observation("_last_obs"), original) if is_in_doubt else None
+        return _Policy(policy, statistics, last_observations)
 
 
 class _StableBaselines(backend.Torch):
+    """The back end for the zip files of Stable-Baselines3."""
+
     def loader(self, job: PredictingJob, base: Path) -> ModelLoader:
         return _Loader(job, base)
 

@@ -23,7 +23,7 @@ _CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
 }
 _HEAD = re.compile(r"base_model\.(model\.)?(classifier|score)(\.out_proj)?\.weight")
-# Adapters that add a prompt have the shorter one.
+# An adapter's weights are named with one of these prefixes. Those that add a prompt have the shorter one.
 _PREFIXES = ("base_model.model.", "base_model.")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 # Files that are copied or checked out together get nearly the same time, in any order.
@@ -32,7 +32,10 @@ _PROBLEMS = {"multilabel": "multi_label_classification", "regression": "regressi
 
 
 def base_of(folder: Path, job: ModelJob, base: Path) -> tuple[Path | str, dict[str, Any]]:
-    """A folder or a name, and the options for loading it. Only a name that the job itself gives is ever downloaded."""
+    """Returns the folder or the name of the adapter's base model, and the options for loading it.
+
+    Only a name that the job itself gives is ever downloaded.
+    """
     settings = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     own_name = settings.get("base_model_name_or_path") or ""
     name = job.base_model or own_name
@@ -43,7 +46,10 @@ def base_of(folder: Path, job: ModelJob, base: Path) -> tuple[Path | str, dict[s
 
 
 def require_older_base(folder: Path, saved_at: float | None, job: ModelJob, base: Path) -> None:
-    """An adapter names its base only by a path, where there may since be another model of the same shape."""
+    """Raises JobError if the base model's weights were written after the adapter, unless the job names the base.
+
+    An adapter names its base only by a path, where there may since be another model of the same shape.
+    """
     place, _ = base_of(folder, job, base)
     if job.base_model or saved_at is None or not isinstance(place, Path):
         return
@@ -55,33 +61,56 @@ def require_older_base(folder: Path, saved_at: float | None, job: ModelJob, base
         )
 
 
-def follow_the_trainer(config: Any, tokeniser: Any, job: ModelJob) -> None:
-    """Trainers set these on the base as they load it, and an adapter stores neither."""
+def set_padding_and_problem_type(config: Any, tokeniser: Any, job: ModelJob) -> None:
+    """Sets the padding id and the problem type in the base model's config.
+
+    Trainers set these on the base as they load it, and an adapter stores neither.
+    """
     if tokeniser is not None and tokeniser.pad_token_id is not None:
         config.pad_token_id = tokeniser.pad_token_id
-    if (task := str(getattr(job, "task", None))) in _PROBLEMS:
+    task = str(getattr(job, "task", None))
+    if task in _PROBLEMS:
         config.problem_type = _PROBLEMS[task]
 
 
 def _embeddings_of(network: Any) -> Any:
-    """Returns those of its tokens, or None."""
+    """Returns the layer that embeds the network's tokens, or None."""
     with suppress(NotImplementedError):
-        return embeddings if isinstance(embeddings := network.get_input_embeddings(), nn.Embedding) else None
+        embeddings = network.get_input_embeddings()
+        if isinstance(embeddings, nn.Embedding):
+            return embeddings
     return None
 
 
 def _make_room_for_added_tokens(network: Any, stored: dict[str, Any]) -> None:
+    """Resizes the network's token embeddings to those that the adapter stores, if it stores any."""
     embeddings = _embeddings_of(network)
-    for name in (name for name, each in network.named_modules() if each is embeddings):
+    for name, layer in network.named_modules():
+        if layer is not embeddings:
+            continue
         keys = {f"{prefix}{name}.{part}weight" for prefix in _PREFIXES for part in ("", "base_layer.")}
         for key in stored.keys() & keys:
             if len(stored[key]) != embeddings.num_embeddings:
                 network.resize_token_embeddings(len(stored[key]), mean_resizing=False)
 
 
+def _class_of_base(settings: Any, config: Any) -> Any:
+    """Returns the class that has the head which the adapter was trained with."""
+    name = _CLASSES.get(settings.task_type)
+    if not name:
+        name = (settings.auto_mapping or {}).get("base_model_class")
+    if not name:
+        name = next(iter(config.architectures or ()), "")
+    kind = getattr(transformers, str(name), None)
+    if kind is None:
+        raise EvaluationError("the adapter does not say which head it was trained with; have `model` return its base")
+    return kind
+
+
 def _load_base(
     folder: Path, settings: Any, stored: dict[str, Any], job: ModelJob, base: Path
 ) -> tuple[Any, Differences]:
+    """Returns the adapter's base model, and how the base's stored weights differ from that model's."""
     place, options = base_of(folder, job, base)
     try:
         config = read_config(place, trust=job.trust, **options)
@@ -90,9 +119,7 @@ def _load_base(
             f"the adapter sits on {str(place)!r}, which is not to be had here; set `base_model` to that model's "
             f"folder, or to its name on the Hub: {describe(error, 200)}"
         ) from None
-    name = _CLASSES.get(settings.task_type) or (settings.auto_mapping or {}).get("base_model_class")
-    if (kind := getattr(transformers, str(name or next(iter(config.architectures or ()), "")), None)) is None:
-        raise EvaluationError("the adapter does not say which head it was trained with; have `model` return its base")
+    kind = _class_of_base(settings, config)
     # An adapter stores its head, but not how many classes that has.
     heads = [len(tensor) for key, tensor in stored.items() if _HEAD.fullmatch(key)]
     if heads and heads[0] != config.num_labels:
@@ -101,16 +128,37 @@ def _load_base(
     return load_pretrained(kind, place, config=config, **options, **remote)
 
 
+def _require_fit(
+    stored: dict[str, Any], needed: dict[str, Any], possible: dict[str, Any], lacking: Differences
+) -> None:
+    """Raises EvaluationError unless the adapter stores all the needed weights, and only possible ones.
+
+    `lacking` is how the base differs. Its other heads are not used, and whatever it lacks must come with the adapter.
+    """
+    absent = [*lacking.missing, *(text.partition(" ")[0] for text in lacking.reshaped)]
+    not_brought = (name for name in absent if stored.keys().isdisjoint(prefix + name for prefix in _PREFIXES))
+    missing = {*needed, *(_PREFIXES[0] + name for name in not_brought)} - stored.keys()
+    differences = Differences(missing=sorted(missing), unexpected=sorted(stored.keys() - possible.keys()))
+    for name in stored.keys() & possible.keys():
+        differences.compare_shapes(name, stored[name].shape, possible[name].shape)
+    differences.check("; check `base_model`")
+
+
 def load_adapter(folder: Path, built: Any, job: ModelJob, base: Path) -> Any:
-    """`built` is the base, if the job's `model` gives it."""
+    """Returns the base model with the adapter on it. `built` is the base, if the job's `model` gives it."""
     try:
         import peft
     except ModuleNotFoundError:
         raise JobError(missing_extra("transformers", "peft", "an adapter")) from None
-    settings, stored = peft.PeftConfig.from_pretrained(str(folder)), load_saved(folder, trust=job.trust)
+    settings = peft.PeftConfig.from_pretrained(str(folder))
+    stored = load_saved(folder, trust=job.trust)
     if getattr(settings, "megatron_config", None) and not job.trust:
         raise EvaluationError(f"its {ADAPTER_CONFIG} names a module to import; {TRUST_ADVICE}")
-    network, lacking = (built, Differences()) if built is not None else _load_base(folder, settings, stored, job, base)
+    if built is None:
+        network, lacking = _load_base(folder, settings, stored, job, base)
+    else:
+        network = built
+        lacking = Differences()
     settings.inference_mode = True
     has_tokens = _embeddings_of(network) is not None or isinstance(network, peft.PeftModel)
     _make_room_for_added_tokens(network, stored)
@@ -120,13 +168,6 @@ def load_adapter(folder: Path, built: Any, job: ModelJob, base: Path) -> Any:
         raise EvaluationError(f"the adapter does not fit its base; check `base_model`: {describe(error)}") from error
     needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     possible = peft.get_peft_model_state_dict(model, save_embedding_layers=has_tokens) | needed
-    # The base's other heads are not used, and whatever it lacks must come with the adapter.
-    absent = [*lacking.missing, *(text.partition(" ")[0] for text in lacking.reshaped)]
-    not_brought = (name for name in absent if stored.keys().isdisjoint(prefix + name for prefix in _PREFIXES))
-    missing = {*needed, *(_PREFIXES[0] + name for name in not_brought)} - stored.keys()
-    differences = Differences(sorted(missing), sorted(stored.keys() - possible.keys()))
-    for name in stored.keys() & possible.keys():
-        differences.compare_shapes(name, stored[name].shape, possible[name].shape)
-    differences.check("; check `base_model`")
+    _require_fit(stored, needed, possible, lacking)
     peft.set_peft_model_state_dict(model, dict(stored))
     return model.eval()

@@ -33,26 +33,32 @@ def _folder_of(checkpoint: CheckpointCopy) -> Path:
 
 
 class _Loader(backend.TorchLoader):
+    """Loads a whole model or an adapter from a checkpoint's folder, with its tokeniser or image processor."""
+
     def __init__(self, job: PredictingJob, base: Path) -> None:
         super().__init__(job, base)
         self._tokenisers = Tokenisers()
 
     def _with_processor(self, module: Any, folder: Path) -> TorchModel:
+        """Returns the Model for the module, with the folder's tokeniser or image processor, or else its base's."""
         if not backend.is_of_transformers(module):
             return TorchModel(module, self.job)
         load = images.load_processor if module.main_input_name == "pixel_values" else self._tokenisers.load
         processor = load(folder, trust_remote_code=self.job.trust, local_files_only=True)
         if (folder / ADAPTER_CONFIG).exists():
-            adapters.follow_the_trainer(module.get_base_model().config, getattr(processor, "tokeniser", None), self.job)
-        if processor is None and (folder / ADAPTER_CONFIG).exists():
-            place, options = adapters.base_of(folder, self.job, self.base)
-            processor = load(place, trust_remote_code=self.job.trust, **options) if place else None
+            tokeniser = getattr(processor, "tokeniser", None)
+            adapters.set_padding_and_problem_type(module.get_base_model().config, tokeniser, self.job)
+            if processor is None:
+                place, options = adapters.base_of(folder, self.job, self.base)
+                if place:
+                    processor = load(place, trust_remote_code=self.job.trust, **options)
         return TransformersModel(module, self.job, self.base, processor, read_training(folder))
 
     def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
         bound_threads()
         seed_library(seed)
-        folder, job = _folder_of(checkpoint), self.job
+        folder = _folder_of(checkpoint)
+        job = self.job
         built = self.build(checkpoint) if self.builder else None
         is_adapter = (folder / ADAPTER_CONFIG).exists()
         if not is_adapter and built is not None and not isinstance(built, transformers.PreTrainedModel):
@@ -73,17 +79,22 @@ class _Loader(backend.TorchLoader):
 
 
 class _Transformers(backend.Torch):
+    """The back end for the folders that `save_pretrained` writes."""
+
     def loader(self, job: PredictingJob, base: Path) -> ModelLoader:
         return _Loader(job, base)
 
     def contents(self, checkpoint: CheckpointCopy, job: ModelJob, base: Path, *, lacks_graph: bool) -> Contents:
-        contents, folder = super().contents(checkpoint, job, base, lacks_graph=lacks_graph), _folder_of(checkpoint)
+        contents = super().contents(checkpoint, job, base, lacks_graph=lacks_graph)
+        folder = _folder_of(checkpoint)
         is_adapter = (folder / ADAPTER_CONFIG).exists()
-        settings = json.loads((folder / (ADAPTER_CONFIG if is_adapter else CONFIG)).read_bytes())
+        settings_file = folder / (ADAPTER_CONFIG if is_adapter else CONFIG)
+        settings = json.loads(settings_file.read_bytes())
         name = next(iter(settings.get("architectures") or ()), "model")
-        contents.format = (
-            f"PEFT adapter on {settings.get('base_model_name_or_path')}" if is_adapter else f"Transformers {name}"
-        )
+        if is_adapter:
+            contents.format = f"PEFT adapter on {settings.get('base_model_name_or_path')}"
+        else:
+            contents.format = f"Transformers {name}"
         contents.has_architecture = True
         if settings.get("task_type") == "CAUSAL_LM" or task_of(name) == "causal":
             contents.usual_keys = {"metrics": ["perplexity"]}

@@ -19,7 +19,10 @@ _NEVER_READ = re.compile(r"(^|\.)(pooler\.dense\.(weight|bias)|position_ids)$")
 
 
 def _names_code(settings: Any) -> bool:
-    """A way of computing attention may be named by its repository, from which it is then fetched."""
+    """Returns whether the settings name code to fetch.
+
+    A way of computing attention may be named by its repository, from which it is then fetched.
+    """
     if not isinstance(settings, dict):
         return False
     return any(
@@ -28,6 +31,7 @@ def _names_code(settings: Any) -> bool:
 
 
 def read_config(place: Path | str, *, trust: bool, **options: Any) -> Any:
+    """Returns a model's config. Raises EvaluationError if it names code to run, unless `trust` is set."""
     settings = transformers.PretrainedConfig.get_config_dict(place, **options)[0]
     is_remote = "auto_map" in settings and settings.get("model_type") not in transformers.CONFIG_MAPPING
     if not trust and (is_remote or _names_code(settings)):
@@ -36,6 +40,7 @@ def read_config(place: Path | str, *, trust: bool, **options: Any) -> Any:
 
 
 def load_pretrained(kind: Any, place: Path | str, **options: Any) -> tuple[Any, Differences]:
+    """Returns the model in float32 and in inference mode, and how the stored weights differ from its own."""
     model, report = kind.from_pretrained(
         place, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
@@ -47,25 +52,36 @@ def load_pretrained(kind: Any, place: Path | str, **options: Any) -> tuple[Any, 
 
 
 def _class_of(folder: Path, config: Any, modules: list[ModuleType], *, trust: bool) -> Any:
+    """Returns the class that the config names, from the job's `imports`, Transformers, or the folder's own code."""
     name = next(iter(config.architectures or ()), "")
-    for home in (*modules, transformers):
-        if isinstance(kind := getattr(home, name, None), type) and issubclass(kind, transformers.PreTrainedModel):
+    for module in (*modules, transformers):
+        kind = getattr(module, name, None)
+        if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
             return kind
     own_code = json.loads((folder / CONFIG).read_bytes()).get("auto_map", {})
-    if automatic := next((auto for auto, code in own_code.items() if str(code).endswith(f".{name}")), None):
+    auto_class = next((auto for auto, code in own_code.items() if str(code).endswith(f".{name}")), None)
+    if auto_class:
         if not trust:
             raise EvaluationError(f"its {CONFIG} names code to run; {TRUST_ADVICE}")
-        return getattr(transformers, automatic)
+        return getattr(transformers, auto_class)
     raise EvaluationError(
         f"its architecture, {name!r}, is none of Transformers'; name the file that defines it in `imports`"
     )
 
 
 def load_whole(folder: Path, modules: list[ModuleType], built: Any, *, trust: bool) -> Any:
-    """`built` is what the job's `model` gave, if it has one. Only the library knows which names it has changed."""
+    """Returns the folder's model with its weights. Raises EvaluationError unless they fit exactly.
+
+    `built` is what the job's `model` returned, if it has one. Its weights go through Transformers too, since only the
+    library knows which names it has changed.
+    """
     try:
-        config = built.config if built is not None else read_config(folder, trust=trust)
-        kind = type(built) if built is not None else _class_of(folder, config, modules, trust=trust)
+        if built is None:
+            config = read_config(folder, trust=trust)
+            kind = _class_of(folder, config, modules, trust=trust)
+        else:
+            config = built.config
+            kind = type(built)
         remote = {"trust_remote_code": True} if kind.__name__.startswith("Auto") else {}
         model, differences = load_pretrained(kind, folder, config=config, local_files_only=True, **remote)
     except (OSError, ValueError, RuntimeError) as error:

@@ -34,13 +34,19 @@ _NO_LIMIT = 10**8
 
 
 def task_of(name: str) -> Task | None:
-    """By the name of its class."""
+    """Returns the task of a model with that class name, or None if it is not one of the tasks on text."""
     if name.endswith(("ForCausalLM", "LMHeadModel")):
         return "causal"
-    return "token" if "TokenClassification" in name else "sequence" if "SequenceClassification" in name else None
+    if "TokenClassification" in name:
+        return "token"
+    if "SequenceClassification" in name:
+        return "sequence"
+    return None
 
 
 class TransformersModel(TorchModel):
+    """A model of Transformers, or an adapter on one, with the preparer that turns text or images into its inputs."""
+
     batches_to_try = 1
 
     def __init__(
@@ -51,59 +57,69 @@ class TransformersModel(TorchModel):
         self._network: Any = self.module.get_base_model() if hasattr(self.module, "get_base_model") else self.module
         config = self._config = self._network.config
         tasks = (task_of(kind.__name__) for kind in type(self._network).__mro__)
-        self._task, self._reads_images = (
-            next(filter(None, tasks), None),
-            self._network.main_input_name == "pixel_values",
-        )
+        self._task = next(filter(None, tasks), None)
+        self._reads_images = self._network.main_input_name == "pixel_values"
         self._training = training or Training()
         self._parameters = inspect.signature(self._network.forward).parameters
-        self._logits = Output(("logits", *(("labels",) if self._task == "causal" else _LABEL_NAMES)))
-        self.outputs, self.inputs = [self._logits], []
+        label_names = ("labels",) if self._task == "causal" else _LABEL_NAMES
+        self._logits = Output(("logits", *label_names))
+        self.outputs = [self._logits]
+        self.inputs = []
         if self._task != "causal" and config.num_labels > 1 and "Classification" in type(self._network).__name__:
             self.classes = [config.id2label[index] for index in range(config.num_labels)]
         self.are_classes_guessed = hasattr(self.module, "peft_config")
-        self.preparer = self._preparer(base, processor)
+        self.preparer = self._make_preparer(base, processor)
 
-    def _preparer(self, base: Path, processor: Any) -> Preparer:
+    def _make_preparer(self, base: Path, processor: Any) -> Preparer:
         config = self._config
         common: dict[str, Any] = {"label": getattr(self.job, "label", None), "batch_size": _BATCH_SIZE}
         if self.job.wants_loss and self._task in ("token", "causal"):
             # Their loss is a mean over each batch's tokens, so it is the Trainer's only in the Trainer's batches.
             common["batch_size"] = self._training.evaluation_batch_size or _BATCH_SIZE
         if self._reads_images:
-            settings, is_grey = processor and processor.to_json_string(), getattr(config, "num_channels", 3) == 1
+            settings = processor.to_json_string() if processor else None
+            is_grey = getattr(config, "num_channels", 3) == 1
             return ImagePreparer(**common, settings=settings, processor=processor, base=base, is_grey=is_grey)
         if self._task is None:
             return Preparer(**common)
-        saved = processor or SavedTokeniser()
-        limit = getattr(saved.tokeniser, "model_max_length", _NO_LIMIT)
+        return self._make_text_preparer(self._task, processor or SavedTokeniser(), common)
+
+    def _longest_possible(self, tokeniser: Any) -> int:
+        """Returns the most tokens that both the tokeniser and the model's positions allow."""
+        limit = getattr(tokeniser, "model_max_length", _NO_LIMIT)
+        positions = getattr(self._config, "max_position_embeddings", None) or _NO_LIMIT
         # Some models count their positions from after the padding's id.
-        skipped = getattr(getattr(self._network.base_model, "embeddings", None), "padding_idx", -1)
-        positions = (
-            (getattr(config, "max_position_embeddings", None) or _NO_LIMIT) - 1 - (-1 if skipped is None else skipped)
-        )
-        longest = min(limit, positions) if positions > 0 else limit
-        given = getattr(self.job, "max_length", None)
-        is_last_cut = not given and saved.cut is not None and saved.cut < longest
-        longest = given or min(longest, saved.cut or longest)
-        padding, side, padded_to = self._padding(saved)
-        names = (*TOKENISED, *self._parameters, *(COUNTED if self._task == "causal" else ()))
+        embeddings = getattr(self._network.base_model, "embeddings", None)
+        padding_id = getattr(embeddings, "padding_idx", None)
+        if padding_id is not None:
+            positions -= padding_id + 1
+        return min(limit, positions) if positions > 0 else limit
+
+    def _make_text_preparer(self, task: Task, saved: SavedTokeniser, common: dict[str, Any]) -> TextPreparer:
+        possible = self._longest_possible(saved.tokeniser)
+        max_length = getattr(self.job, "max_length", None)
+        uses_saved_cut = not max_length and saved.cut is not None and saved.cut < possible
+        longest = max_length or min(possible, saved.cut or possible)
+        padding, side, padded_to = self._choose_padding(saved)
+        names = [*TOKENISED, *self._parameters]
+        if task == "causal":
+            names += COUNTED
         return TextPreparer(
             **common,
-            task=self._task,
+            task=task,
             digest=saved.digest,
             tokeniser=saved.tokeniser,
             longest=longest if longest < _NO_LIMIT / 2 else None,
-            is_cut_in_doubt=is_last_cut and self._training.mean_length(self._network) > longest + 1,
+            is_cut_in_doubt=uses_saved_cut and self._training.mean_length(self._network) > longest + 1,
             padding=padding,
             side=side,
             padded_to=padded_to,
             input_names=tuple(name for name in dict.fromkeys(names) if name != "labels"),
-            outputs_per_token=config.get_text_config().vocab_size if self._task == "causal" else 1,
+            outputs_per_token=self._config.get_text_config().vocab_size if task == "causal" else 1,
         )
 
     def _padding_matters(self, padding: int, side: str) -> bool:
-        """Tries a short text with and without."""
+        """Returns whether padding changes the model's output, by trying a short text with and without it."""
         text = [token for token in range(1, 5) if token != padding]
         ids = np.array([text + [padding] * 3 if side == "right" else [padding] * 3 + text])
         is_text = ids != padding
@@ -113,11 +129,15 @@ class TransformersModel(TorchModel):
                 padded = self.call(self.stage({"input_ids": ids, "attention_mask": is_text.astype(int)})).logits
         except Exception:  # Some models need more than ids.
             return False
-        padded = padded if self._task == "sequence" else padded[:, is_text[0]]
+        if self._task != "sequence":
+            padded = padded[:, is_text[0]]
         return not torch.allclose(alone, padded, rtol=1e-3, atol=1e-5, equal_nan=True)
 
-    def _padding(self, saved: SavedTokeniser) -> tuple[int | None, str, int]:
-        """Returns the id, the side and the least length. No text's score may depend on the others in its batch."""
+    def _choose_padding(self, saved: SavedTokeniser) -> tuple[int | None, str, int]:
+        """Returns the padding's id, its side and the least length to pad to.
+
+        No text's score may depend on the others in its batch, so the id is None where padding would change it.
+        """
         padding = getattr(self._config, "pad_token_id", None)
         # XLNet reads its answer at the last position. For any other, padding on the left would move the text.
         side = "left" if self._config.model_type == "xlnet" else "right"
@@ -126,28 +146,36 @@ class TransformersModel(TorchModel):
         padding = padding or 0
         if saved.padded_to and self._padding_matters(padding, saved.tokeniser.padding_side):
             return padding, saved.tokeniser.padding_side, saved.padded_to
-        return None if self._padding_matters(padding, side) else padding, side, 1
+        if self._padding_matters(padding, side):
+            return None, side, 1
+        return padding, side, 1
 
     def examine(self, x: Any, log: Log) -> None:
         self.is_examined = True
 
     def stage(self, x: Any) -> list[Any]:
+        """Returns no positional arguments, the keyword arguments, and a mask of the text if we padded it."""
         given = x if isinstance(x, dict) else {self._network.main_input_name: x}
         # A tokeniser may give what its model has no use for.
         options = {name: self.as_tensor(dense(each)) for name, each in given.items() if name in self._parameters}
         options = {name: each.long() if name in TOKENISED else each for name, each in options.items()}
-        is_padded_by_us = np.all(given.get(PADDED_BY_US, False))
-        return [(), options, torch.tensor(given["attention_mask"]).bool() if is_padded_by_us else None]
+        text_in_our_padding = None
+        if np.all(given.get(PADDED_BY_US, False)):
+            text_in_our_padding = torch.tensor(given["attention_mask"]).bool()
+        return [(), options, text_in_our_padding]
 
     def call(self, staged: list[Any], **more: Any) -> Any:
-        lean = {"use_cache": False} if "use_cache" in self._parameters else {}
+        """Calls the model on a staged batch. With `is_plain`, each text that we padded is run again on its own."""
+        no_cache = {"use_cache": False} if "use_cache" in self._parameters else {}
         _, options, text_in_our_padding = staged
-        returned = self.module(**options, **lean, **more, return_dict=True)
+        returned = self.module(**options, **no_cache, **more, return_dict=True)
         if self.is_plain and text_in_our_padding is not None:
             for row, is_text in enumerate(text_in_our_padding):
                 if is_text.any() and not is_text.all():
-                    alone = self.call([(), {name: each[row, is_text][None] for name, each in options.items()}, None])
-                    returned.logits[row if self._task == "sequence" else (row, is_text)] = alone.logits[0]
+                    unpadded = {name: each[row, is_text][None] for name, each in options.items()}
+                    alone = self.call([(), unpadded, None])
+                    place = row if self._task == "sequence" else (row, is_text)
+                    returned.logits[place] = alone.logits[0]
         return returned
 
     def named_outputs(self, returned: Any) -> list[Output]:
@@ -187,7 +215,9 @@ class TransformersModel(TorchModel):
             return LossHint()
         if self._task != "causal" and (problem == "regression" or (problem is None and self._config.num_labels == 1)):
             return LossHint("regression")
-        return LossHint("binary" if problem == "multi_label_classification" else "categorical", True, -1)
+        if problem == "multi_label_classification":
+            return LossHint("binary", from_logits=True, class_axis=-1)
+        return LossHint("categorical", from_logits=True, class_axis=-1)
 
     @property
     def scales_its_inputs(self) -> bool:
