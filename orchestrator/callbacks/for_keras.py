@@ -29,14 +29,16 @@ class EarlyStop(keras.callbacks.Callback):
         self.reason: str | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._signal.began, self.reason = time.time(), None
+        self._signal.began = time.time()
+        self.reason = None
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._obey(self._signal.glance())
+        self._obey(self._signal.read_if_due())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._obey(self._signal.look())
+        self._obey(self._signal.read())
 
     def _obey(self, reason: str | None) -> None:
         if reason:
-            self.reason, self.model.stop_training = reason, True
+            self.reason = reason
+            self.model.stop_training = True

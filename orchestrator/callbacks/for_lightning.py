@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.callbacks.for_torch import Stopper
 
-# It is published under two names, and a Trainer takes only the callbacks of its own.
+# Lightning is published under two names, and a Trainer takes only the callbacks of its own package.
 _IS_OLD_NAME = "lightning.pytorch" not in sys.modules and (
     "pytorch_lightning" in sys.modules or not find_spec("lightning")
 )
@@ -15,6 +15,8 @@ _Callback: Any = import_module("pytorch_lightning" if _IS_OLD_NAME else "lightni
 
 
 class LightningEarlyStop(Stopper, _Callback):
+    """Stops a Lightning Trainer when the daemon signals that the run has stopped improving."""
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin()
 

@@ -1,4 +1,4 @@
-"""What the callbacks for Lightning and for Transformers share."""
+"""The base class of the callbacks for Lightning and for Transformers."""
 
 import time
 
@@ -30,15 +30,20 @@ class Stopper:
         self.reason: str | None = None
 
     def _begin(self) -> None:
-        self._signal.began, self.reason = time.time(), None
+        self._signal.began = time.time()
+        self.reason = None
 
     def _is_told_to_stop(self, device: torch.device, step: int | None = None) -> bool:
-        """`step` is None at the end of an epoch."""
-        if not (distributed.is_available() and distributed.is_initialized()):
-            self.reason = self.reason or (self._signal.look() if step is None else self._signal.glance())
+        """Returns whether to stop, on which all processes agree. `step` is None at the end of an epoch."""
+        is_distributed = distributed.is_available() and distributed.is_initialized()
+        if not is_distributed:
+            if not self.reason:
+                self.reason = self._signal.read() if step is None else self._signal.read_if_due()
         elif step is None or step % _STEPS_BETWEEN_ASKING == 0:
-            self.reason = self.reason or self._signal.look()
+            self.reason = self.reason or self._signal.read()
             # If one process stopped alone, the others would wait for it for ever.
-            distributed.all_reduce(votes := torch.tensor(int(bool(self.reason)), device=device))
-            self.reason = self.reason or ("another process was told to stop" if votes else None)
+            votes = torch.tensor(1 if self.reason else 0, device=device)
+            distributed.all_reduce(votes)
+            if not self.reason:
+                self.reason = "another process was told to stop" if votes else None
         return bool(self.reason)

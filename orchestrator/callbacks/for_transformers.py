@@ -8,6 +8,8 @@ from orchestrator.callbacks.for_torch import Stopper
 
 
 class TransformersEarlyStop(Stopper, TrainerCallback):
+    """Stops a Trainer of Transformers when the daemon signals that the run has stopped improving."""
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._begin()
 

@@ -1,4 +1,4 @@
-"""TensorBoard's summaries of arrays."""
+"""Adds arrays to TensorBoard's summaries, as statistics, histograms and images."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ _MOST_IMAGES = 10
 
 
 def add_statistics(summary: Any, prefix: str, values: np.ndarray) -> None:
+    """Adds the mean, standard deviation, extremes, norm and histogram of an array, unless it is empty."""
     flat = np.asarray(values, np.float64).ravel()
     if flat.size:
         statistics = {
@@ -27,21 +28,21 @@ def add_statistics(summary: Any, prefix: str, values: np.ndarray) -> None:
 
 
 def add_activation(summary: Any, name: str, values: np.ndarray) -> None:
+    """Adds the share of zeros and the histogram of a layer's output, if that holds numbers."""
     if values.size and values.dtype.kind in "fiub":
         summary.value.add(tag=f"activations/{name}/zero_fraction", simple_value=float(np.mean(values == 0)))
         fill_histogram(summary.value.add(tag=f"activations/{name}/histogram").histo, values)
 
 
 def add_images(summary: Any, x: Any) -> bool:
-    """Returns whether any input holds images."""
-    found = [
-        images
-        for array in leaves(x)
-        if isinstance(array, np.ndarray) and (images := as_images(array[:_MOST_IMAGES])) is not None
-    ]
-    for index, image in enumerate(found[0] if found else ()):
+    """Adds the first few images of the first input that holds any, and returns whether there is such an input."""
+    candidates = [as_images(array[:_MOST_IMAGES]) for array in leaves(x) if isinstance(array, np.ndarray)]
+    images = next((candidate for candidate in candidates if candidate is not None), None)
+    if images is None:
+        return False
+    for index, image in enumerate(images):
         proto = summary.value.add(tag=f"inputs/image/{index}").image
         proto.height, proto.width, proto.colorspace = image.shape
         if png := small_png(image, max(image.shape)):
             proto.encoded_image_string = png[0]
-    return bool(found)
+    return True

@@ -16,7 +16,7 @@ from orchestrator.runtime.attempt import Attempt
 
 
 class TensorFlow(Backend):
-    """What few workers need is imported late, so that the others start sooner."""
+    """The back end's entry points. What few workers need is imported late, so that the others start sooner."""
 
     def loader(self, job: PredictingJob, base: Path) -> ModelLoader:
         return TensorFlowLoader(job, base)
@@ -24,11 +24,11 @@ class TensorFlow(Backend):
     def restorer(self, target: Any, job: RestoringJob) -> Restorer:
         restore = restorer_for(target, job)
 
-        def restore_and_tell(checkpoint: CheckpointCopy, seed: int) -> str | None:
+        def restore_and_digest(checkpoint: CheckpointCopy, seed: int) -> str | None:
             restore(checkpoint, seed)
             return digest_of_weights(target)
 
-        return restore_and_tell
+        return restore_and_digest
 
     def probe(self, attempt: Attempt) -> Probe:
         from orchestrator.backends.tensorflow.diagnostics.graph_probe import probe_graph

@@ -1,4 +1,4 @@
-"""What is in a checkpoint."""
+"""Reads what a checkpoint of TensorFlow or Keras holds, for `inspect`, `init` and `graph`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from orchestrator.core.usercode import import_module, load_callable, module_of
 from orchestrator.protocol.messages import CheckpointCopy
 from orchestrator.protocol.outline import Node
 
-_NAMES = {
+_FORMAT_NAMES = {
     formats.KERAS_SHARDS: "Keras weights in shards",
     formats.KERAS_ORBAX: "Keras (Orbax)",
     formats.OBJECT_CHECKPOINT: "tf.train.Checkpoint",
@@ -35,6 +35,8 @@ _NAMES = {
 
 @dataclass(kw_only=True)
 class _Contents(Contents):
+    """A checkpoint's contents, with the Keras model or the graph that could be loaded from it."""
+
     checkpoint: CheckpointCopy
     job: ModelJob
     keras_model: Any = None
@@ -55,7 +57,7 @@ class _Contents(Contents):
         if outlines.is_functional(self.keras_model):
             return outlines.outline_keras(self.keras_model)
         if self.format == "SavedModel 2" and self.signatures:
-            # Freezing inlines the functions in which it hides its nodes.
+            # Its nodes are hidden inside functions, which freezing inlines.
             safety.require_loadable(self.checkpoint, self.job)
             loaded = tf.saved_model.load(str(self.checkpoint.path))
             name = self.job.signature if self.job.signature in self.signatures else self.signatures[0]
@@ -65,18 +67,19 @@ class _Contents(Contents):
         return outlines.outline_variables(self.variables)
 
 
-def _keras_contents(checkpoint: CheckpointCopy, job: ModelJob, base: Path) -> _Contents:
+def _read_keras_contents(checkpoint: CheckpointCopy, job: ModelJob, base: Path) -> _Contents:
+    """Lists the variables of a Keras file, and loads its model if it stores one."""
     with open_keras_file(checkpoint) as stored:
+        arrays = stored.tree.weights if stored.tree else stored.arrays(training=True)
         variables = [
-            Port(path.removeprefix("model_weights/"), array.shape, array.dtype.name)
-            for path, array in (stored.tree.weights if stored.tree else stored.arrays(training=True)).items()
+            Port(path.removeprefix("model_weights/"), array.shape, array.dtype.name) for path, array in arrays.items()
         ]
         container = ".keras" if checkpoint.format == formats.KERAS_ARCHIVE else "HDF5"
-        name = " ".join(
-            filter(None, ["Keras", stored.version, "model" if stored.config else "weights", f"({container})"])
-        )
-        contents = _Contents(_NAMES.get(checkpoint.format, name), sorted(variables), checkpoint=checkpoint, job=job)
-        contents.has_architecture, contents.has_loss = (stored.config is not None, bool(stored.compiled.get("loss")))
+        words = ["Keras", stored.version, "model" if stored.config else "weights", f"({container})"]
+        format_name = _FORMAT_NAMES.get(checkpoint.format, " ".join(filter(None, words)))
+        contents = _Contents(format_name, sorted(variables), checkpoint=checkpoint, job=job)
+        contents.has_architecture = stored.config is not None
+        contents.has_loss = bool(stored.compiled.get("loss"))
         if stored.config:
             try:
                 custom = whole_models.custom_objects([import_module(module_of(name), base) for name in job.imports])
@@ -87,48 +90,62 @@ def _keras_contents(checkpoint: CheckpointCopy, job: ModelJob, base: Path) -> _C
 
 
 def _add_graph(contents: _Contents, stored: StoredGraph, job: ModelJob) -> None:
-    contents.graph, available = stored, endpoints.signatures(stored)
-    contents.signatures = sorted(available)
-    if (
-        stored.meta is not None
-        and stored.meta.HasField("object_graph_def")
-        and contents.format.startswith("SavedModel")
-    ):
+    """Adds a graph to the contents, with its signatures, inputs and outputs."""
+    contents.graph = stored
+    signatures = endpoints.signatures(stored)
+    contents.signatures = sorted(signatures)
+    has_objects = stored.meta is not None and stored.meta.HasField("object_graph_def")
+    if has_objects and contents.format.startswith("SavedModel"):
         contents.format = "SavedModel 2"
-    if available:
-        signature = available.get(job.signature) or available[contents.signatures[0]]
-        contents.inputs, contents.outputs = (
-            [port_of(key, stored.element(side[key].name, "signature")) for key in sorted(side)]
-            for side in (signature.inputs, signature.outputs)
-        )
+    if signatures:
+        signature = signatures.get(job.signature) or signatures[contents.signatures[0]]
+        # Both are found before either is set, since finding one may fail.
+        inputs = _signature_ports(stored, signature.inputs)
+        outputs = _signature_ports(stored, signature.outputs)
+        contents.inputs = inputs
+        contents.outputs = outputs
     else:
-        contents.inputs = [
-            port_of(tensor.name, tensor) for tensor in endpoints.placeholders(stored.graph.get_operations())
-        ]
-        contents.outputs = [port_of(tensor.name, tensor) for tensor in endpoints.output_candidates(stored.graph, [])[0]]
+        placeholders = endpoints.placeholders(stored.graph.get_operations())
+        contents.inputs = [port_of(tensor.name, tensor) for tensor in placeholders]
+        candidates, _ = endpoints.output_candidates(stored.graph, [])
+        contents.outputs = [port_of(tensor.name, tensor) for tensor in candidates]
+
+
+def _signature_ports(stored: StoredGraph, side: Any) -> list[Port]:
+    """Returns a port for each of a signature's inputs, or for each of its outputs."""
+    return [port_of(key, tensor) for key, tensor in endpoints.signature_tensors(stored, side).items()]
+
+
+def _read_tensorflow_contents(checkpoint: CheckpointCopy, job: ModelJob, base: Path, *, lacks_graph: bool) -> _Contents:
+    """Lists the variables of one of TensorFlow's own formats, and adds the graph if one is stored or can be built."""
+    has_graph = checkpoint.format in formats.GRAPHS and not lacks_graph
+    format_name = _FORMAT_NAMES[checkpoint.format]
+    contents = _Contents(format_name, [], has_architecture=has_graph, checkpoint=checkpoint, job=job)
+    if checkpoint.format != formats.SAVED_MODEL or any((checkpoint.path / "variables").glob("*.index")):
+        with open_variables(checkpoint) as stored:
+            contents.variables = sorted(
+                Port(key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE"), tuple(shape), stored.dtypes[key].name)
+                for key, shape in stored.shapes.items()
+            )
+    if has_graph or (job.builder and (job.kind == "graph" or checkpoint.format != formats.OBJECT_CHECKPOINT)):
+        try:
+            _add_graph(contents, GraphLoader(job, base).graph(checkpoint, job.seed), job)
+        except OrchestratorError as error:
+            contents.problem = str(error)
+    return contents
 
 
 def read_contents(checkpoint: CheckpointCopy, job: ModelJob, base: Path, *, lacks_graph: bool) -> _Contents:
-    has_graph = checkpoint.format in formats.GRAPHS and not lacks_graph
+    """Returns a checkpoint's variables and, where its architecture is known, its inputs and outputs."""
     if checkpoint.format in formats.KERAS_FILES:
-        contents = _keras_contents(checkpoint, job, base)
+        contents = _read_keras_contents(checkpoint, job, base)
     else:
-        contents = _Contents(_NAMES[checkpoint.format], [], has_architecture=has_graph, checkpoint=checkpoint, job=job)
-        if checkpoint.format != formats.SAVED_MODEL or any((checkpoint.path / "variables").glob("*.index")):
-            with open_variables(checkpoint) as stored:
-                names = {key: key.removesuffix("/.ATTRIBUTES/VARIABLE_VALUE") for key in stored.shapes}
-                contents.variables = sorted(
-                    Port(name, tuple(stored.shapes[key]), stored.dtypes[key].name) for key, name in names.items()
-                )
-        if has_graph or (job.builder and (job.kind == "graph" or checkpoint.format != formats.OBJECT_CHECKPOINT)):
-            try:
-                _add_graph(contents, GraphLoader(job, base).graph(checkpoint, job.seed), job)
-            except OrchestratorError as error:
-                contents.problem = str(error)
+        contents = _read_tensorflow_contents(checkpoint, job, base, lacks_graph=lacks_graph)
     if job.model and contents.graph is None:
         contents.keras_model = load_callable(job.model, base)()
-    if outlines.is_functional(model := contents.keras_model):
+    model = contents.keras_model
+    if outlines.is_functional(model):
         contents.inputs = [port_of(tensor.name, tensor) for tensor in model.inputs]
-        exits = getattr(model, "output_names", None) or [model.layers[-1].name]
-        contents.outputs = [port_of(name, tensor) for name, tensor in zip(exits, model.outputs, strict=False)]
+        output_names = getattr(model, "output_names", None) or [model.layers[-1].name]
+        contents.outputs = [port_of(name, tensor) for name, tensor in zip(output_names, model.outputs, strict=False)]
     return contents

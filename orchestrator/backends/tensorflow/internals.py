@@ -1,4 +1,4 @@
-"""All that we use of TensorFlow that it does not make public. `test_internals.py` tries each."""
+"""Wraps everything that we use of TensorFlow's private API. `test_internals.py` tests each function."""
 
 from collections.abc import Callable, Iterable
 from importlib import import_module
@@ -21,34 +21,37 @@ def is_in_branch_or_loop(op: Any) -> bool:
 
 
 def shape_tuple(tensor: Any) -> tuple:
-    """Several times as quick as `tuple(tensor.shape)`, which counts in an episode's every step."""
+    """Returns `tuple(tensor.shape)`, but several times as quickly, which counts in every step of an episode."""
     return tensor._shape_tuple()
 
 
 def slice_info(variable: Any) -> Any:
-    """Where a part of a partitioned variable lies in the whole, or None."""
+    """Returns where a part of a partitioned variable lies in the whole, or None for a whole variable."""
     return variable._save_slice_info
 
 
 def members_of(module: Any, predicate: Callable[[Any], bool]) -> Iterable[Any]:
+    """Returns the attributes of a `tf.Module` and of its submodules that satisfy the predicate."""
     return module._flatten(predicate=predicate)
 
 
 def is_trackable(thing: Any) -> bool:
+    """Returns whether a `tf.train.Checkpoint` can hold this object."""
     return hasattr(thing, "_trackable_children")
 
 
 def frozen_graph(function: Any) -> Any:
+    """Returns a concrete function's graph, with its calls inlined and its variables turned into constants."""
     converting = import_module("tensorflow.python.framework.convert_to_constants")
     return converting.convert_variables_to_constants_v2(function, lower_control_flow=False).graph
 
 
 def keras_metadata(content: bytes) -> list[str]:
-    """The JSON of each layer that Keras 2 put into a SavedModel."""
+    """Returns the JSON of each layer that Keras 2 put into a SavedModel."""
     message = import_module("tensorflow.python.keras.protobuf.saved_metadata_pb2").SavedMetadata
     return [node.metadata for node in message.FromString(content).nodes]
 
 
 def debugging(name: str) -> ModuleType:
-    """`debug_data` or `debug_utils`, of the debugger that watches a session's tensors."""
+    """Imports `debug_data` or `debug_utils` from the debugger that watches a session's tensors."""
     return import_module(f"tensorflow.python.debug.lib.{name}")

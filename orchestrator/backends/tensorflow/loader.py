@@ -31,12 +31,15 @@ _WARM_ARCHITECTURES = 4
 
 
 class GraphLoader:
+    """Reads or builds the graph for each checkpoint, and keeps the last few warm."""
+
     def __init__(self, job: ModelJob, base: Path) -> None:
-        self._graph_keys = job
+        self._model_job = job
         self._builder = Builder(job, base)
         self._warm: dict[str, Any] = {}
 
     def _cached(self, key: str, create: Callable[[], Any]) -> Any:
+        """Returns the warm entry for a key, which is created if need be. Drops the least recently used one."""
         entry = self._warm.pop(key, None) or create()
         self._warm[key] = entry
         if len(self._warm) > _WARM_ARCHITECTURES:
@@ -44,17 +47,23 @@ class GraphLoader:
         return entry
 
     def graph(self, checkpoint: CheckpointCopy, seed: int) -> StoredGraph:
+        """Returns the graph that the job's builder makes, or else the one that is stored with the checkpoint."""
         if self._builder and checkpoint.format != formats.SAVED_MODEL:
-            key, builder = self._builder.key(checkpoint), self._builder.function_for(checkpoint)
-            return self._cached(f"graph {seed} {key}", lambda: StoredGraph.build(builder, self._graph_keys, seed))
+            key = self._builder.key(checkpoint)
+            builder = self._builder.function_for(checkpoint)
+            return self._cached(f"graph {seed} {key}", lambda: StoredGraph.build(builder, self._model_job, seed))
         digest = xxhash.xxh3_128_hexdigest(protos.graph_file(checkpoint).read_bytes())
-        return self._cached(f"{digest} {seed}", lambda: StoredGraph.read(checkpoint, self._graph_keys, seed))
+        return self._cached(f"{digest} {seed}", lambda: StoredGraph.read(checkpoint, self._model_job, seed))
 
 
 class TensorFlowLoader(GraphLoader):
+    """Loads a job's checkpoints as graphs, into the model that the job builds, or as whole Keras models."""
+
     def __init__(self, job: PredictingJob, base: Path) -> None:
         super().__init__(job, base)
-        self._job, self._custom = job, whole_models.custom_objects(self._builder.modules)
+        self._job = job
+        self._custom_objects = whole_models.custom_objects(self._builder.modules)
+        # The keys of the stored architectures that could not be compared with the job's own model.
         self._incomparable: set[str] = set()
 
     def load(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
@@ -79,6 +88,7 @@ class TensorFlowLoader(GraphLoader):
         return model
 
     def _build(self, checkpoint: CheckpointCopy, sample: SampleInputs, log: Log) -> tuple[CallableModel, Restorer]:
+        """Calls the job's builder, and returns the model with the restorer for its weights."""
         built = self._builder.call(checkpoint)
         if not callable(built):
             raise JobError(f"{self._job.builder} returned {built!r:.60}; it must return the model")
@@ -91,79 +101,94 @@ class TensorFlowLoader(GraphLoader):
     def _compare_with_stored(
         self, built: CallableModel, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int
     ) -> None:
-        """Weights that fit say nothing of activations or vocabularies, but a whole-model file does.
+        """Raises EvaluationError if the job's model gives other outputs than the model in the file.
 
-        Every checkpoint is compared, since an untrained model gives much the same outputs whatever its layers.
+        Weights that fit say nothing of activations or vocabularies, but a whole-model file does. Every checkpoint is
+        compared, since an untrained model gives much the same outputs whatever its layers.
         """
         with open_keras_file(checkpoint) as stored:
             if stored.config is None:
                 return
             built.stored_loss = stored.compiled.get("loss")
-            if (key := whole_models.architecture_key(stored)) in self._incomparable:
+            key = whole_models.architecture_key(stored)
+            if key in self._incomparable:
                 return
             try:
-                theirs, x = self._from_keras_file(stored, sample, lambda *_, **__: None), sample(built)
+                from_file = self._from_keras_file(stored, sample, lambda *_, **__: None)
+                x = sample(built)
                 outputs = []
-                for model in (theirs, built):
+                for model in (from_file, built):
                     model.begin(seed)
                     outputs.append(model.all_outputs(model.stage(x)))
             except Exception:  # It is often because the stored model cannot be loaded that a job has `model`.
                 self._incomparable.add(key)
                 self._warm.pop(key, None)
                 return
-        is_rough = theirs.has_half_precision or built.has_half_precision
+        is_rough = from_file.has_half_precision or built.has_half_precision
         # Under a softmax of many classes, the outputs' spread is tiny beside their size.
         tolerance, share_of_size = (5e-2, 0.4) if is_rough else (1e-2, 1e-3)
         pairs = [(first, second) for first, second in zip(*outputs, strict=False) if first.dtype.kind == "f"]
         is_same = all(agree(first, second, tolerance, share_of_size) for first, second in pairs)
-        if theirs.is_pure and built.is_pure and not is_same:
+        if from_file.is_pure and built.is_pure and not is_same:
             raise EvaluationError(
                 f"the architecture in the file gives other outputs than {self._job.builder} with "
                 "the same weights; remove `model` to use the file's own"
             )
 
     def _from_keras_file(self, stored: KerasFile, sample: SampleInputs, log: Log) -> CallableModel:
+        """Returns the model that a Keras file stores. A warm one of the same architecture only gets new weights."""
         if stored.config is None:
             raise EvaluationError(NO_ARCHITECTURE)
-        job, key = self._job, whole_models.architecture_key(stored)
+        key = whole_models.architecture_key(stored)
         if key in self._warm:
-            model, restorer = self._cached(key, tuple)
+            model, restorer = self._cached(key, tuple)  # This marks it as the most recently used.
             # Keras 2 converts some old layouts as it loads them, which only a whole load repeats.
             with suppress(DoesNotFit):
                 if restorer.restore_keras(stored):
                     model.recompile()
                 return model
             del self._warm[key]
-        loaded = whole_models.load_whole(stored, self._custom, trust=job.trust)
+        model, restorer = self._load_whole_model(stored, sample, log)
+        self._cached(key, lambda: (model, restorer))
+        return model
+
+    def _load_whole_model(self, stored: KerasFile, sample: SampleInputs, log: Log) -> tuple[CallableModel, Restorer]:
+        """Loads a Keras file's architecture and weights, and returns the model with a restorer for later files."""
+        job = self._job
+        loaded = whole_models.load_whole(stored, self._custom_objects, trust=job.trust)
         if job.wants_loss:
-            whole_models.compile_loss(loaded, stored, self._custom, trust=job.trust)
+            whole_models.compile_loss(loaded, stored, self._custom_objects, trust=job.trust)
         elif "gradients" in job.summaries:
             with suppress(Exception):  # A diagnostic must not cost a score.
-                whole_models.compile_loss(loaded, stored, self._custom, trust=job.trust)
+                whole_models.compile_loss(loaded, stored, self._custom_objects, trust=job.trust)
         model = CallableModel(loaded, job, sample, log)
         model.stored_loss = stored.compiled.get("loss")
         model.compile_as_stored = partial(
-            whole_models.compile_metrics, loaded, stored.compiled, self._custom, job.trust
+            whole_models.compile_metrics, loaded, stored.compiled, self._custom_objects, job.trust
         )
-        weights = len(loaded.weights)
+        weight_count = len(loaded.weights)
         model.build(sample)
         restorer = Restorer(loaded, job, check_names=False)
-        # Keras itself is strict about the old layout, unless the model has only now got its variables.
-        if stored.legacy_group is None or job.weights or len(loaded.weights) != weights or not weights:
+        # Keras itself is strict about the old layout, unless the model got its variables only from `build`.
+        if stored.legacy_group is None or job.weights or len(loaded.weights) != weight_count or not weight_count:
             restorer.restore_keras(stored)
         else:
-            # It goes by order alone, though, and a layer that was frozen has its weights listed last.
+            # Keras matches by order alone, though, and a layer that was frozen has its weights listed last.
             with suppress(DoesNotFit):
                 restorer.restore_keras(stored)
-        return self._cached(key, lambda: (model, restorer))[0]
+        return model, restorer
 
     def _from_graph(self, checkpoint: CheckpointCopy, sample: SampleInputs, seed: int, log: Log) -> Model:
-        job, is_saved_model = self._job, checkpoint.format == formats.SAVED_MODEL
+        """Returns the model of a Saver checkpoint or a SavedModel.
+
+        It runs in a session, unless it is a SavedModel that has no signature or whose Keras loss the job wants.
+        """
+        job = self._job
+        is_saved_model = checkpoint.format == formats.SAVED_MODEL
         if is_saved_model and job.wants_loss and (checkpoint.path / "keras_metadata.pb").exists():
             safety.require_loadable(checkpoint, job)
-            return self._whole(
-                whole_models.load_keras_saved_model(checkpoint.path, self._custom, trust=job.trust), sample, log
-            )
+            loaded = whole_models.load_keras_saved_model(checkpoint.path, self._custom_objects, trust=job.trust)
+            return self._wrap_saved_model(loaded, sample, log)
         stored = self.graph(checkpoint, seed)
         if is_saved_model and stored.meta.HasField("object_graph_def") and not signatures(stored):
             safety.require_loadable(checkpoint, job)
@@ -172,7 +197,14 @@ class TensorFlowLoader(GraphLoader):
                 raise EvaluationError(
                     "the SavedModel has neither a signature nor a `__call__`; export it with `signatures`"
                 )
-            return self._whole(loaded, sample, log)
+            return self._wrap_saved_model(loaded, sample, log)
+        return self._restore_in_session(stored, checkpoint, sample, log)
+
+    def _restore_in_session(
+        self, stored: StoredGraph, checkpoint: CheckpointCopy, sample: SampleInputs, log: Log
+    ) -> Model:
+        """Restores the checkpoint into the graph's model, and checks that the graph is not in training mode."""
+        job = self._job
         if stored.model is None:
             stored.model = GraphModel(stored, job)
             if stored.model.ops & set(protos.RANDOM_OPS):
@@ -181,11 +213,12 @@ class TensorFlowLoader(GraphLoader):
         if switches.may_use_batch_statistics(stored.model.ops):
             is_chosen = any(value is True for value in job.feed.values())
             switches.refuse_batch_statistics(stored.model, sample(stored.model), log, is_chosen=is_chosen)
-            if not stored.model.is_pure:
+            if not stored.model.is_pure:  # The check may have changed its state.
                 stored.model.restore(checkpoint)
         return stored.model
 
-    def _whole(self, loaded: Any, sample: SampleInputs, log: Log) -> CallableModel:
+    def _wrap_saved_model(self, loaded: Any, sample: SampleInputs, log: Log) -> CallableModel:
+        """Wraps a SavedModel that was loaded as objects. Raises EvaluationError if the job wants averages."""
         if self._job.weights:
             raise EvaluationError(NO_AVERAGES)
         return CallableModel(loaded, self._job, sample, log)

@@ -9,20 +9,25 @@ import tensorflow as tf
 
 from orchestrator.backends.keras import internals, layers
 
-_STRIDE = 7919
+# The distance between the seeds of one generator and the next.
+_SEED_STRIDE = 7919
 
 
 def generators_in(model: Any) -> list[Any]:
-    every = layers.all_layers(model)
-    found = [generator for layer in every for generator in internals.seed_generators(layer)]
-    members = [member for holder in (*every, model) for member in getattr(holder, "__dict__", {}).values()]
-    return found + [member for member in members if isinstance(member, tf.random.Generator)]
+    """Returns the Keras seed generators and the `tf.random.Generator`s of a model and its layers."""
+    all_layers = layers.all_layers(model)
+    seed_generators = [generator for layer in all_layers for generator in internals.seed_generators(layer)]
+    members = [member for holder in (*all_layers, model) for member in getattr(holder, "__dict__", {}).values()]
+    return seed_generators + [member for member in members if isinstance(member, tf.random.Generator)]
 
 
 def reset_generators(generators: list[Any], seed: int) -> None:
-    """Their states are assigned, not replaced, since compiled functions hold on to them."""
+    """Gives each generator a seed of its own, derived from `seed`.
+
+    Their states are assigned, not replaced, since compiled functions hold on to them.
+    """
     for index, generator in enumerate(generators):
-        own_seed = (seed + index * _STRIDE) % 2**31
+        own_seed = (seed + index * _SEED_STRIDE) % 2**31
         if isinstance(generator, tf.random.Generator):
             generator.reset_from_seed(own_seed)
         else:
@@ -30,13 +35,17 @@ def reset_generators(generators: list[Any], seed: int) -> None:
 
 
 def reset_global_generators(seed: int) -> None:
-    """All but the seed of TensorFlow's plain random ops, since setting that throws away compiled kernels."""
-    reset_generators([internals.global_seed_generator(), tf.random.get_global_generator()], seed + _STRIDE // 2)
+    """Seeds the global generators of Keras, TensorFlow, Python and NumPy.
+
+    The seed of TensorFlow's plain random ops is left alone, since setting it throws away compiled kernels.
+    """
+    reset_generators([internals.global_seed_generator(), tf.random.get_global_generator()], seed + _SEED_STRIDE // 2)
     random.seed(seed)
     np.random.seed(seed % 2**32)
 
 
 def seed_library(seed: int) -> None:
+    """Seeds TensorFlow's plain random ops, and the global generators too if Keras runs on TensorFlow."""
     if keras.backend.backend() == "tensorflow":
         reset_global_generators(seed)
     tf.random.set_seed(seed)

@@ -13,20 +13,24 @@ from orchestrator.runtime.arrays import Ragged, Sparse
 
 
 class Feature(NamedTuple):
-    # "float32", "int64" or "string" as stored; or "uint8" or "image", which are stored as strings.
+    """The type and shape of one feature of a record."""
+
+    # This is "float32", "int64" or "string" as stored, or else "uint8" or "image", which are stored as strings.
     kind: str
     # -1 is a varying length.
     shape: list[int]
 
 
-def _stored(feature: Feature) -> Any:
+def _parsing_spec(feature: Feature) -> Any:
+    """Returns the description of a feature that `tf.io.parse_example` takes."""
     if feature.kind in ("uint8", "image"):
         return tf.io.FixedLenFeature([], tf.string)
     dtype = tf.as_dtype(feature.kind)
     return tf.io.VarLenFeature(dtype) if -1 in feature.shape else tf.io.FixedLenFeature(feature.shape, dtype)
 
 
-def _decoded(feature: Feature, value: Any) -> Any:
+def _decode(feature: Feature, value: Any) -> Any:
+    """Turns a batch of one parsed feature into an array, which is ragged if its length varies."""
     if feature.kind == "uint8":
         return tf.reshape(tf.io.decode_raw(value, tf.uint8), [len(value), *(feature.shape or [-1])]).numpy()
     if feature.kind == "image":
@@ -42,11 +46,11 @@ def _decoded(feature: Feature, value: Any) -> Any:
 def batches(
     paths: list[str], compression: str | None, features: dict[str, Feature], rows: int
 ) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
-    """The serialised records, and their features."""
-    stored = {name: _stored(feature) for name, feature in features.items()}
+    """Yields each batch's serialised records and their features. Raises JobError if they cannot be parsed."""
+    specs = {name: _parsing_spec(feature) for name, feature in features.items()}
     try:
         for serialised in without_the_wait(tf.data.TFRecordDataset(paths, compression).batch(rows)):
-            parsed = tf.io.parse_example(serialised, stored)
-            yield serialised.numpy(), {name: _decoded(features[name], value) for name, value in parsed.items()}
+            parsed = tf.io.parse_example(serialised, specs)
+            yield serialised.numpy(), {name: _decode(features[name], value) for name, value in parsed.items()}
     except tf.errors.OpError as error:
         raise JobError(f"its records are damaged or differ from `features`: {first_cause(error)}") from None

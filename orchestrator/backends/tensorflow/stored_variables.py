@@ -1,4 +1,4 @@
-"""The variables in one of TensorFlow's own formats."""
+"""Reads the variables of a Saver checkpoint, a `tf.train.Checkpoint` or a SavedModel."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -25,6 +25,8 @@ _BOOKKEEPING = re.compile(
 
 
 class StoredVariables:
+    """The variables of one checkpoint, by their keys in it. Values are read on demand."""
+
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         self._reader = tf.compat.v1.train.NewCheckpointReader(prefix)
@@ -41,19 +43,27 @@ class StoredVariables:
 
     @cached_property
     def objects(self) -> Any:
+        """Returns the nodes of the stored object graph, of which the first is the root."""
         return internals.TrackableObjectGraph.FromString(self.object_graph_bytes).nodes
 
     def keys_by_name(self) -> dict[str, str]:
+        """Returns each variable's key by its name. The two are the same in a Saver's checkpoint."""
         if not self.has_objects:
             return {key: key for key in self.shapes}
-        return {a.full_name: a.checkpoint_key for node in self.objects for a in node.attributes if a.full_name}
+        attributes = (attribute for node in self.objects for attribute in node.attributes)
+        return {attribute.full_name: attribute.checkpoint_key for attribute in attributes if attribute.full_name}
 
     def is_counter(self, key: str) -> bool:
+        """Returns whether the variable is a single integer."""
         return not self.shapes[key] and self.dtypes[key].is_integer
 
     def unexpected(self, used: Iterable[str]) -> list[str]:
-        """Without optimisers' slots, averages and counters, which no evaluation needs."""
-        used, names = set(used), self.keys_by_name()
+        """Returns the names of the variables whose keys are not in `used`.
+
+        Optimisers' slots, averages and counters are left out, since no evaluation needs them.
+        """
+        used = set(used)
+        names = self.keys_by_name()
 
         def is_for_training(name: str, key: str) -> bool:
             owner = name.rpartition("/")[0]
@@ -63,17 +73,21 @@ class StoredVariables:
         return sorted(name for name, key in names.items() if key not in used and not is_for_training(name, key))
 
     def average_of(self, name: str) -> str | None:
-        """An average made inside a scope has that scope in front."""
-        names = self.keys_by_name()
-        suffixes = (f"{name}/ExponentialMovingAverage", f"{name}/EMA")
-        exact = [names[suffix] for suffix in suffixes if suffix in names]
-        scoped = [key for other, key in names.items() if not exact and other.endswith(f"/{suffixes[0]}")]
-        scoped = [key for key in scoped if key.rpartition("/")[0] not in names]
-        return next(iter(exact or (scoped if len(scoped) == 1 else ())), None)
+        """Returns the key of a variable's moving average, or None if there is none or it is ambiguous."""
+        keys = self.keys_by_name()
+        average_name = f"{name}/ExponentialMovingAverage"
+        for exact_name in (average_name, f"{name}/EMA"):
+            if exact_name in keys:
+                return keys[exact_name]
+        # An average that was made inside a scope has that scope in front.
+        scoped = [key for other_name, key in keys.items() if other_name.endswith(f"/{average_name}")]
+        scoped = [key for key in scoped if key.rpartition("/")[0] not in keys]
+        return scoped[0] if len(scoped) == 1 else None
 
 
 @contextmanager
 def open_variables(checkpoint: CheckpointCopy) -> Iterator[StoredVariables]:
+    """Opens a checkpoint's variables. Raises EvaluationError if they are damaged or cannot be read."""
     with plain_prefix(checkpoint) as prefix:
         try:
             yield StoredVariables(prefix)

@@ -18,27 +18,29 @@ from orchestrator.runtime.dumps import NAN_COUNT, Recorded
 
 
 def _operations(model: Any) -> list[Any]:
-    """Layers, and bare ops such as `keras.ops.log` between them."""
-    found = [op for layer in layers.all_layers(model) for op in (layer, *internals.operations_within(layer))]
-    is_inner = (
-        op is not model and op is not internals.inner_functional(model) and type(op).__name__ != "InputLayer"
-        for op in found
-    )
-    return list({id(op): op for op, keep in zip(found, is_inner, strict=True) if keep}.values())
+    """Returns a model's inner layers, and the bare ops such as `keras.ops.log` between them, each once."""
+    candidates = [op for layer in layers.all_layers(model) for op in (layer, *internals.operations_within(layer))]
+    by_id = {}
+    for op in candidates:
+        if op is not model and op is not internals.inner_functional(model) and type(op).__name__ != "InputLayer":
+            by_id[id(op)] = op
+    return list(by_id.values())
 
 
 @contextmanager
-def _listening(operations: dict[str, Any], hear: Callable[[str, Any], None]) -> Iterator[None]:
+def _reporting_outputs(operations: dict[str, Any], report: Callable[[str, Any], None]) -> Iterator[None]:
+    """Wraps each operation's `call` for a while, so that it reports its name and outputs when it runs eagerly."""
+
     def wrap(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
-        def heard(*arguments: Any, **options: Any) -> Any:
+        def call_and_report(*arguments: Any, **options: Any) -> Any:
             outputs = call(*arguments, **options)
             if tf.executing_eagerly():
-                hear(name, outputs)
+                report(name, outputs)
             return outputs
 
-        return heard
+        return call_and_report
 
-    own_calls = {name: vars(operation).get("call") for name, operation in operations.items()}
+    instance_calls = {name: vars(operation).get("call") for name, operation in operations.items()}
     for name, operation in operations.items():
         vars(operation)["call"] = wrap(name, operation.call)
     try:
@@ -46,10 +48,13 @@ def _listening(operations: dict[str, Any], hear: Callable[[str, Any], None]) -> 
     finally:
         for name, operation in operations.items():
             del vars(operation)["call"]
-            vars(operation).update({"call": own_calls[name]} if own_calls[name] else {})
+            if instance_calls[name]:
+                vars(operation)["call"] = instance_calls[name]
 
 
 class ObjectProbe(Probe):
+    """Looks inside a Keras model or a `tf.Module`. Of one that a python job restored, it shows only the variables."""
+
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._object = attempt.model.object if isinstance(attempt.model, CallableModel) else attempt.model
@@ -61,6 +66,7 @@ class ObjectProbe(Probe):
         return self._attempt.model
 
     def _named_weights(self) -> dict[str, Any]:
+        """Returns the floating-point weights under unique names. Raises Unsupported if there are none."""
         weights = [weight for weight in layers.weights_of(self._object) if "float" in str(weight.dtype)]
         if not weights:
             raise Unsupported("the model shows no variables")
@@ -70,10 +76,8 @@ class ObjectProbe(Probe):
         return [(name, as_array(weight), bool(weight.trainable)) for name, weight in self._named_weights().items()]
 
     def gradients(self, batch: Any) -> dict[str, np.ndarray]:
-        model, weights = (
-            self._model,
-            {name: weight for name, weight in self._named_weights().items() if weight.trainable},
-        )
+        model = self._model
+        weights = {name: weight for name, weight in self._named_weights().items() if weight.trainable}
         staged = model.stage(batch.x)
         has_loss = (
             keras_loss.has_loss(self._object) and not keras_loss.has_own_test_step(self._object) and batch.y is not None
@@ -82,51 +86,60 @@ class ObjectProbe(Probe):
         with tf.GradientTape() as tape:
             outputs = model.call(staged)
             if targets:
-                y = targets.beside(model.by_output(outputs))
-                loss = keras_loss.total_loss(self._object, model.packed(staged), y, outputs, targets.weights)
+                targets.mask_outputs(model.by_output(outputs))
+                loss = keras_loss.total_loss(self._object, model.packed(staged), targets.y, outputs, targets.weights)
             else:
                 first = model.select(outputs, model.first_scored)
                 loss = stand_in_loss(self._attempt, batch, tf.cast(first, "float32"))
-        found = tape.gradient(loss, list(weights.values()))
-        return {name: as_array(gradient) for name, gradient in zip(weights, found, strict=True) if gradient is not None}
+        gradients = zip(weights, tape.gradient(loss, list(weights.values())), strict=True)
+        return {name: as_array(gradient) for name, gradient in gradients if gradient is not None}
 
-    def _run(self, batch: Any, is_wanted: Callable[[str], bool], hear: Callable[[Recorded], None]) -> None:
-        model, every = self._model, _operations(self._object)
-        if not every:
+    def _run_and_report(self, batch: Any, is_wanted: Callable[[str], bool], report: Callable[[Recorded], None]) -> None:
+        """Runs the model eagerly on a batch, and reports each tensor of the wanted inputs and operations."""
+        model = self._model
+        operations = _operations(self._object)
+        if not operations:
             raise Unsupported("the model has no Keras layers to look at")
-        named = {name: op for name, op in zip(unique(op.name for op in every), every, strict=True) if is_wanted(name)}
+        names = unique(op.name for op in operations)
+        named = {name: op for name, op in zip(names, operations, strict=True) if is_wanted(name)}
 
-        def hear_each(name: str, outputs: Any) -> None:
+        def report_tensors(name: str, outputs: Any) -> None:
             for slot, tensor in enumerate(tf.nest.flatten(outputs)):
                 if isinstance(tensor, tf.Tensor):
-                    hear(Recorded(name, slot, as_array(tensor)))
+                    report(Recorded(name, slot, as_array(tensor)))
 
         staged = model.stage(batch.x)
         for port, tensor in zip(model.inputs, staged, strict=True):
             if is_wanted(port.name):
-                hear_each(port.name, tensor)
-        with _listening(named, hear_each):
+                report_tensors(port.name, tensor)
+        with _reporting_outputs(named, report_tensors):
             model.call(staged)
 
     def activations(self, batch: Any) -> dict[str, np.ndarray]:
-        found: dict[str, np.ndarray] = {}
+        activations: dict[str, np.ndarray] = {}
         inputs = {port.name for port in self._model.inputs}
-        self._run(
-            batch, lambda name: name not in inputs, lambda run: found.update({} if run.slot else {run.node: run.value})
-        )
-        return found
+
+        def keep_first_output(run: Recorded) -> None:
+            if run.slot == 0:
+                activations[run.node] = run.value
+
+        self._run_and_report(batch, lambda name: name not in inputs, keep_first_output)
+        return activations
 
     def record(self, batch: Any, is_wanted: Callable[[str], bool]) -> list[Recorded]:
         runs: list[Recorded] = []
-        self._run(batch, is_wanted, runs.append)
+        self._run_and_report(batch, is_wanted, runs.append)
         floats = (run for run in runs if run.value.dtype.kind == "f")
         return runs + [Recorded(run.node, run.slot, np.array([np.isnan(run.value).sum()]), NAN_COUNT) for run in floats]
 
     def first_non_finite(self, batch: Any) -> tuple[str, np.ndarray] | None:
         broken: list[Recorded] = []
-        self._run(
-            batch, lambda _: True, lambda run: broken.extend([run] if not broken and is_broken(run.value) else [])
-        )
+
+        def keep_first_broken(run: Recorded) -> None:
+            if not broken and is_broken(run.value):
+                broken.append(run)
+
+        self._run_and_report(batch, lambda _: True, keep_first_broken)
         if broken:
             return broken[0].node, broken[0].value
         outputs = self._model.predict(self._model.stage(batch.x))
@@ -135,8 +148,5 @@ class ObjectProbe(Probe):
     def graph_def(self, batch: Any) -> Any:
         staged = self._model.stage(batch.x)
         specs = [spec_like(tensor, [None, *tensor.shape[1:]]) for tensor in staged]
-        return (
-            tf.function(lambda *inputs: self._model.call(list(inputs)))
-            .get_concrete_function(*specs)
-            .graph.as_graph_def()
-        )
+        function = tf.function(lambda *inputs: self._model.call(list(inputs)))
+        return function.get_concrete_function(*specs).graph.as_graph_def()

@@ -25,80 +25,114 @@ _ACTIVATIONS = ("Softmax", "Sigmoid", "BiasAdd", "Add", "AddV2", "MatMul", "Tanh
 
 @dataclass
 class Endpoints:
+    """The tensors of a graph that a job feeds and fetches."""
+
     inputs: dict[str, Any]
     # These two are keyed as the job's `scored_outputs` are.
     outputs: dict[str, Any]
     output_names: dict[str, str]
+    # These are the names of the declared outputs that the job does not score.
     other_outputs: list[str]
+    # These values are fed with every batch.
     constants: dict[Any, Any]
 
 
 def signatures(stored: StoredGraph) -> dict[str, Any]:
-    return (
-        {name: s for name, s in stored.meta.signature_def.items() if not name.startswith("__")} if stored.meta else {}
-    )
+    """Returns a stored graph's signatures by name, without TensorFlow's internal ones."""
+    if not stored.meta:
+        return {}
+    return {name: signature for name, signature in stored.meta.signature_def.items() if not name.startswith("__")}
 
 
 def placeholders(ops: Any) -> list[Any]:
-    found = (op for op in ops if op.type in ("Placeholder", "PlaceholderV2") and not TRAINING_SCOPE.search(op.name))
-    return [op.outputs[0] for op in internals.in_order_of_creation(found) if op.outputs[0].dtype != tf.resource]
+    """Returns the tensors of the placeholders among these ops, without handles and those that only training needs."""
+    candidates = (
+        op for op in ops if op.type in ("Placeholder", "PlaceholderV2") and not TRAINING_SCOPE.search(op.name)
+    )
+    return [op.outputs[0] for op in internals.in_order_of_creation(candidates) if op.outputs[0].dtype != tf.resource]
 
 
 def _is_data(tensor: Any) -> bool:
+    """Returns whether a placeholder looks as if it takes data, rather than a setting such as a dropout rate."""
     is_switch = tensor.shape.rank is None and (tensor.dtype == tf.bool or re.search("keep|drop|rate|^lr", tensor.name))
     return tensor.shape.rank != 0 and not is_switch
 
 
-def output_candidates(graph: Any, given: list[Any]) -> tuple[list[Any], bool]:
-    """The last tensors that follow from weights and inputs alone, and whether a lone one is surely the output."""
-    sources: dict[Any, frozenset[str]] = {}
-    learned: set[Any] = set()
+def _data_tensors(ops: list[Any]) -> list[Any]:
+    """Returns the tensors through which data may enter a graph, from placeholders or from an input pipeline."""
+    return [*filter(_is_data, placeholders(ops)), *_pipeline_tensors(ops)]
+
+
+def _forward_tensors(graph: Any, inputs: list[Any]) -> dict[Any, Any]:
+    """Returns, by op, the floating-point tensors that follow from weights and from exactly these inputs.
+
+    Without `inputs`, any single source of data will do. A loss has two, since it also depends on the labels.
+    """
     ops = graph.get_operations()
-    data = {tensor.name for tensor in (*given, *filter(_is_data, placeholders(ops)), *_pipeline_tensors(ops))}
-    wanted, pure = {tensor.name for tensor in given}, {}
+    data_names = {tensor.name for tensor in (*inputs, *_data_tensors(ops))}
+    input_names = {tensor.name for tensor in inputs}
+    sources: dict[Any, set[str]] = {}
+    learned: set[Any] = set()
+    forward = {}
     for op in ops:
         if TRAINING_SCOPE.search(op.name) or op.type in ("Shape", "ShapeN", "Size", "Rank"):
             continue
-        feeding = (frozenset([t.name]) if t.name in data else sources.get(t.op, frozenset()) for t in op.inputs)
-        sources[op] = frozenset().union(*feeding)
+        op_sources: set[str] = set()
+        for tensor in op.inputs:
+            if tensor.name in data_names:
+                op_sources.add(tensor.name)
+            else:
+                op_sources.update(sources.get(tensor.op, ()))
+        sources[op] = op_sources
         if op.type in VARIABLE_OPS or any(tensor.op in learned for tensor in op.inputs):
             learned.add(op)
-        has_right_sources = sources[op] == wanted if wanted else len(sources[op]) == 1
-        if (
-            op in learned
-            and has_right_sources
-            and op.outputs
-            and op.outputs[0].dtype.is_floating
-            and op.outputs[0].shape.rank != 0
-        ):
-            pure[op] = op.outputs[0]
-    last = [
-        tensor
-        for tensor in pure.values()
-        if not any(user in pure for out in tensor.op.outputs for user in out.consumers())
-    ]
-    is_sure = (
-        len(last) == 1
-        and last[0].op.type in _ACTIVATIONS
-        and (last[0].op.type == "Softmax" or all(user.type in _VERDICTS for user in last[0].consumers()))
-    )
+        has_right_sources = op_sources == input_names if input_names else len(op_sources) == 1
+        if op in learned and has_right_sources and op.outputs:
+            output = op.outputs[0]
+            if output.dtype.is_floating and output.shape.rank != 0:
+                forward[op] = output
+    return forward
+
+
+def _is_surely_output(tensor: Any) -> bool:
+    """Returns whether a tensor is a softmax, or an activation that only ops such as ArgMax use."""
+    if tensor.op.type not in _ACTIVATIONS:
+        return False
+    return tensor.op.type == "Softmax" or all(consumer.type in _VERDICTS for consumer in tensor.consumers())
+
+
+def output_candidates(graph: Any, inputs: list[Any]) -> tuple[list[Any], bool]:
+    """Returns the last tensors that follow from weights and inputs alone, and whether one is surely the output."""
+    forward = _forward_tensors(graph, inputs)
+    last = []
+    for op, tensor in forward.items():
+        if not any(consumer in forward for output in op.outputs for consumer in output.consumers()):
+            last.append(tensor)
+    if len(last) == 1 and _is_surely_output(last[0]):
+        return last, True
     # A loss often ends in a reshape or a logarithm of the real output, which is then worth listing too.
-    near = [t for tensor in last for t in (tensor, *tensor.op.inputs) if t.op in pure and t.op.type in _ACTIVATIONS]
-    return last if is_sure else list({tensor.name: tensor for tensor in (*near, *last)}.values()), is_sure
+    nearby = [tensor for end in last for tensor in (end, *end.op.inputs)]
+    activations = [tensor for tensor in nearby if tensor.op in forward and tensor.op.type in _ACTIVATIONS]
+    by_name = {tensor.name: tensor for tensor in (*activations, *last)}
+    return list(by_name.values()), False
 
 
 def _from_builder(stored: StoredGraph) -> tuple[Any, Any]:
+    """Returns the inputs and the outputs that the job's builder returned, each by name."""
     built = stored.built
     if hasattr(built, "inputs") and hasattr(built, "outputs") and not tf.is_tensor(built):
         built = built.inputs, built.outputs
-    inputs, outputs = built if isinstance(built, tuple) and len(built) == 2 else (None, built)
+    if isinstance(built, tuple) and len(built) == 2:
+        inputs, outputs = built
+    else:
+        inputs = None
+        outputs = built
 
     def by_name(tensors: Any) -> dict[str, Any]:
-        named = (
-            tensors
-            if isinstance(tensors, dict)
-            else {getattr(t, "name", ""): t for t in tf.nest.flatten(tensors) if t is not None}
-        )
+        if isinstance(tensors, dict):
+            named = tensors
+        else:
+            named = {getattr(tensor, "name", ""): tensor for tensor in tf.nest.flatten(tensors) if tensor is not None}
         if not all(isinstance(tensor, tf.Tensor) for tensor in named.values()):
             raise EvaluationError(
                 "a TensorFlow 1 Saver wrote this checkpoint, so `model` must build a "
@@ -110,17 +144,20 @@ def _from_builder(stored: StoredGraph) -> tuple[Any, Any]:
 
 
 def _is_for_evaluation(stored: StoredGraph, available: dict[str, Any]) -> bool:
-    """As TensorFlow Model Analysis and an Estimator's EVAL mode export it: its signature takes labels too."""
+    """Returns whether the graph was exported for evaluation, so that its signature takes labels too.
+
+    TensorFlow Model Analysis and an Estimator's EVAL mode export such graphs.
+    """
     return "eval" in stored.meta.meta_info_def.tags and "eval" in available
 
 
-def _evaluation_export(stored: StoredGraph, available: dict[str, Any]) -> EvaluationError:
+def _evaluation_export_error(stored: StoredGraph, available: dict[str, Any]) -> EvaluationError:
+    """Returns the error for an export for evaluation, which lists the tensors that the job could name."""
     signature = available["eval"]
     predictions = [info.name for key, info in sorted(signature.outputs.items()) if key.startswith("predictions")]
     features = [info.name for key, info in sorted(signature.inputs.items()) if key.startswith(("features", "inputs"))]
-    inputs, outputs = (
-        _listed(stored.element(name, "signature") for name in names if name) for names in (features, predictions)
-    )
+    inputs = _list_tensors(stored.element(name, "signature") for name in features if name)
+    outputs = _list_tensors(stored.element(name, "signature") for name in predictions if name)
     return EvaluationError(
         "this is an export for evaluation, as TensorFlow Model Analysis writes it, and has no serving signature; "
         f"watch the serving export, or set `output` to one of: {outputs}; and `inputs` to those it needs of: {inputs}"
@@ -128,70 +165,88 @@ def _evaluation_export(stored: StoredGraph, available: dict[str, Any]) -> Evalua
 
 
 def _from_signature(stored: StoredGraph, job: PredictingJob) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the inputs and the outputs of the job's signature, each by name. Both are empty if it uses none."""
     available = signatures(stored)
-    is_default = "signature" not in job.model_fields_set
-    by_tensor_names = (
-        is_default and job.signature not in available and (job.output or job.scored_outputs[0]) and job.inputs
-    )
-    if not available or by_tensor_names:
+    lacks_default = "signature" not in job.model_fields_set and job.signature not in available
+    names_tensors = lacks_default and (job.output or job.scored_outputs[0]) and job.inputs
+    if not available or names_tensors:
         return {}, {}
-    if is_default and job.signature not in available and _is_for_evaluation(stored, available):
-        raise _evaluation_export(stored, available)
-    name = job.signature if job.signature in available or not is_default else None
+    if lacks_default and _is_for_evaluation(stored, available):
+        raise _evaluation_export_error(stored, available)
+    name = None if lacks_default else job.signature
     signature = available[choose("signature", name, list(available), "signature")]
-    inputs, outputs = (
-        {key: stored.element(side[key].name, "signature") for key in sorted(side)}
-        for side in (signature.inputs, signature.outputs)
-    )
-    return inputs, outputs
+    return signature_tensors(stored, signature.inputs), signature_tensors(stored, signature.outputs)
+
+
+def signature_tensors(stored: StoredGraph, side: Any) -> dict[str, Any]:
+    """Returns the tensors of a signature's inputs, or of its outputs, by their sorted keys."""
+    return {key: stored.element(side[key].name, "signature") for key in sorted(side)}
 
 
 def _pipeline_tensors(ops: Any) -> list[Any]:
-    found = (op for op in internals.in_order_of_creation(ops) if op.type.startswith(_PIPELINE_OPS))
-    return [tensor for op in found for tensor in op.outputs]
+    """Returns the tensors that these ops take from queues and iterators."""
+    readers = (op for op in internals.in_order_of_creation(ops) if op.type.startswith(_PIPELINE_OPS))
+    return [tensor for op in readers for tensor in op.outputs]
 
 
-def _listed(tensors: Any) -> str:
+def _list_tensors(tensors: Any) -> str:
+    """Describes tensors for a message, with their shapes and types."""
     return short_list((port_of(tensor.name, tensor) for tensor in tensors), 12) or "(none were found)"
 
 
 def refuse_pipeline(path: set[Any], op_types: set[str]) -> None:
+    """Raises EvaluationError if the output reads from a queue or an iterator."""
     if any(op.startswith(_PIPELINE_OPS) for op in op_types):
         raise EvaluationError(
             'the output reads from an input pipeline; use kind = "graph", or set `inputs` to what the data '
-            f"replaces among: {_listed(_pipeline_tensors(path))}"
+            f"replaces among: {_list_tensors(_pipeline_tensors(path))}"
         )
 
 
 def _guess_output(graph: Any, inputs: dict[str, Any]) -> Any:
+    """Returns the tensor that is surely the output, or raises an EvaluationError that lists the candidates."""
     ops = graph.get_operations()
     candidates, is_sure = output_candidates(graph, list(inputs.values()))
     if is_sure:
         return candidates[0]
-    data = [*filter(_is_data, placeholders(ops)), *_pipeline_tensors(ops)]
+    data = _data_tensors(ops)
     raise EvaluationError(
-        f"cannot tell which tensor is the output; set `output` to one of: {_listed(candidates)}; "
-        f"the candidates for `inputs` are: {_listed(data)}"
+        f"cannot tell which tensor is the output; set `output` to one of: {_list_tensors(candidates)}; "
+        f"the candidates for `inputs` are: {_list_tensors(data)}"
     )
 
 
 def _find_output(stored: StoredGraph, known: dict[str, Any], wanted: str | None, key: str) -> tuple[str, Any]:
+    """Returns the name and the tensor of an output, which is one of the `known` ones or any in the graph."""
     if wanted is not None and wanted not in known and (":" in wanted or not known):
         return wanted, stored.element(wanted, key)
     name = choose("output", wanted, list(known), key)
     return name, known[name]
 
 
+def _unfed_error(unfed: list[Any]) -> EvaluationError:
+    example = "false" if unfed[0].dtype == tf.bool else "1.0"
+    return EvaluationError(
+        f"the output also needs {short_list(port_of(tensor.name, tensor) for tensor in unfed)}; "
+        f'give a constant, as in feed = {{ "{unfed[0].name}" = {example} }}, or add it to `inputs`'
+    )
+
+
 def find_endpoints(stored: StoredGraph, job: PredictingJob) -> Endpoints:
+    """Finds the tensors that a job feeds and scores. Raises EvaluationError if they are unclear or do not suffice.
+
+    What the job names comes first, then what the builder or the signature declares, and then a guess.
+    """
     known_inputs, known_outputs = _from_builder(stored) if stored.meta is None else _from_signature(stored, job)
     constants = stored.feeds({key: tensor.name for key, tensor in known_inputs.items()})
     names = list(job.inputs.values() if isinstance(job.inputs, dict) else job.inputs)
     inputs = {name: known_inputs[name] if name in known_inputs else stored.element(name, "inputs") for name in names}
-    outputs, output_names = {}, {}
+    outputs = {}
+    output_names = {}
     for key in job.scored_outputs:
         if known_outputs or key or job.output is not None:
-            found = _find_output(stored, known_outputs, key or job.output, "metrics" if key else "output")
-            output_names[key], outputs[key] = found
+            job_key = "metrics" if key else "output"
+            output_names[key], outputs[key] = _find_output(stored, known_outputs, key or job.output, job_key)
         else:
             outputs[key] = _guess_output(stored.graph, inputs)
             output_names[key] = outputs[key].name
@@ -204,11 +259,7 @@ def find_endpoints(stored: StoredGraph, job: PredictingJob) -> Endpoints:
         inputs = {tensor.name: tensor for tensor in unfed if _is_data(tensor)}
         unfed = [tensor for tensor in unfed if not _is_data(tensor)]
     if unfed:
-        example = "false" if unfed[0].dtype == tf.bool else "1.0"
-        raise EvaluationError(
-            f"the output also needs {short_list(port_of(t.name, t) for t in unfed)}; "
-            f'give a constant, as in feed = {{ "{unfed[0].name}" = {example} }}, or add it to `inputs`'
-        )
+        raise _unfed_error(unfed)
     if not inputs:
         refuse_pipeline(needed, {op.type for op in needed})
         raise EvaluationError(

@@ -1,4 +1,4 @@
-"""TensorFlow 1's evaluation loop: restore, start the input, run `eval_ops`, then read `final_ops`."""
+"""Runs TensorFlow 1's evaluation loop: restore, start the input, run `eval_ops`, then read `final_ops`."""
 
 import itertools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from orchestrator.runtime.attempt import Attempt
 
 
 def graph_runner(job: GraphJob, base: Path) -> Callable[[Attempt], dict[str, Any]]:
-    """Its function returns the values of `final_ops`."""
+    """Returns the function that evaluates a `graph` job's checkpoint and returns the values of its `final_ops`."""
     loader = GraphLoader(job, base)
 
     def evaluate(attempt: Attempt) -> dict[str, Any]:
@@ -28,27 +28,37 @@ def graph_runner(job: GraphJob, base: Path) -> Callable[[Attempt], dict[str, Any
             )
         with attempt.phase("restore"):
             stored = loader.graph(request.checkpoint, request.seed)
-            loop = stored.model = stored.model or GraphLoop(stored, job)
+            if stored.model is None:
+                stored.model = GraphLoop(stored, job)
+            loop = stored.model
             try:
                 session, coordinator = attempt.resources.enter_context(loop.started(request.checkpoint))
             except tf.errors.OpError as error:
                 raise EvaluationError(f"the graph could not be started: {first_cause(error)}") from error
-        steps, total = 0, 1 if request.trial else job.num_evals
+        total = 1 if request.trial else job.num_evals
         try:
-            try:
-                for steps in itertools.islice(itertools.count(1), total if loop.eval_ops else 0):
-                    session.run(loop.eval_ops, loop.constants)
-                    attempt.progress(steps, total)
-            except tf.errors.OutOfRangeError:
-                # A reader that failed closes its queue too, which must not pass for the input's end.
-                coordinator.raise_requested_exception()
-                if steps == 1:
-                    raise EvaluationError("the input ended before its first batch") from None
-                attempt.log(f"the input ended after {steps - 1} batches", "warning" if total else "info")
+            if loop.eval_ops:
+                _run_eval_ops(attempt, loop, session, coordinator, total)
             values = session.run(loop.final_ops, loop.constants)
         except tf.errors.OpError as error:
             raise EvaluationError(f"the graph failed: {first_cause(error)}") from error
-        loop.session, attempt.model = session, loop
+        loop.session = session
+        attempt.model = loop
         return values
 
     return evaluate
+
+
+def _run_eval_ops(attempt: Attempt, loop: GraphLoop, session: Any, coordinator: Any, total: int | None) -> None:
+    """Runs `eval_ops` until the input ends, or `total` times if that comes first."""
+    step = 0
+    try:
+        for step in itertools.islice(itertools.count(1), total):
+            session.run(loop.eval_ops, loop.constants)
+            attempt.progress(step, total)
+    except tf.errors.OutOfRangeError:
+        # A reader that failed closes its queue too, which must not pass for the input's end.
+        coordinator.raise_requested_exception()
+        if step == 1:
+            raise EvaluationError("the input ended before its first batch") from None
+        attempt.log(f"the input ended after {step - 1} batches", "warning" if total else "info")

@@ -19,12 +19,17 @@ from orchestrator.protocol.messages import CheckpointCopy
 
 
 class GraphModel(Model):
+    """Runs a stored graph from its inputs to the outputs that the job scores."""
+
     def __init__(self, stored: StoredGraph, job: PredictingJob) -> None:
-        self.stored, self._job = stored, job
-        ends = self.endpoints = find_endpoints(stored, job)
-        names = dict.fromkeys([*ends.output_names.values(), *ends.other_outputs])
-        super().__init__([port_of(*each) for each in ends.inputs.items()], [Output((name,)) for name in names])
+        self.stored = stored
+        self._job = job
+        self.endpoints = find_endpoints(stored, job)
+        output_names = dict.fromkeys([*self.endpoints.output_names.values(), *self.endpoints.other_outputs])
+        inputs = [port_of(name, tensor) for name, tensor in self.endpoints.inputs.items()]
+        super().__init__(inputs, [Output((name,)) for name in output_names])
         fed = [*self.endpoints.inputs.values(), *self.endpoints.constants]
+        # The path is the set of ops that run for the scored outputs.
         self.path = upstream([tensor.op for tensor in self.endpoints.outputs.values()], fed)
         self._ops = protos.reachable_ops(stored.graph_def, [op.node_def for op in self.path])
         refuse_pipeline(self.path, self.ops)
@@ -41,6 +46,7 @@ class GraphModel(Model):
         return protos.is_pure(self.ops)
 
     def restore(self, checkpoint: CheckpointCopy) -> None:
+        """Restores a checkpoint into the session, which is replaced first if the graph has state or randomness."""
         # A new session starts its random numbers, its tables and its local variables afresh.
         is_new = self.session is None or self._keeps_state or not self.is_pure
         if is_new:
@@ -60,6 +66,7 @@ class GraphModel(Model):
         return list(map(fit, arrays, self.inputs))
 
     def feeds(self, staged: list[Any]) -> dict[Any, Any]:
+        """Returns the session's feeds for a staged batch, with the constants."""
         return dict(zip(self.endpoints.inputs.values(), staged, strict=True)) | self.endpoints.constants
 
     def run(self, staged: list[Any]) -> Prediction:
@@ -81,7 +88,9 @@ class GraphModel(Model):
 
     @property
     def padding(self) -> Padding:
-        return Padding(protos.compared_values(self.stored.graph_def) if "NotEqual" in self.ops else frozenset())
+        if "NotEqual" not in self.ops:
+            return Padding()
+        return Padding(protos.compared_values(self.stored.graph_def))
 
     def ending(self, key: str) -> Ending:
         return ending_of(self.stored.graph_def, self.endpoints.outputs[key].name)

@@ -11,7 +11,9 @@ from orchestrator.config.jobs import RestoringJob
 from orchestrator.core.errors import EvaluationError
 from orchestrator.protocol.messages import CheckpointCopy
 
-_WRITES, _CONNECTS, _RUNS_CODE = "can write files", "can reach the network", "runs stored code"
+_WRITES = "can write files"
+_CONNECTS = "can reach the network"
+_RUNS_CODE = "runs stored code"
 _UNSAFE_OPS = {
     _WRITES: re.compile(
         r"Write(File|\w*Summary)|Save\w*|MergeV2Checkpoints|CreateSummary\w+|ImportEvent|\w*SetSummaryWriter"
@@ -33,18 +35,19 @@ _REMOTE = re.compile(rb"(?!file:|ram:)[a-z][a-z0-9+]*:/(/|\Z)(\w|\Z)", re.IGNORE
 _CONSOLES = (b"stderr", b"stdout", b"log(")
 
 
-def _texts(node: Any) -> Iterator[bytes]:
+def _attribute_strings(node: Any) -> Iterator[bytes]:
     for attribute in node.attr.values():
         yield from (attribute.s, *attribute.list.s, *attribute.tensor.string_val)
 
 
 def _has_file_name(node: Any, siblings: dict[str, Any]) -> bool:
-    """Without one, a dataset is cached in memory."""
+    """Returns whether a dataset's cache may have a file name. Without one, it is kept in memory."""
     name = siblings.get(node.input[1].partition(":")[0])
     return name is None or name.op != "Const" or bool(tf.make_ndarray(name.attr["value"].tensor).item())
 
 
 def _danger(node: Any, siblings: dict[str, Any]) -> str | None:
+    """Returns what harm a node could do, in words for the message, or None if it is harmless."""
     if node.op.startswith("CacheDataset"):
         return _WRITES if _has_file_name(node, siblings) else None
     if node.op == "PrintV2" and "output_stream" in node.attr:
@@ -54,33 +57,41 @@ def _danger(node: Any, siblings: dict[str, Any]) -> str | None:
     return next((danger for danger, names in _UNSAFE_OPS.items() if names.fullmatch(node.op)), None)
 
 
-def _refuse(op: str, danger: str) -> EvaluationError:
+def _refusal(op: str, danger: str) -> EvaluationError:
     return EvaluationError(
         f"the stored graph holds the op {op}, which {danger}; set trust = true if you trust whoever wrote it"
     )
 
 
 def _require_harmless(scopes: Iterable[Collection[Any]]) -> None:
-    """Each scope has the nodes of the graph itself, or of one function."""
-    reader, has_address = None, False
+    """Raises EvaluationError if a node is unsafe, or if one reads files while one holds a URL.
+
+    Each scope has the nodes of the graph itself, or of one function.
+    """
+    reader = None
+    has_address = False
     for nodes in scopes:
         siblings = {node.name: node for node in nodes}
         for node in nodes:
             if danger := _danger(node, siblings):
-                raise _refuse(node.op, danger)
-            reader = node.op if _READS.fullmatch(node.op) else reader
-            has_address = has_address or any(map(_REMOTE.match, _texts(node)))
+                raise _refusal(node.op, danger)
+            if _READS.fullmatch(node.op):
+                reader = node.op
+            has_address = has_address or any(map(_REMOTE.match, _attribute_strings(node)))
     if reader and has_address:
-        raise _refuse(f"{reader} beside a URL", _CONNECTS)
+        raise _refusal(f"{reader} beside a URL", _CONNECTS)
 
 
 def require_harmless_nodes(graph_def: Any, nodes: Collection[Any]) -> None:
     """Raises EvaluationError unless these nodes, and all functions that they call, may run without `trust`."""
-    _require_harmless([nodes, *(each.node_def for each in protos.called_functions(graph_def, nodes))])
+    _require_harmless([nodes, *(function.node_def for function in protos.called_functions(graph_def, nodes))])
 
 
 def require_loadable(checkpoint: CheckpointCopy, job: RestoringJob) -> None:
-    """For a SavedModel that TensorFlow loads as objects, after which any of their functions may run."""
+    """Raises EvaluationError unless the job has `trust` or the SavedModel is safe to load as objects.
+
+    Once TensorFlow has loaded the objects, any of their functions may run.
+    """
     if job.trust:
         return
     meta = protos.read_meta_graph(checkpoint)
@@ -91,4 +102,4 @@ def require_loadable(checkpoint: CheckpointCopy, job: RestoringJob) -> None:
     for node in objects.nodes:
         for name in (*node.function.concrete_functions, node.bare_concrete_function.concrete_function_name):
             called = protos.called_functions(meta.graph_def, [tf.compat.v1.NodeDef(op=name)])
-            _require_harmless(each.node_def for each in called)
+            _require_harmless(function.node_def for function in called)

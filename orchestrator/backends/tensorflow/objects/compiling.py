@@ -1,4 +1,4 @@
-"""One traced function that serves every batch of every checkpoint."""
+"""Traces a model's function once, so that the trace serves every batch of every checkpoint."""
 
 import random
 from collections.abc import Callable
@@ -18,7 +18,9 @@ from orchestrator.runtime.arrays import agree
 # Inputs of varying length would be traced for ever, so after this many shapes one trace takes all.
 _EXACT_TRACES = 3
 _TOLERANCE = 1e-3
-# As of an old Keras's Flatten, after a layer whose width it does not know.
+# This key among the traces marks a function that cannot be compiled, and so runs eagerly on every new shape.
+_EAGER = ()
+# An old Keras's Flatten fails with this message after a layer whose width it does not know.
 _NEEDS_BATCH_SIZE = "Only one input size may be -1"
 
 
@@ -27,17 +29,30 @@ def _invoke(function: Callable[..., Any], arguments: tuple, options: dict[str, A
 
 
 @cache
-def _converting() -> Callable[..., Any]:
+def _converted_invoke() -> Callable[..., Any]:
     return tf.autograph.to_graph(_invoke)
 
 
 def call_users_code(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """In a trace, with its `if` and `for` turned into ops. AutoGraph is slow, so our own code is spared it."""
-    return (_invoke if tf.executing_eagerly() else _converting())(function, arguments, options)
+    """Calls a function so that, inside a trace, AutoGraph turns its `if` and `for` into ops.
+
+    AutoGraph is slow, so our own code is traced without it.
+    """
+    invoke = _invoke if tf.executing_eagerly() else _converted_invoke()
+    return invoke(function, arguments, options)
+
+
+def _common_shape(shapes: tuple) -> list[int | None]:
+    """Returns the shape that covers all of these, with None where their sizes differ."""
+    return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
 
 
 class Compiled:
-    """Calls `function` with a flat list of tensors that share their first dimension."""
+    """Runs `function` as a trace, on a flat list of tensors that share their first dimension.
+
+    `lock` is held whenever `function` itself runs, since layers keep each call's penalties in lists. The first `inputs`
+    tensors are the model's. While `is_plain` holds, the trace runs as it was written.
+    """
 
     def __init__(
         self,
@@ -49,30 +64,26 @@ class Compiled:
         is_plain: Callable[[], bool],
         log: Callable[[str], None],
     ) -> None:
-        """`lock` is held whenever `function` itself runs, since layers keep each call's penalties in lists.
-
-        The first `inputs` tensors are the model's. While `is_plain` holds, the trace runs as it was written.
-        """
         self._is_plain = is_plain
-        self._function, self._inputs, self._xla, self._log = function, inputs, xla, log
+        self._function = function
+        self._inputs = inputs
+        self._xla = xla
+        self._log = log
         self._tuned: list[Tuned] = []
         self._traces: dict[tuple, Callable[..., Any]] = {}
         self._by_spec: dict[tuple, Callable[..., Any]] = {}
         self._lock = lock
+        # This is the first trace that was made.
         self.first: Any = None
         self.ops: set[str] = set()
 
     @property
     def is_pure(self) -> bool:
-        return self.first is not None and () not in self._traces and protos.is_pure(self.ops)
-
-    @property
-    def traces(self) -> int:
-        """How many shapes of input it has seen."""
-        return len(self._traces)
+        """Returns whether the function has been traced, and has neither state nor randomness."""
+        return self.first is not None and _EAGER not in self._traces and protos.is_pure(self.ops)
 
     def begin(self) -> None:
-        """Must follow every change of the weights."""
+        """Makes the tuned traces check themselves again. It must be called after every change of the weights."""
         for tuned in self._tuned:
             tuned.begin()
 
@@ -80,7 +91,7 @@ class Compiled:
         key = tuple(map(example_shape, tensors))
         if (trace := self._traces.get(key)) is None:
             with self._lock:
-                trace = self._traces.get(key) or self._traces.get(()) or self._prepare(key, tensors)
+                trace = self._traces.get(key) or self._traces.get(_EAGER) or self._prepare(key, tensors)
         if not self._tuned and not (self._xla and self.is_pure):
             onednn.note_batch(self.ops, tensors[0].shape[0])
         try:
@@ -92,10 +103,13 @@ class Compiled:
             return self._fall_back(error, *tensors)
 
     def _fall_back(self, error: Exception, *tensors: Any) -> Any:
-        """Some models need to know the batch size, or call NumPy. A real fault raises again, more clearly."""
+        """Runs the function eagerly, for this batch and for every new shape.
+
+        Some models need to know the batch size, or call NumPy. A real fault raises again here, more clearly.
+        """
         returned = self._eagerly(*tensors)
         self._log(f"the model cannot be compiled, so it runs eagerly, which is slower: {describe(error, 200)}")
-        self._traces[()] = self._eagerly
+        self._traces[_EAGER] = self._eagerly
         return returned
 
     def _eagerly(self, *tensors: Any) -> Any:
@@ -103,21 +117,23 @@ class Compiled:
             return self._function(*tensors)
 
     def _trace(self, specs: list[Any], xla: bool) -> Any:
+        """Traces the function, and leaves the random generators of Python and NumPy as they were."""
         # Only a worker's first evaluation traces, and it must draw the same numbers afterwards as the later ones.
-        states = random.getstate(), np.random.get_state()
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()
         try:
             return tf.function(self._function, autograph=False, jit_compile=xla).get_concrete_function(*specs)
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
 
     def _prepare(self, key: tuple, tensors: list[Any]) -> Callable[..., Any]:
-        shapes = [list(shape) for shape in key]
+        """Returns the function to run for a new `key`, which holds the shape of an example in each tensor."""
         if len(self._traces) >= _EXACT_TRACES:
-            seen = list(zip(key, *self._traces, strict=True))
-            shapes = [
-                [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*each, strict=True)] for each in seen
-            ]
+            seen_by_tensor = list(zip(key, *self._traces, strict=True))
+            shapes = [_common_shape(seen) for seen in seen_by_tensor]
+        else:
+            shapes = [list(shape) for shape in key]
         specs = [spec_like(tensor, [None, *shape]) for shape, tensor in zip(shapes, tensors, strict=True)]
         if trace := self._by_spec.get(tuple(specs)):
             return self._traces.setdefault(key, trace)
@@ -130,12 +146,16 @@ class Compiled:
         graph_def = trace.graph.as_graph_def()
         self.ops |= protos.reachable_ops(graph_def, list(graph_def.node))
         self.first = self.first or trace
-        self._traces[key] = self._by_spec[tuple(specs)] = self._best(trace, specs, tensors) if self.is_pure else trace
+        if self.is_pure:
+            trace = self._plain_or_faster(trace, specs, tensors)
+        self._traces[key] = trace
+        self._by_spec[tuple(specs)] = trace
         return self._traces[key]
 
-    def _best(self, trace: Any, specs: list[Any], tensors: list[Any]) -> Callable[..., Any]:
-        as_written = self._able_to_run(trace, specs, tensors)
-        faster = self._faster(trace, as_written, specs, tensors)
+    def _plain_or_faster(self, trace: Any, specs: list[Any], tensors: list[Any]) -> Callable[..., Any]:
+        """Returns a function that chooses, for each batch, between the trace as written and a faster form."""
+        as_written = self._make_runnable(trace, specs, tensors)
+        faster = self._speed_up(trace, as_written, specs, tensors)
 
         def run(*batch: Any) -> Any:
             is_plain = self._is_plain() and not onednn.would_crawl(self.ops, batch[0].shape[0])
@@ -143,7 +163,8 @@ class Compiled:
 
         return run
 
-    def _faster(self, trace: Any, as_written: Any, specs: list[Any], tensors: list[Any]) -> Callable[..., Any]:
+    def _speed_up(self, trace: Any, as_written: Any, specs: list[Any], tensors: list[Any]) -> Callable[..., Any]:
+        """Returns the trace compiled with XLA or tuned, or `as_written` if neither is possible."""
         if self._xla and (compiled := self._with_xla(as_written, specs, tensors)):
             return compiled
         if not all(isinstance(spec, tf.TensorSpec) for spec in specs):
@@ -157,7 +178,8 @@ class Compiled:
         self._tuned.append(tuned)
         return tuned
 
-    def _able_to_run(self, trace: Any, specs: list[Any], tensors: list[Any]) -> Any:
+    def _make_runnable(self, trace: Any, specs: list[Any], tensors: list[Any]) -> Any:
+        """Returns the trace, or one compiled with XLA if the CPU has no kernels for its channels-first ops."""
         try:
             if protos.is_channels_first(trace.graph.as_graph_def()):
                 trace(*(first_rows(tensor, 2) for tensor in tensors))
@@ -167,6 +189,7 @@ class Compiled:
         return trace
 
     def _with_xla(self, plain: Any, specs: list[Any], tensors: list[Any]) -> Any:
+        """Returns the function compiled with XLA, or logs why not and returns None if it fails or disagrees."""
         expected = plain(*tensors)
         try:
             trace = self._trace(specs, True)
@@ -177,4 +200,5 @@ class Compiled:
             problem = describe(error, 200)
         if problem:
             self._log(f"XLA is not used for this model: {problem}")
-        return None if problem else trace
+            return None
+        return trace

@@ -46,7 +46,8 @@ from orchestrator.runtime.arrays import is_text, leaves, sliced
 _SCALING_LAYERS = ("Rescaling", "Normalization", "Embedding", "Lambda", "TrueDivide")
 
 
-def _declared_inputs(model: Any) -> tuple[Any, list[Port]] | None:
+def _find_declared_inputs(model: Any) -> tuple[Any, list[Port]] | None:
+    """Returns the structure and the ports of a Keras model's inputs, or None if it declares none."""
     with suppress(AttributeError, ValueError, TypeError):
         if layers.family(model) and model.inputs:
             structure = model.inputs[0] if len(model.inputs) == 1 else model.inputs
@@ -58,17 +59,31 @@ def _declared_inputs(model: Any) -> tuple[Any, list[Port]] | None:
     return None
 
 
-def _inputs_like(x: Any, renames: list[str] | dict[str, str]) -> tuple[Any, list[Port]]:
+def _input_dtype(array: Any) -> str:
+    if is_text(array):
+        return "string"
+    return "float32" if array.dtype == np.float64 else array.dtype.name
+
+
+def _infer_inputs(x: Any, renames: list[str] | dict[str, str]) -> tuple[Any, list[Port]]:
+    """Returns the structure and the ports that a sample of the data has, for a model that declares no inputs."""
     if isinstance(x, dict):
-        x = {renames.get(key, key) if isinstance(renames, dict) else key: value for key, value in x.items()}
+        new_names = renames if isinstance(renames, dict) else {}
+        x = {new_names.get(key, key): value for key, value in x.items()}
     arrays = leaves(x)
-    names = sorted(x) if isinstance(x, dict) else [f"input_{index}" for index in range(len(arrays))]
-    types = ["string" if is_text(a) else "float32" if a.dtype == np.float64 else a.dtype.name for a in arrays]
-    structure = dict.fromkeys(x, 0) if isinstance(x, dict) else (0,) * len(x) if isinstance(x, tuple) else 0
-    return structure, [Port(name, None, dtype) for name, dtype in zip(names, types, strict=True)]
+    structure: Any
+    if isinstance(x, dict):
+        names = sorted(x)
+        structure = dict.fromkeys(x, 0)
+    else:
+        names = [f"input_{index}" for index in range(len(arrays))]
+        structure = (0,) * len(x) if isinstance(x, tuple) else 0
+    dtypes = [_input_dtype(array) for array in arrays]
+    return structure, [Port(name, None, dtype) for name, dtype in zip(names, dtypes, strict=True)]
 
 
 def _inference_options(model: Any) -> dict[str, bool]:
+    """Returns the keyword arguments that switch a model's training mode off."""
     if layers.family(model):
         return {"training": False}
     with suppress(TypeError, ValueError):
@@ -82,24 +97,30 @@ def _as_arrays(tensors: dict[str, Any]) -> dict[str, np.ndarray]:
 
 
 class CallableModel(Model):
+    """Runs a model that can be called, through compiled functions that are kept from checkpoint to checkpoint."""
+
     def __init__(self, model: Any, job: PredictingJob, sample: SampleInputs, log: Callable[[str], None]) -> None:
         if not callable(model):
             raise EvaluationError(f"the model is a {type(model).__name__}, which cannot be called")
-        self.object, self._job, self.log = model, job, log
-        self._structure, inputs = _declared_inputs(model) or _inputs_like(sample(None), job.inputs)
+        self.object = model
+        self._job = job
+        self.log = log
+        self._structure, inputs = _find_declared_inputs(model) or _infer_inputs(sample(None), job.inputs)
         super().__init__(inputs, [])
         self._options = _inference_options(model)
         self.has_own_step = bool(layers.family(model)) and keras_loss.has_own_test_step(model)
-        # What the checkpoint says of how the model was compiled.
+        # The loader sets these two from what the checkpoint says of how the model was compiled.
         self.stored_loss: Any = None
         self.compile_as_stored: Callable[[], None] | None = None
         with suppress(AttributeError, ValueError, TypeError):
             self.outputs = outputs_in(model.output, self._layer_names)
         self._fixed_batch = self.inputs[0].shape[0] if self.inputs[0].shape else None
-        # From one eager call: the shapes of its outputs, and of its inputs' examples.
+        # One eager call gives these two: the shapes of its outputs, and those of its inputs' examples.
         self._output_shapes: list[tuple] | None = None
         self._probed_shapes: list[tuple] = []
-        self._has_tried_as_given, self._was_padded, self._seed = False, False, job.seed
+        self._has_tried_layouts = False
+        self._was_padded = False
+        self._seed = job.seed
         self._lock = threading.RLock()
         self.recompile()
 
@@ -108,8 +129,11 @@ class CallableModel(Model):
         return list(getattr(self.object, "output_names", None) or ())
 
     def build(self, sample: SampleInputs) -> None:
-        """A model that is not built passes every check, and then runs on random weights."""
-        if not _declared_inputs(self.object):
+        """Calls a model that declares no inputs once, so that it creates its variables.
+
+        A model that is not built would pass every check, and then run on random weights.
+        """
+        if not _find_declared_inputs(self.object):
             try:
                 self.call(self.stage(sliced(sample(None), slice(2))))
             except OrchestratorError:
@@ -123,17 +147,20 @@ class CallableModel(Model):
         self.recompile()
 
     def recompile(self) -> None:
-        every = layers.all_layers(self.object)
-        self._is_stock = bool(layers.family(self.object)) and all(
-            type(layer).__module__.startswith(("keras.", "tf_keras.")) for layer in every
+        """Drops the compiled functions, so that the model is traced again when it next runs."""
+        all_layers = layers.all_layers(self.object)
+        self._has_only_keras_layers = bool(layers.family(self.object)) and all(
+            type(layer).__module__.startswith(("keras.", "tf_keras.")) for layer in all_layers
         )
-        self._in_use = self._forward = self._compiled(lambda *tensors: self._select(self.call(list(tensors))))
+        self._forward = self._compiled(lambda *tensors: self._scored_tensors(self.call(list(tensors))))
+        # This is whichever compiled function ran last.
+        self._in_use = self._forward
         self._with_loss: dict[str, Compiled] = {}
         self._every_output = self._compiled(self._flat_outputs)
         self._generators = generators_in(self.object)
         self._stateful = [
             layer
-            for layer in every
+            for layer in all_layers
             if getattr(layer, "stateful", False) and hasattr(layer, "reset_states") and not hasattr(layer, "layers")
         ]
 
@@ -148,7 +175,10 @@ class CallableModel(Model):
         )
 
     def _invoke(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        return function(*arguments, **options) if self._is_stock else call_users_code(function, *arguments, **options)
+        """Calls a function of the model, through AutoGraph if the model may hold code of the user's."""
+        if self._has_only_keras_layers:
+            return function(*arguments, **options)
+        return call_users_code(function, *arguments, **options)
 
     def begin(self, seed: int) -> None:
         if seed != self._seed and self._in_use.ops & set(protos.RANDOM_OPS):
@@ -164,6 +194,7 @@ class CallableModel(Model):
         self.reset_state()
 
     def _refuse_odd_batch(self, is_odd: bool) -> None:
+        """Raises EvaluationError if a stateful model gets a batch that it cannot take."""
         if is_odd and self._stateful:
             raise EvaluationError(
                 f"the model keeps state for batches of {self._fixed_batch}; "
@@ -191,13 +222,14 @@ class CallableModel(Model):
     def padding(self) -> Padding:
         if layers.family(self.object):
             masking = (
-                each
-                for each in layers.all_layers(self.object)
-                if getattr(each, "mask_zero", False) or hasattr(each, "mask_value")
+                layer
+                for layer in layers.all_layers(self.object)
+                if getattr(layer, "mask_zero", False) or hasattr(layer, "mask_value")
             )
-            return Padding(frozenset(getattr(each, "mask_value", 0) for each in masking), is_mask_known=True)
-        trace = self._in_use.first
-        return Padding(protos.compared_values(trace.graph.as_graph_def()) if "NotEqual" in self.ops else frozenset())
+            return Padding(frozenset(getattr(layer, "mask_value", 0) for layer in masking), is_mask_known=True)
+        if "NotEqual" not in self.ops:
+            return Padding()
+        return Padding(protos.compared_values(self._in_use.first.graph.as_graph_def()))
 
     @property
     def scales_its_inputs(self) -> bool:
@@ -210,92 +242,105 @@ class CallableModel(Model):
     def stage(self, x: Any) -> list[Any]:
         names = self._job.inputs if self.inputs[0].shape is not None or isinstance(x, dict) else []
         arrays = arrange(x, self.inputs, names, ordered=not isinstance(self._structure, dict))
-        if any(layout_of(array) != "dense" for array in arrays) and not self._has_tried_as_given:
-            self._has_tried_as_given = True
+        if any(layout_of(array) != "dense" for array in arrays) and not self._has_tried_layouts:
+            self._has_tried_layouts = True
             self._take_layouts(arrays)
         try:
-            return self._tensors(arrays, self.inputs)
+            return self._to_tensors(arrays, self.inputs)
         except WrongShape:
             if not self._take_other_lengths(arrays):
                 raise
-            return self._tensors(arrays, self.inputs)
+            return self._to_tensors(arrays, self.inputs)
 
     @staticmethod
-    def _tensors(arrays: list[Any], ports: list[Port]) -> list[Any]:
+    def _to_tensors(arrays: list[Any], ports: list[Port]) -> list[Any]:
         return [as_tensor(fit(array, port)) for array, port in zip(arrays, ports, strict=True)]
 
-    def _switch_to(self, ports: list[Port], arrays: list[Any]) -> bool:
-        """Takes these as the model's inputs if it runs with them."""
+    def _try_inputs(self, ports: list[Port], arrays: list[Any]) -> bool:
+        """Takes these ports as the model's inputs if it runs with them, and returns whether it did."""
         try:
-            self.call(self._tensors([array[:2] for array in arrays], ports))
+            self.call(self._to_tensors([array[:2] for array in arrays], ports))
         except Exception:
             return False
         self.inputs = ports
         return True
 
     def _take_layouts(self, arrays: list[Any]) -> None:
-        """A model need not declare that it takes ragged or sparse input. Declared dense, sparse loses nothing."""
-        ports = [
-            port._replace(layout=layout_of(array))
-            if port.layout == "dense"
-            and (port.shape is None or layout_of(array) == "ragged")
-            and not getattr(array, "may_be_padded", False)
-            else port
-            for array, port in zip(arrays, self.inputs, strict=True)
-        ]
+        """Switches to the data's ragged or sparse layouts if the model runs with them, which it need not declare.
+
+        Sparse data for an input that is declared dense is made dense, since that loses nothing.
+        """
+        ports = []
+        for array, port in zip(arrays, self.inputs, strict=True):
+            may_switch = port.layout == "dense" and (port.shape is None or layout_of(array) == "ragged")
+            if may_switch and not getattr(array, "may_be_padded", False):
+                port = port._replace(layout=layout_of(array))
+            ports.append(port)
         if ports != self.inputs:
-            self._switch_to(ports, arrays)
+            self._try_inputs(ports, arrays)
 
     def _take_other_lengths(self, arrays: list[Any]) -> bool:
-        """A Sequential without an Input records the shape of its first batch, but may take others."""
+        """Lets a Sequential take inputs of any size if it runs on these, and returns whether it does.
+
+        A Sequential without an Input records the shape of its first batch, but may take others.
+        """
         recorded = self.inputs[0]
         if type(self.object).__name__ != "Sequential" or len(recorded.shape or ()) != arrays[0].ndim or self._stateful:
             return False
-        if not self._switch_to([recorded._replace(shape=(None,) * arrays[0].ndim)], arrays):
+        if not self._try_inputs([recorded._replace(shape=(None,) * arrays[0].ndim)], arrays):
             return False
         self._fixed_batch = None
         self.log(f"the model recorded its input as {recorded}, and takes the data's shape {arrays[0].shape[1:]} too")
         return True
 
     def packed(self, tensors: list[Any]) -> Any:
+        """Puts a flat list of tensors into the structure that the model takes."""
         return tf.nest.pack_sequence_as(self._structure, tensors)
 
     def call(self, tensors: list[Any]) -> Any:
+        """Calls the model in inference mode, and notes which outputs it has."""
         with self._lock:
             returned = self._invoke(self.object, self.packed(tensors), **self._options)
             self.outputs = outputs_in(returned, self._layer_names)
         return returned
 
     def by_output(self, returned: Any) -> dict[Output, Any]:
+        """Pairs each output with its tensor in what the model returned."""
         return dict(zip(self.outputs, flat(returned), strict=True))
 
     def _index(self, key: str) -> int:
+        """Returns the position of the output behind one of the job's `scored_outputs`."""
         return index_of(key or self._job.output, self.outputs, "metrics" if key else "output")
 
     def scored(self, key: str) -> Output:
         return self.outputs[self._index(key)]
 
     def select(self, returned: Any, key: str) -> Any:
+        """Returns the tensor for one of the job's `scored_outputs` from what the model returned."""
         chosen = flat(returned)[self._index(key)]
         if not tf.is_tensor(chosen):
             raise EvaluationError(f"the model's output is a {type(chosen).__name__}, not a tensor")
         return chosen
 
-    def _select(self, returned: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        outputs, masks = {}, dict[str, Any]()
+    def _scored_tensors(self, returned: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the scored outputs as dense tensors, with half precision widened, and the masks that they have."""
+        outputs = {}
+        masks = {}
         for key in self._job.scored_outputs:
             tensor, mask = dense_with_mask(self.select(returned, key))
             outputs[key] = tf.cast(tensor, "float32") if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
-            masks |= {key: tf.cast(mask, tf.bool)} if tf.is_tensor(mask) else {}
+            if tf.is_tensor(mask):
+                masks[key] = tf.cast(mask, tf.bool)
         return outputs, masks
 
     def _flat_outputs(self, *tensors: Any) -> list[Any]:
+        """Calls the model and returns all its tensors, dense and with floats as float32."""
         returned = tf.nest.flatten(self.call(list(tensors)))
-        found = [dense_with_mask(tensor)[0] for tensor in returned if tf.is_tensor(tensor)]
-        return [tf.cast(tensor, "float32") if tensor.dtype.is_floating else tensor for tensor in found]
+        dense = [dense_with_mask(tensor)[0] for tensor in returned if tf.is_tensor(tensor)]
+        return [tf.cast(tensor, "float32") if tensor.dtype.is_floating else tensor for tensor in dense]
 
     def all_outputs(self, staged: list[Any]) -> list[np.ndarray]:
-        """Those that are scored, or all where the job wants only the loss."""
+        """Returns the scored outputs, or every output if the job wants only the loss."""
         if self._job.wants_outputs:
             return super().all_outputs(staged)
         self._in_use = self._every_output
@@ -314,7 +359,7 @@ class CallableModel(Model):
             self._was_padded = False
             try:
                 return in_fixed_batches(
-                    lambda arrays: self.run([tf.constant(a) for a in arrays]), staged, self._fixed_batch
+                    lambda arrays: self.run([tf.constant(array) for array in arrays]), staged, self._fixed_batch
                 )
             finally:
                 self._was_padded = count % self._fixed_batch != 0
@@ -322,6 +367,10 @@ class CallableModel(Model):
         return Prediction(_as_arrays(outputs), _as_arrays(masks))
 
     def stage_targets(self, staged: list[Any], y: Any, weights: Any) -> Targets:
+        """Returns a batch's labels and weights as the model's loss takes them.
+
+        The first call with labels runs the model eagerly, to learn the shapes of its outputs.
+        """
         if not keras_loss.has_loss(self.object):
             raise self._no_loss()
         if self._output_shapes is None and y is not None and not keras_loss.has_own_test_step(self.object):
@@ -333,45 +382,65 @@ class CallableModel(Model):
         return make_targets(self, self.object, self._output_shapes, y, weights, is_same_input=is_same_input)
 
     def _forward_with_loss(self, layout: Targets, *tensors: Any) -> Any:
-        inputs, targets = list(tensors[: len(self.inputs)]), layout.with_tensors(tensors[len(self.inputs) :])
+        """Computes outputs and losses from the inputs' tensors, followed by those of targets that are like `layout`.
+
+        Returns the scored outputs, their masks, the losses, a list that holds the examples' losses if they are
+        known, and the shapes of the outputs that must line up with their labels.
+        """
+        input_count = len(self.inputs)
+        inputs = list(tensors[:input_count])
+        targets = layout.with_tensors(tensors[input_count:])
         returned = self.call(inputs)
-        outputs, masks = self._select(returned) if self._job.wants_outputs else ({}, {})
+        outputs, masks = self._scored_tensors(returned) if self._job.wants_outputs else ({}, {})
         tensors_by_output = self.by_output(returned)
-        y = targets.beside(tensors_by_output)
-        losses, each = {}, []
+        targets.mask_outputs(tensors_by_output)
+        y = targets.y
+        losses = {}
         for key in filter(None, self._job.outputs_with_loss):
             output = self.scored(key)
-            labels, weights = self.part_for(output, y), self.part_for(output, targets.weights, "weights")
+            labels = self.part_for(output, y)
+            weights = self.part_for(output, targets.weights, "weights")
             losses[key] = keras_loss.loss_of_one_output(self.object, output, labels, tensors_by_output[output], weights)
+        example_losses = []
         if not losses:
-            losses[""] = self._invoke(
-                keras_loss.total_loss, self.object, self.packed(inputs), y, returned, targets.weights
-            )
-            each = [keras_loss.example_losses(self.object, self.outputs[0], y, returned, targets.weights, losses[""])]
+            total = self._invoke(keras_loss.total_loss, self.object, self.packed(inputs), y, returned, targets.weights)
+            losses[""] = total
+            shares = keras_loss.example_losses(self.object, self.outputs[0], y, returned, targets.weights, total)
+            if shares is not None:
+                example_losses.append(shares)
         shapes = [tf.shape(tensors_by_output[output]) for output in targets.to_compare]
-        return outputs, masks, losses, [part for part in each if part is not None], shapes
+        return outputs, masks, losses, example_losses, shapes
 
     def run_with_loss(self, staged: list[Any], targets: Targets) -> Prediction:
         self._refuse_odd_batch(self._fixed_batch not in (None, staged[0].shape[0]))
         if keras_loss.has_own_test_step(self.object):
-            return self._by_test_step(staged, targets)
+            return self._run_test_step(staged, targets)
         with self._lock:
             if targets.layout not in self._with_loss:
                 self._with_loss[targets.layout] = self._compiled(partial(self._forward_with_loss, targets))
         compiled = self._with_loss[targets.layout]
-        outputs, masks, losses, each, shapes = compiled([*staged, *targets.tensors])
+        outputs, masks, losses, example_losses, shapes = compiled([*staged, *targets.tensors])
         self._in_use = compiled
         targets.require_shapes(self.object, [tuple(shape.numpy().tolist()) for shape in shapes])
         values = {key: float(loss) for key, loss in losses.items()}
-        return Prediction(_as_arrays(outputs), _as_arrays(masks), values, each[0].numpy() if each else None)
+        shares = example_losses[0].numpy() if example_losses else None
+        return Prediction(_as_arrays(outputs), _as_arrays(masks), values, shares)
 
-    def _by_test_step(self, staged: list[Any], targets: Targets) -> Prediction:
+    def _run_test_step(self, staged: list[Any], targets: Targets) -> Prediction:
+        """Runs a batch, and takes its losses from the model's own `test_step`."""
         prediction = self.run(staged) if self._job.wants_outputs else Prediction()
         self.object.reset_metrics()
-        x, y, weights = self.packed(staged), targets.y, targets.weights
-        logs = self.object.test_step(x if y is None else (x, y) if weights is None else (x, y, weights))
+        x = self.packed(staged)
+        if targets.y is None:
+            data = x
+        elif targets.weights is None:
+            data = (x, targets.y)
+        else:
+            data = (x, targets.y, targets.weights)
+        logs = self.object.test_step(data)
         for key in self._job.outputs_with_loss:
-            if (name := f"{key}_loss" if key else "loss") not in logs:
+            name = f"{key}_loss" if key else "loss"
+            if name not in logs:
                 raise EvaluationError(f"the model's test_step reports no `{name}`, only {', '.join(logs)}")
             prediction.losses[key] = float(logs[name])
         return prediction
@@ -397,9 +466,9 @@ class CallableModel(Model):
             return {}
         targets = self.stage_targets(staged, y, weights)
         self.begin(self._seed)
-        scored = (
-            {key: self.scored(key) for key in self._job.scored_outputs} if self._job.wants_outputs else {"": Output(())}
-        )
-        return evaluate.own_figures(
-            self.object, scored, self.outputs, (self.packed(staged), targets.y, targets.weights)
-        )
+        if self._job.wants_outputs:
+            scored = {key: self.scored(key) for key in self._job.scored_outputs}
+        else:
+            scored = {"": Output(())}
+        batch = (self.packed(staged), targets.y, targets.weights)
+        return evaluate.own_figures(self.object, scored, self.outputs, batch)

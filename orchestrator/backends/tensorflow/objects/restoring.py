@@ -22,19 +22,26 @@ from orchestrator.protocol.messages import CheckpointCopy
 
 
 class Restorer:
-    """Each restore returns whether functions that were compiled from the model are now stale."""
+    """Restores checkpoints into one model, strictly.
+
+    Each restore returns whether the functions that were compiled from the model have become stale.
+    """
 
     def __init__(self, model: Any, job: RestoringJob, *, check_names: bool = True) -> None:
         if layers.family(model) and not model.built and not model.weights:
             raise EvaluationError("the model is not built, so it has no variables to restore; call it once first")
-        self._model, self._job, self._check_names = model, job, check_names
+        self._model = model
+        self._job = job
+        self._check_names = check_names
         self._keras: KerasWeights | None = None
+        # This holds the last checkpoint's layout, with the match and the assignments that serve for that layout.
         self._plan: tuple[bytes, checkpoints.Match, list[tuple[Any, str]]] | None = None
         # These layers, such as Normalization, copy their variables into constants.
-        self._finalised = [layer for layer in layers.all_layers(model) if layers.has_own_finaliser(layer)]
-        self._constants = b""
+        self._finalising_layers = [layer for layer in layers.all_layers(model) if layers.has_own_finaliser(layer)]
+        self._constants_digest = b""
 
     def restore(self, checkpoint: CheckpointCopy) -> bool:
+        """Restores a Keras file or a `tf.train.Checkpoint`. Raises EvaluationError if it does not fit."""
         if checkpoint.format in formats.KERAS_FILES:
             with open_keras_file(checkpoint) as stored:
                 return self.restore_keras(stored)
@@ -46,7 +53,8 @@ class Restorer:
             layout = variables.object_graph_bytes + repr(sorted(variables.shapes.items())).encode()
             if self._plan is None or self._plan[0] != layout:
                 match = checkpoints.find_match(self._model, variables, self._job.checkpoint_key)
-                self._plan = layout, match, checkpoints.plan(match, variables, ema=self._job.weights == "ema")
+                assignments = checkpoints.plan_assignments(match, variables, ema=self._job.weights == "ema")
+                self._plan = layout, match, assignments
             _, match, assignments = self._plan
             if match.has_other_state:
                 checkpoints.restore_other_state(self._model, match, variables)
@@ -55,23 +63,32 @@ class Restorer:
         return self._finalise()
 
     def restore_keras(self, stored: KerasFile) -> bool:
+        """Restores a Keras file that is already open."""
         if self._keras is None:
             self._keras = KerasWeights(self._model, ema=self._job.weights == "ema", check_names=self._check_names)
-        return self._keras.restore(stored) | self._finalise()
+        is_stale = self._keras.restore(stored)
+        have_constants_changed = self._finalise()
+        return is_stale or have_constants_changed
 
     def _finalise(self) -> bool:
+        """Refreshes the constants that layers copy from their variables, and returns whether they changed."""
         digest = xxhash.xxh3_128()
-        for layer in self._finalised:
+        for layer in self._finalising_layers:
             for weight in layer.weights:
                 digest.update(np.asarray(weight.numpy()).tobytes())
-        earlier, self._constants = self._constants, digest.digest()
-        for layer in self._finalised if earlier != self._constants else ():
+        if digest.digest() == self._constants_digest:
+            return False
+        self._constants_digest = digest.digest()
+        for layer in self._finalising_layers:
             layer.finalize_state()
-        return bool(self._finalised) and earlier != self._constants
+        return bool(self._finalising_layers)
 
 
 def restorer_for(target: Any, job: RestoringJob) -> Callable[[CheckpointCopy, int], None]:
-    """For `ctx.restore`, which also takes a TensorFlow 1 session. It is given a seed."""
+    """Returns the function behind `ctx.restore`, which takes a checkpoint and a seed.
+
+    The target is an object that TensorFlow can track, or a TensorFlow 1 session.
+    """
     if isinstance(target, tf.compat.v1.Session):
 
         def into_session(checkpoint: CheckpointCopy, _: int) -> None:

@@ -21,28 +21,38 @@ from orchestrator.backends.tensorflow.tuning.unwrapping import Unwrapping
 from orchestrator.core.errors import describe
 from orchestrator.runtime.arrays import agree
 
-# Two pieces of two, which shows whether examples affect each other.
+# They run as two pieces of two, which shows whether examples affect each other.
 _TRIED_EXAMPLES = 4
 
 
 class Tuned:
-    """Stands for a trace without state or randomness, whose arguments are dense and share their first dimension."""
+    """A quicker stand-in for a trace without state or randomness.
+
+    The trace's arguments are dense and share their first dimension. The first `inputs` of them are the model's.
+    `as_written` runs the trace unchanged.
+    """
 
     def __init__(
         self, trace: Any, as_written: Callable[..., Any], *, inputs: int, may_split: bool, log: Callable[[str], None]
     ) -> None:
-        """`as_written` runs the trace unchanged. The first `inputs` of its arguments are the model's."""
-        self._as_written, self._inputs, self._log = as_written, inputs, log
-        self._structure, self._lock = trace.structured_outputs, threading.Lock()
+        self._as_written = as_written
+        self._inputs = inputs
+        self._log = log
+        self._structure = trace.structured_outputs
+        self._lock = threading.Lock()
         self.begin()
-        graph_def, self._ops = trace.graph.as_graph_def(), copying.live_ops(trace)
+        graph_def = trace.graph.as_graph_def()
+        self._ops = copying.live_ops(trace)
         self._is_slow_for_one = onednn.is_slow_for_one_example(protos.reachable_ops(graph_def, list(graph_def.node)))
-        self._tolerance = 3e-2 if any(t.dtype in precision.HALVES for op in self._ops for t in op.outputs) else 1e-3
-        # Each refers to the loops and variables of the one before.
+        has_half_precision = any(tensor.dtype in precision.HALVES for op in self._ops for tensor in op.outputs)
+        self._tolerance = 3e-2 if has_half_precision else 1e-3
+        # Every rewritten trace is kept, since each refers to the loops and variables of the one before.
         self._traces = [trace]
         # Without oneDNN, a grouped convolution fails once it is fused with its bias.
-        if onednn.is_on() and (unwrapping := Unwrapping(graph_def)).functions:
-            self._rewrite(unwrapping)
+        if onednn.is_on():
+            unwrapping = Unwrapping(graph_def)
+            if unwrapping.functions:
+                self._rewrite(unwrapping)
         if layout.is_called_for(self._ops):
             self._rewrite(layout.ChannelsLast())
         if precision.is_called_for(self._ops):
@@ -55,6 +65,7 @@ class Tuned:
         self._piece_size = piece_size(self._ops) if may_split else math.inf
 
     def _rewrite(self, rule: copying.Rule) -> None:
+        """Copies the latest trace through a rule, and makes the copy the latest."""
         last = self._traces[-1]
         self._traces.append(copying.part_of(last, copying.arguments_of(last), self._ops, last.outputs, rule))
         self._ops = copying.live_ops(self._traces[-1])
@@ -64,32 +75,36 @@ class Tuned:
         return Split(self._traces[-1], self._inputs)
 
     def begin(self) -> None:
-        """The weights may have changed."""
-        self._is_right, self._tried = True, 0
+        """Forgets the last check, since the weights may have changed."""
+        self._is_right = True
+        self._examples_tried = 0
 
     def __call__(self, *tensors: Any) -> Any:
         count = len(tensors[0])
         # Two pieces gain less than it costs to join them.
         size = self._piece_size if count > 2 * self._piece_size else math.inf
-        gains = len(self._traces) > 1 or size < count or (count == 1 and self._is_slow_for_one)
-        if gains and self._passes(tensors):
+        is_quicker = len(self._traces) > 1 or size < count or (count == 1 and self._is_slow_for_one)
+        if is_quicker and self._passes_check(tensors):
             try:
                 return tf.nest.pack_sequence_as(self._structure, self._split(list(tensors), size))
             except tf.errors.InvalidArgumentError:
                 pass  # The pieces' results may differ in shape. A fault in the data is raised again below.
         return self._as_written(*tensors)
 
-    def _passes(self, tensors: tuple) -> bool:
+    def _passes_check(self, tensors: tuple) -> bool:
+        """Returns whether the tuned trace agrees with the model as written, and checks that if it is due."""
         with self._lock:
             # A batch that is too short must repeat its examples, and then says nothing of longer ones.
-            if self._is_right and self._tried < (distinct := min(len(tensors[0]), _TRIED_EXAMPLES)):
-                self._tried = distinct
+            distinct = min(len(tensors[0]), _TRIED_EXAMPLES)
+            if self._is_right and self._examples_tried < distinct:
+                self._examples_tried = distinct
                 if problem := self._problem(tensors):
                     self._log(f"the model runs as written, in whole batches, which may be slower: {problem}")
                 self._is_right = not problem
             return self._is_right
 
     def _problem(self, tensors: tuple) -> str | None:
+        """Refreshes the folded weights, runs both forms on a few examples, and returns what is wrong, or None."""
         rows = np.linspace(0, len(tensors[0]) - 1, _TRIED_EXAMPLES).round().astype(int)
         few = [tf.gather(tensor, rows) for tensor in tensors]
         try:

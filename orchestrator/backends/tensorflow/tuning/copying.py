@@ -5,45 +5,57 @@ from typing import Any
 
 import tensorflow as tf
 
-# Given an op and the copies of its inputs, returns what stands for its outputs.
+# A rule takes an op and the copies of its inputs, and returns the tensors that stand for its outputs.
 Rule = Callable[[Any, list[Any]], list[Any]]
 
 
 def arguments_of(trace: Any) -> list[Any]:
+    """Returns the tensors that a trace is called with, without those that it has captured."""
     return trace.inputs[: len(trace.inputs) - len(trace.captured_inputs)]
 
 
 def checks_in(trace: Any) -> list[Any]:
-    """Ops that must run although no output may need them, such as assertions."""
+    """Returns the ops that must run although no output may need them, such as assertions."""
     return [op for op in trace.graph.get_operations() if op.op_def.is_stateful and op.type != "ReadVariableOp"]
 
 
 def needed_for(
     trace: Any, tensors: Iterable[Any], checks: Iterable[Any] = (), given: Collection[str] = ()
 ) -> list[Any]:
-    """In the graph's order. `given` names the tensors that need not be computed."""
-    found, waiting = set(), [*(tensor.op for tensor in tensors if tensor.name not in given), *checks]
+    """Returns the ops that these tensors and checks need, in the graph's order.
+
+    `given` names the tensors that need not be computed.
+    """
+    needed = set()
+    waiting = [tensor.op for tensor in tensors if tensor.name not in given]
+    waiting += checks
     while waiting:
-        if (op := waiting.pop()) not in found:
-            found.add(op)
+        op = waiting.pop()
+        if op not in needed:
+            needed.add(op)
             waiting += [tensor.op for tensor in op.inputs if tensor.name not in given]
-    return [op for op in trace.graph.get_operations() if op in found and op.type != "Placeholder"]
+    return [op for op in trace.graph.get_operations() if op in needed and op.type != "Placeholder"]
 
 
 def live_ops(trace: Any) -> list[Any]:
+    """Returns the ops that run when the trace is called."""
     return needed_for(trace, trace.outputs, checks_in(trace))
 
 
 def downstream(trace: Any, sources: Iterable[Any]) -> set[Any]:
-    """These ops, and all that depend on them."""
-    found = set(sources)
+    """Returns these ops and all that depend on them."""
+    reached = set(sources)
     for op in trace.graph.get_operations():
-        if any(tensor.op in found for tensor in op.inputs):
-            found.add(op)
-    return found
+        if any(tensor.op in reached for tensor in op.inputs):
+            reached.add(op)
+    return reached
 
 
 def copy_with(op: Any, inputs: list[Any], types: list[Any] | None = None, **changes: Any) -> list[Any]:
+    """Copies an op into the graph that is being traced, with new inputs, and returns the copy's outputs.
+
+    `types` replaces the outputs' types, and `changes` replaces attributes.
+    """
     # Colocation names ops of the old graph.
     attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"} | changes
     types = types or [tensor.dtype for tensor in op.outputs]
@@ -51,7 +63,10 @@ def copy_with(op: Any, inputs: list[Any], types: list[Any] | None = None, **chan
 
 
 def copy_ops(trace: Any, ops: Iterable[Any], given: dict[str, Any], rule: Rule = copy_with) -> dict[str, Any]:
-    """While another function is traced. Returns the copies by the names of the originals."""
+    """Copies ops through a rule into the function that is being traced.
+
+    Returns the copied tensors by the names of the originals. `given` holds those that exist already.
+    """
     inner = trace.inputs[len(arguments_of(trace)) :]
     copies = {tensor.name: outer for tensor, outer in zip(inner, trace.captured_inputs, strict=True)} | given
     for op in ops:
@@ -63,22 +78,22 @@ def copy_ops(trace: Any, ops: Iterable[Any], given: dict[str, Any], rule: Rule =
 
 
 def function_of(trace: Any, arguments: list[Any], body: Callable[[dict[str, Any]], Any]) -> Any:
-    """A function that takes values for these tensors of the trace, which `body` gets by their names."""
+    """Traces `body` as a function that takes values for these tensors of the trace, which it gets by name."""
     library = tf.compat.v1.GraphDef(library=trace.graph.as_graph_def().library)
 
     def run(*values: Any) -> Any:
-        tf.graph_util.import_graph_def(library)  # The bodies of its loops and branches.
+        tf.graph_util.import_graph_def(library)  # This holds the bodies of its loops and branches.
         return body({tensor.name: value for tensor, value in zip(arguments, values, strict=True)})
 
     specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in arguments]
     return tf.function(run, autograph=False).get_concrete_function(*specs)
 
 
-def part_of(trace: Any, takes: list[Any], ops: list[Any], gives: list[Any], rule: Rule = copy_with) -> Any:
-    """A function of these ops, from some tensors of the trace to a flat list of others."""
+def part_of(trace: Any, arguments: list[Any], ops: list[Any], results: list[Any], rule: Rule = copy_with) -> Any:
+    """Returns a function that runs these ops, from some tensors of the trace to a flat list of others."""
 
     def body(given: dict[str, Any]) -> list[Any]:
         copies = copy_ops(trace, ops, given, rule)
-        return [copies[tensor.name] for tensor in gives]
+        return [copies[tensor.name] for tensor in results]
 
-    return function_of(trace, takes, body)
+    return function_of(trace, arguments, body)

@@ -15,11 +15,12 @@ def _is_slow(op: Any) -> bool:
 
 
 def is_called_for(ops: list[Any]) -> bool:
+    """Returns whether any of these ops is slow because it works in half precision."""
     return any(map(_is_slow, ops))
 
 
 def in_float32(op: Any, inputs: list[Any]) -> list[Any]:
-    """A rule. Each result is rounded to the model's own precision again."""
+    """Runs a slow op in float32, and rounds its result to the model's own precision. This is a `copying.Rule`."""
     if not _is_slow(op):
         return copy_with(op, inputs)
     wide = [tf.cast(tensor, tf.float32) for tensor in inputs]

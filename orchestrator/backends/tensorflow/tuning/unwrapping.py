@@ -1,4 +1,7 @@
-"""Keras compiles each grouped or channels-first convolution with XLA, where the plain kernel is many times as quick."""
+"""Takes grouped and channels-first convolutions out of the XLA calls that Keras wraps them in.
+
+The plain kernel is many times as quick.
+"""
 
 from typing import Any
 
@@ -7,22 +10,28 @@ import tensorflow as tf
 from orchestrator.backends.tensorflow.graphs import protos
 from orchestrator.backends.tensorflow.tuning.copying import copy_with
 
-# Each has one output, or none.
+# These ops may surround the convolution in such a call. Each has one output, or none.
 _AROUND_A_CONVOLUTION = {
     *("Const", "Identity", "NoOp", "ReadVariableOp", "ExpandDims", "Squeeze", "Transpose"),
     *("SpaceToBatchND", "BatchToSpaceND"),
 }
 
 
+def _is_wrapped_convolution(function: Any) -> bool:
+    if "_XlaMustCompile" not in function.attr:
+        return False
+    main_ops = {node.op for node in function.node_def} - _AROUND_A_CONVOLUTION
+    return main_ops in ({"Conv2D"}, {"Conv3D"})
+
+
 class Unwrapping:
-    """A rule, which puts the ops of such a call in its place."""
+    """A `copying.Rule` that replaces each call of a wrapped convolution with the ops inside it."""
 
     def __init__(self, graph_def: Any) -> None:
         self.functions = {
             function.signature.name: function
             for function in graph_def.library.function
-            if "_XlaMustCompile" in function.attr
-            and {node.op for node in function.node_def} - _AROUND_A_CONVOLUTION in ({"Conv2D"}, {"Conv3D"})
+            if _is_wrapped_convolution(function)
         }
 
     def __call__(self, op: Any, inputs: list[Any]) -> list[Any]:
@@ -33,15 +42,15 @@ class Unwrapping:
         nodes = {node.name: node for node in function.node_def}
 
         def tensor_for(reference: str) -> Any:
-            if (name := reference.partition(":")[0]) not in made:
+            name = reference.partition(":")[0]
+            if name not in made:
                 node = nodes[name]
-                own_inputs = [tensor_for(each) for each in node.input if not each.startswith("^")]
-                graph = tf.compat.v1.get_default_graph()
-                made[name] = (
-                    own_inputs[0]
-                    if node.op == "Identity"
-                    else graph.create_op(node.op, own_inputs, attrs=dict(node.attr)).outputs[0]
-                )
+                node_inputs = [tensor_for(source) for source in node.input if not source.startswith("^")]
+                if node.op == "Identity":
+                    made[name] = node_inputs[0]
+                else:
+                    graph = tf.compat.v1.get_default_graph()
+                    made[name] = graph.create_op(node.op, node_inputs, attrs=dict(node.attr)).outputs[0]
             return made[name]
 
         return [tensor_for(function.ret[result.name]) for result in function.signature.output_arg]
