@@ -1,4 +1,4 @@
-"""What a `python` job gets for each checkpoint."""
+"""The context that a `python` job gets for each checkpoint."""
 
 import sys
 from collections.abc import Callable
@@ -12,11 +12,23 @@ from orchestrator.protocol.messages import Episode
 from orchestrator.runtime.attempt import Attempt
 
 
+def _episode_field(convert: Callable[[float], Any], value: Any, name: str) -> Any:
+    """Checks and converts an optional field of an episode. None stays None."""
+    if value is None:
+        return None
+    number = as_number(value, f"an episode's {name}")
+    if convert is int and not abs(number) < 2**63:
+        raise EvaluationError(f"an episode's {name} must be a whole number of 64 bits, not {value}")
+    # A large integer would lose digits as a float.
+    return convert(value if isinstance(value, int) else number)
+
+
 class Context:
-    """See `docs/reference/python.md`."""
+    """Lets a user's function restore one checkpoint and report on it. See `docs/reference/python.md`."""
 
     def __init__(self, attempt: Attempt, restore: Callable[[Any], None]) -> None:
-        self._attempt, self._restore = attempt, restore
+        self._attempt = attempt
+        self._restore = restore
         self.checkpoint: Path = attempt.request.checkpoint.path
         self.step: int | None = attempt.request.step
         self.run: str = attempt.request.run
@@ -28,14 +40,17 @@ class Context:
 
     @property
     def artifacts(self) -> Path:
+        """Returns the folder for this evaluation's files, and creates it if need be."""
         self._attempt.request.artifacts.mkdir(parents=True, exist_ok=True)
         return self._attempt.request.artifacts
 
     def restore(self, model: Any) -> None:
+        """Loads the checkpoint's weights into the model."""
         with self._attempt.phase("restore"):
             self._restore(model)
 
     def progress(self, done: float, total: float | None = None) -> None:
+        """Reports how much of the evaluation is done."""
         self._attempt.progress(as_number(done, "`done`"), None if total is None else as_number(total, "`total`"))
 
     def episode(
@@ -48,24 +63,19 @@ class Context:
         terminated: bool | None = None,
         truncated: bool | None = None,
     ) -> None:
+        """Records one finished episode. Raises EvaluationError if a value is no number, or there are too many."""
         episodes = self._attempt.result.episodes
         if len(episodes) >= limits.EPISODES_PER_RESULT:
             raise EvaluationError(f"the job recorded over {limits.EPISODES_PER_RESULT} episodes, which is the limit")
 
-        def optional(kind: Callable[[float], Any], value: Any, name: str) -> Any:
-            number = None if value is None else as_number(value, f"an episode's {name}")
-            if kind is int and number is not None and not abs(number) < 2**63:
-                raise EvaluationError(f"an episode's {name} must be a whole number of 64 bits, not {value}")
-            return None if number is None else kind(value if isinstance(value, int) else number)
-
         episodes.append(
             Episode(
                 as_number(reward, "an episode's reward"),
-                optional(int, length, "length"),
-                optional(int, seed, "seed"),
-                optional(float, seconds, "seconds"),
-                optional(bool, terminated, "terminated"),
-                optional(bool, truncated, "truncated"),
+                _episode_field(int, length, "length"),
+                _episode_field(int, seed, "seed"),
+                _episode_field(float, seconds, "seconds"),
+                _episode_field(bool, terminated, "terminated"),
+                _episode_field(bool, truncated, "truncated"),
             )
         )
         self._attempt.progress(len(episodes), None)

@@ -18,8 +18,8 @@ _BEYOND_CHANCE = 4
 _MOST_MISTAKES = 0.3
 
 
-def _classes(view: View) -> tuple[np.ndarray, np.ndarray] | None:
-    """The true and the predicted one of each example, where it has just one."""
+def _true_and_predicted(view: View) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns each example's true and predicted class, or None unless each has exactly one of both."""
     if view.description.kind in ("binary", "multiclass") and view.seen.labels is not None:
         with suppress(OrchestratorError):
             true, predicted = view.true_classes, view.predicted_classes
@@ -29,28 +29,37 @@ def _classes(view: View) -> tuple[np.ndarray, np.ndarray] | None:
 
 
 class ClassCounts:
-    """Counts which class a model gives for which, over one whole set."""
+    """Counts which class a model predicts for which true class, over one whole set."""
 
     def __init__(self) -> None:
         self.confusion: np.ndarray | None = None
         self._names: list = []
 
     def add(self, view: View) -> None:
+        """Counts one batch, unless it has no single class for each example or there are too many classes."""
         count = view.description.class_count or 0
-        if 1 < count <= _MOST_CLASSES and (classes := _classes(view)):
-            if self.confusion is None:
-                self.confusion, self._names = np.zeros((count, count), int), view.description.classes
-            counts = view.weights_for((view.size,)) > 0
-            np.add.at(self.confusion, tuple(each[counts].astype(int) for each in classes), 1)
+        if not 1 < count <= _MOST_CLASSES:
+            return
+        classes = _true_and_predicted(view)
+        if classes is None:
+            return
+        if self.confusion is None:
+            self.confusion = np.zeros((count, count), int)
+            self._names = view.description.classes
+        true, predicted = classes
+        has_weight = view.weights_for((view.size,)) > 0
+        np.add.at(self.confusion, (true[has_weight].astype(int), predicted[has_weight].astype(int)), 1)
 
     def _is_far_better(self, hits: float) -> bool:
+        """Returns whether a reading with this many right answers fits far better than ours."""
         assert self.confusion is not None
-        count, by_class = self.confusion.sum(), self.confusion.sum(1)
+        count = self.confusion.sum()
+        by_class = self.confusion.sum(1)
         is_beyond_chance = hits - self.confusion.trace() > _BEYOND_CHANCE * math.sqrt(count)
         return is_beyond_chance and count - hits <= _MOST_MISTAKES * (count - by_class.max())
 
     def require_order(self, source: str) -> None:
-        """For classes whose order is only our guess."""
+        """Raises EvaluationError if another order of the classes fits the model's answers far better."""
         if self.confusion is None or len(self._names) != len(self.confusion):
             return
         outputs, labels = linear_sum_assignment(self.confusion.T, maximize=True)
@@ -63,7 +72,10 @@ class ClassCounts:
             )
 
     def require_scale(self, source: str, batches: Iterable[Batch], scaled: Callable[[Batch], View]) -> None:
-        """For pixels from 0 to 255 and a model that does not rescale them. `scaled` runs it on those from 0 to 1."""
+        """Raises EvaluationError if the model does far better on pixels from 0 to 1 than on those from 0 to 255.
+
+        `scaled` runs the model on a batch whose pixels are divided by 255.
+        """
         if self.confusion is None or not self._is_far_better(self.confusion.sum()):
             return
         other = ClassCounts()

@@ -13,7 +13,10 @@ from orchestrator.protocol.messages import Result
 
 
 def as_number(value: Any, what: str) -> float:
-    """Takes Python's, NumPy's and TensorFlow's scalars, and nothing that merely converts to one."""
+    """Returns a scalar of Python, NumPy or TensorFlow as a float.
+
+    Raises EvaluationError for anything else, even if it would convert to one.
+    """
     try:
         if isinstance(value, int | float):
             return float(value)
@@ -27,6 +30,7 @@ def as_number(value: Any, what: str) -> float:
 
 
 def checked_scores(metrics: Mapping[Any, Any], source: str) -> dict[str, float]:
+    """Returns the metrics as floats under storable names. Raises EvaluationError if any is not valid."""
     if len(metrics) > limits.METRICS_PER_RESULT:
         raise EvaluationError(f"{source} returned {len(metrics)} metrics, and the limit is {limits.METRICS_PER_RESULT}")
     for name in metrics:
@@ -38,12 +42,14 @@ def checked_scores(metrics: Mapping[Any, Any], source: str) -> dict[str, float]:
 
 
 def add_scores(result: Result, metrics: Mapping[Any, Any]) -> None:
+    """Adds a job's own metrics to the result. Each replaces any score of that name, and drops its outcomes."""
     for name, value in checked_scores(metrics, "the job").items():
         result.scores["default", name] = value
         result.outcomes.pop(("default", name), None)
 
 
 def summarise_episodes(result: Result) -> None:
+    """Adds the statistics of the result's episodes to its scores, and each episode's values to its outcomes."""
     rewards = np.array([episode.reward for episode in result.episodes])
     quarter = len(rewards) // 4
     middle = np.sort(rewards)[quarter : len(rewards) - quarter]
@@ -51,11 +57,12 @@ def summarise_episodes(result: Result) -> None:
         scores = {"mean": rewards.mean(), "std": rewards.std(), "min": rewards.min(), "max": rewards.max()}
         scores["iqm"] = np.nan if np.isnan(rewards).any() else middle.mean()
     result.scores |= {("default", f"reward_{name}"): float(value) for name, value in scores.items()}
-    each = {"reward_mean": rewards}
+    by_episode = {"reward_mean": rewards}
     if all(episode.length is not None for episode in result.episodes):
-        each["length_mean"] = np.array([episode.length for episode in result.episodes], float)
-        result.scores["default", "length_mean"] = float(each["length_mean"].mean())
+        by_episode["length_mean"] = np.array([episode.length for episode in result.episodes], float)
+        result.scores["default", "length_mean"] = float(by_episode["length_mean"].mean())
     # Episodes pair up only through their seeds.
-    if None not in (seeds := [episode.seed for episode in result.episodes]):
+    seeds = [episode.seed for episode in result.episodes]
+    if None not in seeds:
         examples = paired.fingerprint(np.array(seeds))
-        result.outcomes |= {("default", name): paired.pack(examples, values) for name, values in each.items()}
+        result.outcomes |= {("default", name): paired.pack(examples, values) for name, values in by_episode.items()}

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
@@ -18,7 +18,8 @@ from orchestrator.runtime.attempt import Attempt
 _MOST_BATCHES_AT_ONCE = 4
 
 
-def staged(model: Model, batch: Batch, dataset: Dataset) -> list:
+def _staged_inputs(model: Model, batch: Batch, dataset: Dataset) -> list:
+    """Returns the batch's inputs as the model takes them. The batch keeps them for the next checkpoint."""
     try:
         return batch.remembered("inputs", model.staging_key, lambda: model.stage(batch.x))
     except WrongShape as error:
@@ -26,6 +27,7 @@ def staged(model: Model, batch: Batch, dataset: Dataset) -> list:
 
 
 def _checked(batch: Batch, prediction: Prediction) -> tuple[Batch, Prediction]:
+    """Returns both arguments. Raises EvaluationError unless each output has one row for each example."""
     for outputs in prediction.outputs.values():
         if outputs.shape[:1] != (batch.size,):
             raise EvaluationError(
@@ -34,16 +36,37 @@ def _checked(batch: Batch, prediction: Prediction) -> tuple[Batch, Prediction]:
     return batch, prediction
 
 
+def _take_oldest(under_way: deque[tuple[Batch, Future[Prediction]]]) -> tuple[Batch, Prediction]:
+    """Removes the oldest batch from the queue, and waits for its prediction."""
+    batch, future = under_way.popleft()
+    return _checked(batch, future.result())
+
+
 class Runner:
+    """Runs batches through a model, on a pool of threads if the model allows it."""
+
     def __init__(self, *, wants_loss: bool) -> None:
         self._wants_loss = wants_loss
         self._width = min(own_threads(), _MOST_BATCHES_AT_ONCE)
         self._threads = ThreadPoolExecutor(self._width)
 
+    def _may_overlap(self, model: Model) -> bool:
+        """Returns whether several batches may run at once."""
+        return self._width > 1 and model.is_pure and not model.is_plain
+
+    def _prepare_call(self, model: Model, batch: Batch, dataset: Dataset) -> Callable[[], Prediction]:
+        """Stages the batch, and returns the call that runs the model on it."""
+        inputs = _staged_inputs(model, batch, dataset)
+        if not self._wants_loss or model.has_loss_of_set:
+            return partial(model.run, inputs)
+        stage_targets = partial(model.stage_targets, inputs, batch.y, batch.weights)
+        targets = batch.remembered("targets", model.identity, stage_targets)
+        return partial(model.run_with_loss, inputs, targets)
+
     def predictions(
         self, model: Model, dataset: Dataset, batches: Iterable[Batch], attempt: Attempt
     ) -> Generator[tuple[Batch, Prediction], None, None]:
-        """In input order."""
+        """Yields each batch with its prediction, in the order of the batches."""
         model.threads_for_each_batch = own_threads() // self._width
         under_way: deque[tuple[Batch, Future[Prediction]]] = deque()
         remaining = iter(batches)
@@ -52,20 +75,16 @@ class Runner:
                 began = time.perf_counter()
                 if (batch := next(remaining, None)) is None:
                     break
-                inputs = staged(model, batch, dataset)
-                run = partial(model.run, inputs)
-                if self._wants_loss and not model.has_loss_of_set:
-                    stage = partial(model.stage_targets, inputs, batch.y, batch.weights)
-                    run = partial(model.run_with_loss, inputs, batch.remembered("targets", model.identity, stage))
+                run = self._prepare_call(model, batch, dataset)
                 attempt.meter.move(time.perf_counter() - began, "data")
-                if not under_way and not (self._width > 1 and model.is_pure and not model.is_plain):
+                if not under_way and not self._may_overlap(model):
                     yield _checked(batch, run())
                     continue
                 under_way.append((batch, self._threads.submit(run)))
                 if len(under_way) > self._width:
-                    yield _checked(under_way[0][0], under_way.popleft()[1].result())
+                    yield _take_oldest(under_way)
             while under_way:
-                yield _checked(under_way[0][0], under_way.popleft()[1].result())
+                yield _take_oldest(under_way)
         finally:
             # The next restore must not change weights under a batch that still runs.
             for _, future in under_way:

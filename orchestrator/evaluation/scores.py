@@ -1,4 +1,4 @@
-"""One pass over one dataset: its metrics, its saved predictions, and what they add to the result."""
+"""Scores one pass over one dataset, saves its predictions, and adds both to the result."""
 
 import math
 
@@ -22,7 +22,7 @@ from orchestrator.runtime.attempt import Attempt
 
 
 def broken_rows(seen: BatchOutput) -> tuple[np.ndarray, bool]:
-    """The examples with an output that counts and is not finite, and whether any of those is NaN."""
+    """Returns the rows that have an unmasked output which is not finite, and whether any such output is NaN."""
     outputs = seen.outputs
     if outputs.dtype.kind != "f" or np.isfinite(outputs).all():
         return np.zeros(0, int), False
@@ -31,12 +31,17 @@ def broken_rows(seen: BatchOutput) -> tuple[np.ndarray, bool]:
 
 
 class Scores:
+    """Feeds one dataset's batches to the job's metrics and prediction files."""
+
     def __init__(self, job: DatasetJob, dataset: str, metrics: MetricSet, attempt: Attempt) -> None:
-        self._dataset, self._attempt, self._metrics = dataset, attempt, metrics.start()
+        self._dataset = dataset
+        self._attempt = attempt
+        self._metrics = metrics.start()
         outputs = job.scored_outputs if job.predictions else []
         names = {output: MetricEntry("predictions", output).stored_name for output in outputs}
         self._writers = {key: PredictionWriter(attempt, metric_label(dataset, name)) for key, name in names.items()}
-        self._examples: list[str] = []
+        # The fingerprint of each batch.
+        self._fingerprints: list[str] = []
         self._outputs_with_nan: set[str] = set()
 
     @property
@@ -44,32 +49,37 @@ class Scores:
         return bool(self._outputs_with_nan)
 
     def _is_spoilt(self, entry: MetricEntry) -> bool:
-        """The argmax of NaN is class 0, which would pass for a score."""
+        """Returns whether the metric's output has had a NaN, whose argmax is class 0 and would pass for a score."""
         return entry.output in self._outputs_with_nan and entry.name not in ("loss", "mean_tensor")
 
     def add(self, batch: Batch, prediction: Prediction, views: dict[str, View]) -> None:
+        """Adds one batch, and keeps the first inputs with broken outputs for the diagnostics."""
         for output, view in views.items():
             rows, has_nan = broken_rows(view.seen)
             if rows.size and not self._attempt.suspect_batch:
                 self._attempt.suspect_batch = Batch.of(sliced(batch.x, rows[:FIXED_BATCH_SIZE]))
-            self._outputs_with_nan |= {output} if has_nan else set()
+            if has_nan:
+                self._outputs_with_nan.add(output)
         with np.errstate(all="ignore"):
             for entry, metric in self._metrics:
-                if not isinstance(metric, Loss):
-                    if not self._is_spoilt(entry):
-                        metric.update(views[entry.output])
-                elif prediction.losses:
-                    metric.add(prediction.losses[entry.output], prediction.example_losses, batch.size)
+                if isinstance(metric, Loss):
+                    if prediction.losses:
+                        metric.add(prediction.losses[entry.output], prediction.example_losses, batch.size)
+                elif not self._is_spoilt(entry):
+                    metric.update(views[entry.output])
         for output, writer in self._writers.items():
             writer.add(prediction.outputs[output])
-        self._examples += filter(None, [batch.fingerprint])
+        if batch.fingerprint:
+            self._fingerprints.append(batch.fingerprint)
 
     def add_loss_of_set(self, loss: float) -> None:
+        """Adds a loss that the model has worked out for the whole set at once."""
         for _, metric in self._metrics:
             if isinstance(metric, Loss):
                 metric.add(loss, None, 1)
 
     def finish(self) -> None:
+        """Closes the prediction files, and stores each metric as a score, or as an artifact if it is an array."""
         for writer in self._writers.values():
             writer.finish()
         for entry, metric in self._metrics:
@@ -80,8 +90,8 @@ class Scores:
                 np.save(path, value, allow_pickle=False)
                 self._attempt.log(f"{entry.stored_name} is an array, so it is saved as an artifact")
             elif isinstance(value, dict):
-                for name, each in entry.stored_values(value).items():
-                    self._store(name, each)
+                for name, score in entry.stored_values(value).items():
+                    self._store(name, score)
             else:
                 self._store(entry.stored_name, value)
                 self._store_details(entry.stored_name, value, metric)
@@ -92,11 +102,11 @@ class Scores:
         self._attempt.result.scores[self._dataset, name] = value
 
     def _store_details(self, name: str, value: float, metric: Metric) -> None:
+        """Stores the metric's value for each example and its signature, where it has them."""
         attempt = self._attempt
-        if math.isfinite(value) and (each := metric.each_example()):
-            attempt.result.outcomes[self._dataset, name] = paired.pack(
-                paired.fingerprint(np.array(self._examples)), *each
-            )
+        if math.isfinite(value) and (by_example := metric.each_example()):
+            examples = paired.fingerprint(np.array(self._fingerprints))
+            attempt.result.outcomes[self._dataset, name] = paired.pack(examples, *by_example)
         if signature := metric.signature():
             attempt.artifact(metric_label(self._dataset, f"{name}_signature"), ".txt").write_text(signature + "\n")
             attempt.log(f"{name} signature: {signature}")

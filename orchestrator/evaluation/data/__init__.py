@@ -1,4 +1,4 @@
-"""Data sources. Each yields `(x, y, weights)` in batches, as often as it is asked."""
+"""Opens a job's data. Each source yields `(x, y, weights)` in batches, as often as it is asked."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -21,21 +21,29 @@ from orchestrator.evaluation.data.source import DOWNLOADED, DataSource, DependsO
 from orchestrator.runtime.arrays import leaves, sliced
 from orchestrator.runtime.attempt import seed_everything
 
-# gzip, bzip2, xz and Zstandard.
+# The first bytes of gzip, bzip2, xz and Zstandard.
 _COMPRESSION_MARKS = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _NUMPY_MARKS = (b"PK\x03\x04", b"PK\x05\x06", b"\x93NUMPY")
 
 
 def _opener(text: str, job: DatasetJob, base: Path) -> Opener:
+    """Returns the opener for what an entry of `data` names. Raises JobError if that cannot be read as data."""
     if is_reference(text):
         return callables.opener(text, job, base)
     matches = expand(DOWNLOADED.get(text, text), base)
     paths = [path for path in matches if path.is_file()]
-    if len(matches) == 1 and matches[0].is_dir() and not (paths := sorted(matches[0].glob("[!._]*.parquet"))):
-        return image_folders.opener(matches[0], job)
+    if len(matches) == 1 and matches[0].is_dir():
+        paths = sorted(matches[0].glob("[!._]*.parquet"))
+        if not paths:
+            return image_folders.opener(matches[0], job)
     if not paths:
         hint = f'; for a function, write "{text}:name"' if text.endswith(".py") else "; create it or correct `data`"
         raise JobError(f"there is no such file in {base}{hint}")
+    return _file_opener(paths, job)
+
+
+def _file_opener(paths: list[Path], job: DatasetJob) -> Opener:
+    """Returns the opener for the format that the first file's first bytes show."""
     with paths[0].open("rb") as file:
         head = file.read(12)
     if not head:
@@ -64,17 +72,24 @@ def _opener(text: str, job: DatasetJob, base: Path) -> Opener:
 
 
 class Dataset:
-    """Kept in memory, as the model takes it, if it fits the budget. Otherwise read anew for each checkpoint."""
+    """One named set of a job's data.
+
+    It is kept in memory, as the model takes it, if it fits the budget. Otherwise it is read anew for each checkpoint.
+    """
 
     first: Batch
     size: int | None
 
     def __init__(self, name: str, text: str, job: DatasetJob, base: Path) -> None:
-        self.name, self.text, self._job = name, text, job
+        self.name = name
+        # The set's entry in `data`, by which messages name it.
+        self.text = text
+        self._job = job
         self._preparer: Preparer | None = None
         self._keeps_order = False
         self._transform = load_callable(job.transform, base) if job.transform else None
-        self._base, self.is_function = base, is_reference(text)
+        self._base = base
+        self.is_function = is_reference(text)
         self._open_afresh()
         self._cached: list[Batch] | None = None
         self.bytes = 0
@@ -87,20 +102,21 @@ class Dataset:
         self._needs: Needs | None = None
         self._source: DataSource | None = None
         self._opened = OpenedFiles()
-        with self.blamed(), self._noting():
+        with self.blamed(), self._noting_opened_files():
             self._open = _opener(self.text, self._job, self._base)
 
-    def _noting(self) -> AbstractContextManager[None]:
-        """Files that the job names are part of its version already."""
+    def _noting_opened_files(self) -> AbstractContextManager[None]:
+        """Notes the files that a data function opens. Files that the job names are part of its version already."""
         return self._opened.noting() if self.is_function else nullcontext()
 
-    def follow_its_files(self) -> None:
+    def reopen_if_files_changed(self) -> None:
+        """Opens the data afresh if a file that its function has read has changed."""
         if self._opened.have_changed:
             self._open_afresh()
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Puts the data's name before any error."""
+        """Turns an error in the block into a JobError that starts with the data's name."""
         try:
             yield
         except Exception as error:
@@ -120,7 +136,7 @@ class Dataset:
         return [*self.source.warnings, *(self._preparer.warnings.values() if self._preparer else ())]
 
     def fit(self, needs: Needs, budget: int) -> None:
-        """Reads the data again only if this model picks other parts of it than the last one did."""
+        """Opens the data for a model's needs. It is read again only if they pick other parts of it than the last."""
         if needs == self._needs:
             return
         with self.blamed():
@@ -128,16 +144,22 @@ class Dataset:
         keeps_order = needs.keeps_order and self._job.max_examples is not None
         is_prepared_alike = needs.preparer == self._preparer and keeps_order == self._keeps_order
         if self._source is None or source.plan != self._source.plan or not is_prepared_alike:
-            self._source, self._needs, self._preparer = None, None, needs.preparer
+            self._source = None
+            self._needs = None
+            self._preparer = needs.preparer
             self._keeps_order = keeps_order
-            with self._noting():
+            with self._noting_opened_files():
                 self._load(source, budget)
             self._source = source
         self._needs = needs
 
     def _load(self, source: DataSource, budget: int) -> None:
-        self.size = source.size and min(source.size, self._job.max_examples or source.size)
-        self._cached, self.bytes = [], 0
+        """Reads the first batch, and caches all batches unless they would exceed the budget."""
+        self.size = source.size
+        if source.size and self._job.max_examples:
+            self.size = min(source.size, self._job.max_examples)
+        self._cached = []
+        self.bytes = 0
         with self.blamed():
             self._columns = columns.chosen(self._job, source.read_columns())
         for batch in self._read(source):
@@ -145,23 +167,31 @@ class Dataset:
                 self.first = batch
             self._cached.append(batch)
             self.bytes += batch.bytes_when_staged
-            if max(self.bytes, self.first.bytes_when_staged / self.first.size * (self.size or 0)) > budget:
-                self._cached, self.bytes = None, 0
+            expected_bytes = self.first.bytes_when_staged / self.first.size * (self.size or 0)
+            if max(self.bytes, expected_bytes) > budget:
+                self._cached = None
+                self.bytes = 0
                 return
         self.size = sum(batch.size for batch in self._cached)
 
     def _transformed(self, x: Any) -> Any:
+        """Returns the inputs after the job's `transform`."""
         assert self._transform is not None
         # It may well work in place, and the arrays may be read-only or kept by their source.
-        if (changed := self._transform(deepcopy(x))) is None:
+        changed = self._transform(deepcopy(x))
+        if changed is None:
             raise JobError(f"{self._job.transform} returned nothing; it must return the batch of inputs")
-        return as_arrays(tuple(changed) if is_several_arrays(changed, len(leaves(x)[0])) else changed)
+        if is_several_arrays(changed, len(leaves(x)[0])):
+            changed = tuple(changed)
+        return as_arrays(changed)
 
     def _batches_of(self, source: DataSource) -> Iterator[Batch]:
+        """Yields the source's batches with their columns, but no empty one. Raises JobError if there are none."""
         count = 0
         for x, y, weights, *own_columns in source.read():
             batch = Batch.of(x, y, weights)
-            rows = slice(count, count := count + batch.size)
+            rows = slice(count, count + batch.size)
+            count += batch.size
             known = columns.chosen(self._job, *own_columns) if own_columns else sliced(self._columns, rows)
             if batch.with_columns(known).size:
                 yield batch
@@ -169,6 +199,7 @@ class Dataset:
             raise JobError("it holds no examples")
 
     def _read(self, source: DataSource) -> Iterator[Batch]:
+        """Yields the batches as the model takes them: sampled, transformed and prepared."""
         with self.blamed():
             if self._transform:
                 seed_everything(self._job.seed)
@@ -179,9 +210,13 @@ class Dataset:
                     x = self._transformed(batch.x)
                     y = x if source.labels_are_inputs else batch.y
                     batch = Batch.of(x, y, batch.weights).with_columns(batch.columns)
-                yield from batch.prepared(self._preparer) if self._preparer else [batch]
+                if self._preparer:
+                    yield from batch.prepared(self._preparer)
+                else:
+                    yield batch
 
     def packed_columns(self, key: str, arrays: dict[str, Any], pack: Callable[[Any], bytes]) -> dict[str, bytes]:
+        """Returns the columns packed for a record. They are packed again only if the key or their names change."""
         if self._packed[0] != key or self._packed[1].keys() != arrays.keys():
             self._packed = key, {name: pack(values) for name, values in arrays.items()}
         return self._packed[1]
@@ -208,5 +243,6 @@ class Datasets:
         return self._all[0]
 
     def fit(self, needs: Needs) -> None:
+        """Fits each set to a model's needs, with the budget that the sets before it have left."""
         for place, dataset in enumerate(self._all):
             dataset.fit(needs, self._budget - sum(earlier.bytes for earlier in self._all[:place]))

@@ -11,7 +11,7 @@ from orchestrator.runtime.arrays import Sparse, dense, is_text, leaves
 
 
 def _contents(array: Any, *, is_input: bool) -> Iterator[bytes]:
-    """Each example's, without the padding that the longest of its batch gave it."""
+    """Yields each example's bytes, without the padding that the longest of its batch gave it."""
     if isinstance(array, Sparse):
         starts = np.searchsorted(array.indices[:, 0], np.arange(len(array) + 1))
         return (array.indices[a:b, 1:].tobytes() + array.values[a:b].tobytes() for a, b in pairwise(starts))
@@ -19,11 +19,16 @@ def _contents(array: Any, *, is_input: bool) -> Iterator[bytes]:
     if is_text(array):
         return (repr([word for word in np.ravel(row).tolist() if word]).encode() for row in array)
     is_sequence = array.ndim > 1 and array.dtype.kind == "i"
-    rows = (row.tobytes() for row in (np.maximum(array, 0) if is_sequence and not is_input else array))
-    return (row.strip(b"\0") if is_sequence and is_input else row.rstrip(b"\0") for row in rows)
+    if is_sequence and is_input:
+        return (row.tobytes().strip(b"\0") for row in array)
+    if is_sequence:
+        # Labels are padded with negative numbers.
+        array = np.maximum(array, 0)
+    return (row.tobytes().rstrip(b"\0") for row in array)
 
 
 def example_digests(x: Any, y: Any, weights: Any, count: int) -> np.ndarray:
+    """Returns a 64-bit hash of each example's inputs, labels and weights."""
     digests = np.zeros(count, np.uint64)
     for part in (x, y, weights):
         for array in leaves(part):
@@ -33,4 +38,5 @@ def example_digests(x: Any, y: Any, weights: Any, count: int) -> np.ndarray:
 
 
 def identity_of(batches: list[np.ndarray]) -> str:
+    """Returns one hash for the digests of all batches, whatever their order."""
     return xxhash.xxh3_64_hexdigest(np.sort(np.concatenate(batches)).tobytes())

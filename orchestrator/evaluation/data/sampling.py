@@ -1,4 +1,4 @@
-"""What `max_examples` takes: a seeded sample where the data's size is known, and otherwise the first so many."""
+"""Applies `max_examples`: it takes a seeded sample if the data's size is known, and otherwise the first so many."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,8 @@ from orchestrator.runtime.arrays import joined, leaves, sliced
 
 
 def chosen_rows(size: int, job: DatasetJob) -> np.ndarray:
-    """They keep the data's order. NumPy promises that this generator gives the same in every release."""
+    """Returns the rows of the job's sample, in the data's order."""
+    # NumPy promises that this generator gives the same numbers in every release.
     return np.sort(np.random.RandomState(job.seed).permutation(size)[: job.max_examples])
 
 
@@ -21,39 +22,49 @@ def _as_batch(pieces: list[tuple]) -> Batch:
 
 
 def _layout(piece: tuple) -> list[tuple] | None:
-    """Pieces can be joined if this is equal, and not None."""
+    """Returns the shapes of a piece's rows, or None unless all are dense. Pieces of equal layout can be joined."""
     arrays = leaves(piece)
-    return [each.shape[1:] for each in arrays] if all(isinstance(each, np.ndarray) for each in arrays) else None
+    if not all(isinstance(array, np.ndarray) for array in arrays):
+        return None
+    return [array.shape[1:] for array in arrays]
 
 
 def _sample(batches: Iterator[Batch], rows: np.ndarray) -> Iterator[Batch]:
-    """The few rows that each batch gives are gathered, up to the size of the first."""
-    start, largest, gathered = 0, 0, 0
+    """Yields the given rows, gathered into batches of up to the size of the first."""
+    start = largest = gathered = 0
     pieces: list[tuple] = []
     for batch in batches:
         largest = largest or batch.size
-        own = rows[slice(*np.searchsorted(rows, [start, start + batch.size]))]
-        x, y, weights, columns = sliced((batch.x, batch.y, batch.weights, batch.columns), own - start)
-        piece, start = (x, y, weights, columns | {ROW: own}), start + batch.size
-        if not len(own):
+        low, high = np.searchsorted(rows, [start, start + batch.size])
+        picked = rows[low:high]
+        x, y, weights, columns = sliced((batch.x, batch.y, batch.weights, batch.columns), picked - start)
+        piece = (x, y, weights, columns | {ROW: picked})
+        start += batch.size
+        if not len(picked):
             continue
-        if pieces and (gathered + len(own) > largest or not _layout(piece) or _layout(piece) != _layout(pieces[0])):
+        if pieces and (gathered + len(picked) > largest or not _layout(piece) or _layout(piece) != _layout(pieces[0])):
             yield _as_batch(pieces)
-            pieces, gathered = [], 0
+            pieces = []
+            gathered = 0
         pieces.append(piece)
-        gathered += len(own)
+        gathered += len(picked)
     if pieces:
         yield _as_batch(pieces)
 
 
 def _first(batches: Iterator[Batch], count: int) -> Iterator[Batch]:
+    """Yields batches until they hold `count` examples."""
     for batch in batches:
         yield batch.head(count)
-        if (count := count - batch.size) <= 0:
+        count -= batch.size
+        if count <= 0:
             return
 
 
 def within_limit(batches: Iterator[Batch], size: int | None, job: DatasetJob) -> Iterator[Batch]:
+    """Returns the batches cut down to `max_examples`. `size` is their number of examples, if that is known."""
     if job.max_examples is None or (size is not None and size <= job.max_examples):
         return batches
-    return _first(batches, job.max_examples) if size is None else _sample(batches, chosen_rows(size, job))
+    if size is None:
+        return _first(batches, job.max_examples)
+    return _sample(batches, chosen_rows(size, job))

@@ -19,7 +19,7 @@ _DEFAULT_BATCH_VALUES = 4_000_000
 
 @dataclass(frozen=True)
 class Needs:
-    """What a model asks of the data. Both are empty for a model that declares nothing."""
+    """What a model asks of the data. `inputs` and `outputs` are empty for a model that declares nothing."""
 
     inputs: tuple[Port, ...] = ()
     outputs: tuple[str, ...] = ()
@@ -40,9 +40,11 @@ class DependsOnModel(JobError):
 
 @dataclass(frozen=True)
 class DataSource:
+    """Data that has been opened for one model's needs. Each call of `read` starts a new pass over it."""
+
     read: Callable[[], Iterator[Parts]]
     size: int | None = None
-    # Equal for two sources from one opener when they give the same batches.
+    # Two sources from one opener have equal plans when they give the same batches.
     plan: Hashable = None
     # A table's columns, where only their order in the file says which is which.
     columns: list[str] = field(default_factory=list)
@@ -66,7 +68,10 @@ Opener = Callable[[Needs], DataSource]
 
 
 def batch_size(job: DatasetJob, values_per_example: int, usual: int | None = None) -> int:
-    """The default follows from the data alone, never from timing, so that every run batches alike."""
+    """Returns the job's batch size, or else the usual one, halved until a batch is small enough.
+
+    The default follows from the data alone, never from timing, so that every run batches alike.
+    """
     size = usual or _DEFAULT_BATCH_SIZE
     while size > 1 and size * values_per_example > _DEFAULT_BATCH_VALUES:
         size //= 2
@@ -74,7 +79,9 @@ def batch_size(job: DatasetJob, values_per_example: int, usual: int | None = Non
 
 
 def output_names(job: DatasetJob, needs: Needs) -> list[str]:
-    """The names under which labels are looked for when the job has no `label`."""
+    """Returns the names under which labels are looked for when the job has no `label`."""
     has_use = job.metrics_needing_labels or job.wants_loss or isinstance(job.metrics, dict)
-    names = dict.fromkeys([*job.scored_outputs, job.output, *needs.outputs] if has_use else [])
+    if not has_use:
+        return []
+    names = dict.fromkeys([*job.scored_outputs, job.output, *needs.outputs])
     return [name for name in names if name and not name.isdecimal()]

@@ -7,10 +7,10 @@ from pathlib import Path
 from orchestrator.config.jobs import Job
 from orchestrator.runtime.attempt import Attempt
 
-# Fills in `attempt.result`, or raises.
+# An evaluator fills in `attempt.result`, or raises.
 Evaluator = Callable[[Attempt], None]
 
 
 def create_evaluator(job: Job, base: Path, backend: str) -> Evaluator:
-    """Imported by name, so that a worker loads only what its kind needs."""
+    """Returns the job's evaluator. Its module is imported by name, so that a worker loads only what it needs."""
     return import_module(f"{__name__}.{job.kind}").factory(job, base, backend)

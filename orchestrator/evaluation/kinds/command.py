@@ -1,4 +1,4 @@
-"""An existing script, run without a shell in the worker's own process group and environment."""
+"""Runs an existing script, without a shell, in the worker's own process group and environment."""
 
 import json
 import os
@@ -23,70 +23,107 @@ _STDERR_TAIL_BYTES = 2_000
 
 
 def last_json_object(text: str) -> dict[str, Any] | None:
-    decoder, found, position = json.JSONDecoder(), None, 0
+    """Returns the last JSON object in the text, or None if there is none or it is cut short."""
+    decoder = json.JSONDecoder()
+    last = None
+    position = 0
     for opening in re.finditer(r'\{\s*["}]', text):
-        if opening.start() >= position:
-            try:
-                found, position = decoder.raw_decode(text, opening.start())
-            except json.JSONDecodeError as error:
-                # An object that was cut short must not let an earlier one pass for the result.
-                found, position = None if error.pos >= len(text.rstrip()) else found, error.pos
-            except RecursionError:
-                return None
-    return found
+        if opening.start() < position:
+            continue
+        try:
+            last, position = decoder.raw_decode(text, opening.start())
+        except json.JSONDecodeError as error:
+            position = error.pos
+            # An object that was cut short must not let an earlier one pass for the result.
+            if error.pos >= len(text.rstrip()):
+                last = None
+        except RecursionError:
+            return None
+    return last
 
 
 def _run(arguments: list[str], environment: dict[str, str]) -> tuple[int, str, str]:
-    """Passes all output on to the log, and keeps the end of each stream."""
+    """Runs the command and passes its output on to the log. Returns its status and the ends of stdout and stderr."""
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(arguments, env=environment, **pipes) as process:  # type: ignore[call-overload]
-        out, err = process.stdout.fileno(), process.stderr.fileno()
-        tails, still_open = {out: bytearray(), err: bytearray()}, [out, err]
-        # A child that the script left behind may hold the pipes open.
-        while still_open and ((ready := select.select(still_open, [], [], 0.2)[0]) or process.poll() is None):
+        out = process.stdout.fileno()
+        err = process.stderr.fileno()
+        tails = {out: bytearray(), err: bytearray()}
+        tail_bytes = {out: _STDOUT_TAIL_BYTES, err: _STDERR_TAIL_BYTES}
+        still_open = [out, err]
+        while still_open:
+            ready, _, _ = select.select(still_open, [], [], 0.2)
+            # A child that the script left behind may hold the pipes open.
+            if not ready and process.poll() is not None:
+                break
             for descriptor in ready:
-                if not (chunk := os.read(descriptor, 1 << 16)):
+                chunk = os.read(descriptor, 1 << 16)
+                if not chunk:
                     still_open.remove(descriptor)
                 sys.stdout.buffer.write(chunk)
                 tails[descriptor] += chunk
-                del tails[descriptor][: -(_STDOUT_TAIL_BYTES if descriptor == out else _STDERR_TAIL_BYTES)]
+                del tails[descriptor][: -tail_bytes[descriptor]]
     return process.returncode, tails[out].decode(errors="replace"), tails[err].decode(errors="replace")
 
 
+def _require_program(command: list[str], search_path: str, base: Path) -> None:
+    """Raises JobError if the program, or the script that is its first argument, does not exist."""
+    if shutil.which(command[0], path=search_path) is None:
+        raise JobError(f"the program {command[0]!r} was not found or is not executable; correct `command`")
+    if len(command) > 1 and re.fullmatch(r"[^{\s]+\.(py|sh)", command[1]):
+        script = absolute(command[1], base)
+        if not script.exists():
+            raise JobError(f"{script} does not exist; create it or correct `command`")
+
+
+def _fill_placeholders(command: list[str], attempt: Attempt) -> list[str]:
+    """Returns the command with `{checkpoint}` and the like replaced. Other braces stay as they are."""
+    request = attempt.request
+    values = {
+        "checkpoint": request.checkpoint.path,
+        "step": "" if request.step is None else request.step,
+        "run": request.run,
+        "artifacts": request.artifacts,
+        "seed": request.seed,
+    }
+    return [re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), text) for text in command]
+
+
+def _exit_error(status: int, stderr: str) -> JobError | CrashError:
+    """Returns the error for a failed command. A script that cannot even start holds the job."""
+    last_line = stderr.strip().rpartition("\n")[2]
+    message = f"the command {describe_exit(status)}: {last_line}".removesuffix(": ")
+    if last_line.startswith(("ModuleNotFoundError", "ImportError", "SyntaxError")):
+        return JobError(message)
+    return CrashError(message)
+
+
+def _add_printed_scores(stdout: str, attempt: Attempt) -> None:
+    """Adds the numbers in the command's last JSON object to the result. Raises EvaluationError if there are none."""
+    printed = last_json_object(stdout)
+    if printed is None:
+        raise EvaluationError(
+            'the command printed no JSON object; end its standard output with one, as in {"accuracy": 0.9}'
+        )
+    numbers = {name: value for name, value in printed.items() if isinstance(value, int | float)}
+    if not numbers:
+        raise EvaluationError(f"the command's last JSON object holds no number: {json.dumps(printed):.100}")
+    if others := printed.keys() - numbers.keys():
+        attempt.log(f"not recorded, because they are not numbers: {short_list(sorted(others))}", "warning")
+    add_scores(attempt.result, numbers)
+
+
 def factory(job: CommandJob, base: Path, _backend: str) -> Evaluator:
-    # Last, so that `python` is the user's own where there is one.
+    # Our own folder comes last, so that `python` is the user's own where there is one.
     search_path = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
-    if shutil.which(job.command[0], path=search_path) is None:
-        raise JobError(f"the program {job.command[0]!r} was not found or is not executable; correct `command`")
-    for script in (argument for argument in job.command[1:2] if re.fullmatch(r"[^{\s]+\.(py|sh)", argument)):
-        if not absolute(script, base).exists():
-            raise JobError(f"{absolute(script, base)} does not exist; create it or correct `command`")
+    _require_program(job.command, search_path, base)
 
     def evaluate(attempt: Attempt) -> None:
-        request = attempt.request
-        request.artifacts.mkdir(parents=True, exist_ok=True)
-        values = {"checkpoint": request.checkpoint.path, "step": "" if request.step is None else request.step}
-        values |= {"run": request.run, "artifacts": request.artifacts, "seed": request.seed}
-        arguments = [
-            re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), text) for text in job.command
-        ]
-        status, output, errors = _run(arguments, {**os.environ, "PATH": search_path})
+        attempt.request.artifacts.mkdir(parents=True, exist_ok=True)
+        arguments = _fill_placeholders(job.command, attempt)
+        status, stdout, stderr = _run(arguments, {**os.environ, "PATH": search_path})
         if status:
-            last_line = errors.strip().rpartition("\n")[2]
-            kind = (
-                JobError if last_line.startswith(("ModuleNotFoundError", "ImportError", "SyntaxError")) else CrashError
-            )
-            raise kind(f"the command {describe_exit(status)}: {last_line}".removesuffix(": "))
-        printed = last_json_object(output)
-        if printed is None:
-            raise EvaluationError(
-                'the command printed no JSON object; end its standard output with one, as in {"accuracy": 0.9}'
-            )
-        numbers = {name: value for name, value in printed.items() if isinstance(value, int | float)}
-        if not numbers:
-            raise EvaluationError(f"the command's last JSON object holds no number: {json.dumps(printed):.100}")
-        if others := printed.keys() - numbers.keys():
-            attempt.log(f"not recorded, because they are not numbers: {short_list(sorted(others))}", "warning")
-        add_scores(attempt.result, numbers)
+            raise _exit_error(status, stderr)
+        _add_printed_scores(stdout, attempt)
 
     return evaluate

@@ -36,20 +36,24 @@ from orchestrator.runtime.arrays import is_text, leaves
 from orchestrator.runtime.attempt import Attempt
 from orchestrator.runtime.labels import Labelling
 
-# So much is looked at before the task is settled, and the rest must bear it out.
+# This much data is looked at before the task is settled, and the rest must bear it out.
 _EVIDENCE_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
 class _Step:
+    """One batch of one set, with what the model made of it."""
+
     dataset: Dataset
     batch: Batch
     prediction: Prediction
-    # By output.
+    # The keys are the outputs' names.
     seen: dict[str, BatchOutput]
 
 
 class _Scorer:
+    """The evaluator of a dataset job. It keeps the model and the data from one checkpoint to the next."""
+
     def __init__(self, job: DatasetJob, base: Path, backend: Backend) -> None:
         self._job = job
         self._metrics = MetricSet(job, base)
@@ -64,18 +68,20 @@ class _Scorer:
         self._read_for: tuple[object, Settled] | None = None
 
     def _fit_data(self, model: Model | None) -> Any:
-        """Returns a few inputs."""
-        outputs = tuple(name for output in model.outputs for name in output.names) if model else ()
+        """Fits the data to what the model needs, and returns a few inputs."""
         needs = Needs()
         if model:
+            outputs = tuple(name for output in model.outputs for name in output.names)
             needs = Needs(tuple(model.inputs), outputs, preparer=model.preparer, keeps_order=model.carries_batches_over)
         self._datasets.fit(needs)
         return self._datasets.first.first.head(FIXED_BATCH_SIZE).x
 
     def _restore(self, attempt: Attempt) -> Model:
+        """Loads the checkpoint, fits the data to its model, and returns the model."""
         request = attempt.request
         with attempt.phase("restore"):
-            model = attempt.model = self._loader.load(request.checkpoint, self._fit_data, request.seed, attempt.log)
+            model = self._loader.load(request.checkpoint, self._fit_data, request.seed, attempt.log)
+            attempt.model = model
             attempt.result.weights = model.weights_digest()
         with attempt.phase("data"):
             self._fit_data(model)
@@ -83,8 +89,9 @@ class _Scorer:
         return model
 
     def _check_data(self, model: Model, attempt: Attempt) -> list[str]:
-        """Returns the columns of a table, in the order in which the model gets them."""
-        request, job = attempt.request, self._job
+        """Checks that the data suits the model, and returns a table's columns in the order that the model gets."""
+        request = attempt.request
+        job = self._job
         data_checks.require_labels(job, self._datasets)
         if not request.has_other_data:
             data_checks.require_example_columns(job, self._datasets)
@@ -96,14 +103,17 @@ class _Scorer:
         return data_checks.columns_in_order(job, self._datasets, request.earlier)
 
     def __call__(self, attempt: Attempt) -> None:
-        request, result = attempt.request, attempt.result
+        """Restores the checkpoint and scores it. A version's first result must also pass the second opinions."""
+        request = attempt.request
+        result = attempt.result
         with attempt.phase("data"):
             for dataset in self._datasets:
-                dataset.follow_its_files()
+                dataset.reopen_if_files_changed()
         model = self._restore(attempt)
         columns = self._check_data(model, attempt)
         route = None if request.trial else request.earlier.route
-        if needs_second_opinion := route is None:
+        needs_second_opinion = route is None
+        if needs_second_opinion:
             route = routes.choose(self._job, model, self._datasets, self._runner, attempt)
             if not model.is_pure:
                 model = self._restore(attempt)  # Running it may have changed it.
@@ -113,52 +123,74 @@ class _Scorer:
             first_steps = self._settle(model, steps, columns, attempt)
             self._score(model, chain(first_steps, steps), attempt)
         attempt.view_of = partial(self._view_of, model) if self._readings else None
-        for dataset in self._datasets if request.trial else ():
-            for mistake in likely_mistakes(dataset.first, model):
-                attempt.log(f"{dataset.text}: {mistake}", "warning")
+        if request.trial:
+            self._warn_of_likely_mistakes(model, attempt)
         if needs_second_opinion and result.settled:
             for dataset in self._datasets:
                 views_of = partial(self._views_of, model, dataset.first)
                 own_evaluation.require_agreement(self._job, model, dataset, self._metrics, views_of, attempt)
             result.settled = replace(result.settled, route=route)
 
+    def _warn_of_likely_mistakes(self, model: Model, attempt: Attempt) -> None:
+        for dataset in self._datasets:
+            for mistake in likely_mistakes(dataset.first, model):
+                attempt.log(f"{dataset.text}: {mistake}", "warning")
+
     def _views_of(self, model: Model, batch: Batch, prediction: Prediction) -> dict[str, View]:
+        """Returns a view of each output in the prediction."""
         return {
-            key: View(self._seen(model, key, batch, prediction), self._readings[key], batch.y)
+            key: View(self._batch_output(model, key, batch, prediction), self._readings[key], batch.y)
             for key in prediction.outputs
         }
 
     def _view_of(self, model: Model, batch: Batch, outputs: np.ndarray) -> View:
+        """Returns a view of these values as the job's first scored output."""
         key = self._job.scored_outputs[0]
-        return View(self._seen(model, key, batch, Prediction({key: outputs})), self._readings[key])
+        return View(self._batch_output(model, key, batch, Prediction({key: outputs})), self._readings[key])
+
+    def _key_for(self, model: Model, output: Output) -> str:
+        """Returns the name under which the job's settings for this output are found."""
+        for key in self._job.scored_outputs:
+            if model.is_scored_as(output, key):
+                return key
+        # An output that only the total loss covers goes by its own name, if the settings are tables.
+        for name in output.names:
+            if name in self._classes:
+                return name
+        return output.names[0] if self._job.wants_outputs else ""
 
     def _labelling(self, model: Model, output: Output) -> Labelling:
-        """An output that only the total loss covers goes by its own name, if the keys are tables."""
-        job = self._job
-        scored = (key for key in job.scored_outputs if model.is_scored_as(output, key))
-        named = (name for name in output.names if name in self._classes)
-        key = next(chain(scored, named), "" if not job.wants_outputs else output.names[0])
+        """Returns the output's classes and ignored labels, from the job, or else the model, or else the data."""
+        key = self._key_for(model, output)
         # Transformers makes names up for classes that were given none.
         named_by_model = [] if model.classes[:1] == ["LABEL_0"] else model.classes
         classes = self._classes.get(key) or named_by_model or data_checks.classes_of_the_data(self._datasets)
-        classes = classes or (model.classes if any(map(is_text, leaves(self._datasets.first.first.y))) else [])
-        return labelling_for(classes, job.for_output("ignore_label", key), model.loss_hint(output).ignored_class)
+        if not classes and any(map(is_text, leaves(self._datasets.first.first.y))):
+            classes = model.classes
+        return labelling_for(classes, self._job.for_output("ignore_label", key), model.loss_hint(output).ignored_class)
 
     def _steps(self, model: Model, attempt: Attempt) -> Generator[_Step, None, None]:
+        """Runs the model over each set in turn, reports the progress, and yields a step for each batch."""
         sizes = [dataset.size for dataset in self._datasets]
-        total, done = None if None in sizes else sum(filter(None, sizes)), 0
+        total = None if None in sizes else sum(filter(None, sizes))
+        done = 0
         for dataset in self._datasets:
             model.reset_state()
             batches = _batches_of(dataset, attempt)
             with closing(self._runner.predictions(model, dataset, batches, attempt)) as predictions:
                 for batch, prediction in predictions:
-                    seen = {output: self._seen(model, output, batch, prediction) for output in prediction.outputs}
+                    seen = {
+                        output: self._batch_output(model, output, batch, prediction) for output in prediction.outputs
+                    }
                     data_checks.require_filled_gaps(dataset, batch, list(seen.values()), model)
-                    attempt.progress(done := done + batch.size, total)
+                    done += batch.size
+                    attempt.progress(done, total)
                     yield _Step(dataset, batch, prediction, seen)
 
-    def _seen(self, model: Model, key: str, batch: Batch, prediction: Prediction) -> BatchOutput:
-        output, labels = model.scored(key), None
+    def _batch_output(self, model: Model, key: str, batch: Batch, prediction: Prediction) -> BatchOutput:
+        """Returns one output of the prediction, with its part of the batch's labels and weights."""
+        output = model.scored(key)
+        labels = None
         # A function gets all the labels, and can pick its own.
         with nullcontext() if self._job.metrics_needing_labels else suppress(JobError):
             labels = model.part_for(output, batch.y)
@@ -166,25 +198,23 @@ class _Scorer:
         return BatchOutput.of(prediction.outputs[key], prediction.masks.get(key), labels, weights, leaves(batch.x)[0])
 
     def _settle(self, model: Model, steps: Iterator[_Step], columns: list[str], attempt: Attempt) -> Iterator[_Step]:
-        """Returns the steps that it has taken for evidence."""
+        """Settles each output's task from the first steps, and returns the steps that it has taken for that."""
         earlier = attempt.request.earlier
         if self._read_for == (model.identity, earlier):
             attempt.result.settled = earlier
             return iter(())
-        taken, size = deque[_Step](), 0
-        for step in steps:
-            taken.append(step)
-            size += step.batch.bytes_when_staged + sum(array.nbytes for array in step.prediction.outputs.values())
-            if size > _EVIDENCE_BYTES:
-                break
+        taken = _take_evidence(steps)
         self._read_for = None
         self._readings = {key: settle(self._evidence(model, key, taken), earlier) for key in taken[0].seen}
         if any(broken_rows(seen)[1] for step in taken for seen in step.seen.values()):
             return _drained(taken)  # NaN says nothing of the checkpoints to come.
         descriptions = {key: reading.description for key, reading in self._readings.items()} or {"": Description()}
-        settled = earlier if earlier.descriptions else Settled(descriptions, columns)
-        for line in () if earlier.descriptions else settled.lines():
-            attempt.log(f"the task: {line}")
+        if earlier.descriptions:
+            settled = earlier
+        else:
+            settled = Settled(descriptions, columns)
+            for line in settled.lines():
+                attempt.log(f"the task: {line}")
         if not any(reading.is_provisional for reading in self._readings.values()):
             self._read_for = model.identity, settled
         attempt.result.settled = settled
@@ -205,6 +235,8 @@ class _Scorer:
         )
 
     def _check_guesses(self, model: Model, dataset: Dataset, answers: guesses.ClassCounts) -> None:
+        """Raises EvaluationError if the answers show a wrong guess at the pixels' scale or the classes' order."""
+
         def scaled(batch: Batch) -> View:
             return self._view_of(model, batch, model.predict(model.stage(batch.x / np.float32(255))))
 
@@ -216,31 +248,39 @@ class _Scorer:
             answers.require_order(dataset.text)
 
     def _score(self, model: Model, steps: Iterator[_Step], attempt: Attempt) -> None:
-        for dataset, own_steps in groupby(steps, lambda step: step.dataset):
-            scores, examples = Scores(self._job, dataset.name, self._metrics, attempt), []
-            recorder = Recorder(self._job, dataset, self._metrics, attempt)
-            answers = guesses.ClassCounts()
-            for step in own_steps:
-                views = {key: View(seen, self._readings[key], step.batch.y) for key, seen in step.seen.items()}
-                scores.add(step.batch, step.prediction, views)
-                if not scores.has_nan:
-                    recorder.add(step.batch, views, step.prediction.example_losses)
-                    for view in views.values() if len(views) == 1 else ():
-                        answers.add(view)
-                # What files hold is part of the job's version already.
-                examples += [step.batch.digests] if dataset.is_function else []
-            if self._job.wants_loss and model.has_loss_of_set:
-                scores.add_loss_of_set(model.loss_of_set(partial(_parts_of, dataset, attempt)))
-            scores.finish()
+        for dataset, steps_of_set in groupby(steps, lambda step: step.dataset):
+            self._score_set(model, dataset, steps_of_set, attempt)
+
+    def _score_set(self, model: Model, dataset: Dataset, steps: Iterator[_Step], attempt: Attempt) -> None:
+        """Adds one set's scores and its record of examples to the result."""
+        scores = Scores(self._job, dataset.name, self._metrics, attempt)
+        recorder = Recorder(self._job, dataset, self._metrics, attempt)
+        answers = guesses.ClassCounts()
+        digests = []
+        for step in steps:
+            views = {key: View(seen, self._readings[key], step.batch.y) for key, seen in step.seen.items()}
+            scores.add(step.batch, step.prediction, views)
             if not scores.has_nan:
-                recorder.finish()
-            if not (scores.has_nan or attempt.request.trial):
+                recorder.add(step.batch, views, step.prediction.example_losses)
+                if len(views) == 1:
+                    (only_view,) = views.values()
+                    answers.add(only_view)
+            # What files hold is part of the job's version already.
+            if dataset.is_function:
+                digests.append(step.batch.digests)
+        if self._job.wants_loss and model.has_loss_of_set:
+            scores.add_loss_of_set(model.loss_of_set(partial(_parts_of, dataset, attempt)))
+        scores.finish()
+        if not scores.has_nan:
+            recorder.finish()
+            if not attempt.request.trial:
                 self._check_guesses(model, dataset, answers)
-            if examples:
-                attempt.result.examples[dataset.name] = identity_of(examples)
+        if digests:
+            attempt.result.examples[dataset.name] = identity_of(digests)
 
 
 def _batches_of(dataset: Dataset, attempt: Attempt) -> Iterable[Batch]:
+    """Returns the batches to score. A trial takes only the first."""
     return [dataset.first] if attempt.request.trial else dataset.batches()
 
 
@@ -248,8 +288,20 @@ def _parts_of(dataset: Dataset, attempt: Attempt) -> Iterator[tuple[Any, Any, An
     return ((batch.x, batch.y, batch.weights) for batch in _batches_of(dataset, attempt))
 
 
+def _take_evidence(steps: Iterator[_Step]) -> deque[_Step]:
+    """Takes steps until they hold enough data to settle the task."""
+    taken: deque[_Step] = deque()
+    size = 0
+    for step in steps:
+        taken.append(step)
+        size += step.batch.bytes_when_staged + sum(array.nbytes for array in step.prediction.outputs.values())
+        if size > _EVIDENCE_BYTES:
+            break
+    return taken
+
+
 def _drained(steps: deque[_Step]) -> Iterator[_Step]:
-    """Lets go of each as it is passed on."""
+    """Yields the steps and removes each from the queue, so that its memory is freed."""
     while steps:
         yield steps.popleft()
 

@@ -20,24 +20,30 @@ _STEPS_TO_COMPARE = 20
 
 
 def _layers(env: Any, link: str) -> Iterator[Any]:
+    """Yields an environment and each one that it wraps, following the attribute `link`."""
     while env is not None:
         yield env
         env = getattr(env, "__dict__", {}).get(link)
 
 
-def _is_sb3s(layer: Any, name: str) -> bool:
+def _is_sb3_instance(layer: Any, name: str) -> bool:
+    """Returns whether the layer is an instance of the Stable-Baselines3 class of this name."""
     return any(
         kind.__name__ == name and kind.__module__.startswith("stable_baselines3") for kind in type(layer).__mro__
     )
 
 
 class _FirstOfVector:
-    """One of Stable-Baselines3's vectorised environments, of which only the first counts."""
+    """Presents the first of Stable-Baselines3's vectorised environments as a Gymnasium environment."""
 
     def __init__(self, vector: Any, job: EpisodesJob) -> None:
-        self.unwrapped, self.close = vector, vector.close
-        self.observation_space, self.action_space = vector.observation_space, vector.action_space
-        for layer in (layer for layer in _layers(vector, "venv") if _is_sb3s(layer, "VecNormalize")):
+        self.unwrapped = vector
+        self.close = vector.close
+        self.observation_space = vector.observation_space
+        self.action_space = vector.action_space
+        for layer in _layers(vector, "venv"):
+            if not _is_sb3_instance(layer, "VecNormalize"):
+                continue
             if layer.norm_obs and (job.normalize is not False or all(each.count < 1 for each in leaves(layer.obs_rms))):
                 raise JobError(
                     "`env` has a VecNormalize; leave that out, and each checkpoint gets its own statistics, or have "
@@ -67,20 +73,28 @@ class _FirstOfVector:
 
 
 class Monitored:
-    """As in `evaluate_policy`, the rewards and ends are the Monitor's. Wrappers around it change them for training."""
+    """Takes an episode's reward and end from its Monitor, as `evaluate_policy` does.
+
+    The wrappers around a Monitor change both for training.
+    """
 
     def __init__(self, env: Any, monitor: Any) -> None:
         """`monitor` is None for one inside a vectorised environment."""
-        self._env, self._monitor = env, monitor
-        self.observation_space, self.action_space = env.observation_space, env.action_space
-        self.unwrapped, self.close, self.get_wrapper_attr = env.unwrapped, env.close, env.get_wrapper_attr
+        self._env = env
+        self._monitor = monitor
+        self.observation_space = env.observation_space
+        self.action_space = env.action_space
+        self.unwrapped = env.unwrapped
+        self.close = env.close
+        self.get_wrapper_attr = env.get_wrapper_attr
 
     def _rewards_now(self) -> list[float]:
         return self._monitor.rewards if self._monitor else self.get_wrapper_attr("rewards")
 
     def reset(self, seed: int | None = None) -> tuple[Any, dict]:
         started = self._env.reset(seed=seed)
-        self._rewards, self._steps = self._rewards_now(), 0
+        self._rewards = self._rewards_now()
+        self._steps = 0
         self._reported: dict[str, Any] | None = None
         return started
 
@@ -91,7 +105,8 @@ class Monitored:
             self._reported = info.get("episode")
         if (terminated or truncated) and self._reported is None:
             # It may only be a life that was lost, and then the reset does not reach the Monitor.
-            observation = self._env.reset()[0] if self._monitor else observation
+            if self._monitor:
+                observation = self._env.reset()[0]
             if len(self._rewards_now()) >= self._steps:
                 terminated = truncated = False
         return observation, reward, terminated, truncated, info
@@ -101,19 +116,23 @@ class Monitored:
         if self._reported:
             return float(self._reported["r"]), int(self._reported["l"])
         rewards = max(self._rewards, self._rewards_now(), key=len)
-        return (float(sum(rewards)), len(rewards)) if len(rewards) >= self._steps else None
+        if len(rewards) < self._steps:
+            return None
+        return float(sum(rewards)), len(rewards)
 
 
 def adapted(env: Any, job: EpisodesJob) -> Any:
-    if _is_sb3s(env, "VecEnv"):
+    """Returns the environment, wrapped if it is vectorised or has a Monitor."""
+    if _is_sb3_instance(env, "VecEnv"):
         first = _FirstOfVector(env, job)
         has_monitor = env.env_is_wrapped(sys.modules["stable_baselines3.common.monitor"].Monitor)[0]
         return Monitored(first, None) if has_monitor else first
-    monitor = next((layer for layer in _layers(env, "env") if _is_sb3s(layer, "Monitor")), None)
+    monitor = next((layer for layer in _layers(env, "env") if _is_sb3_instance(layer, "Monitor")), None)
     return Monitored(env, monitor) if monitor else env
 
 
 def reset(env: Any, seed: int) -> Any:
+    """Resets the environment and returns its first observation. Raises JobError if it has the old interface."""
     parameters = inspect.signature(env.reset).parameters.values()
     takes_seed = any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
     try:
@@ -128,6 +147,7 @@ def reset(env: Any, seed: int) -> Any:
 
 
 def action_mask(env: Any) -> np.ndarray:
+    """Returns which actions are allowed. Raises JobError if the environment does not say."""
     try:
         find = env.get_wrapper_attr("action_masks") if hasattr(env, "get_wrapper_attr") else env.action_masks
     except AttributeError:
@@ -136,11 +156,12 @@ def action_mask(env: Any) -> np.ndarray:
 
 
 def _short_game(env: Any, beside: Any, actions: list[Any]) -> list[bytes]:
-    """What `env` gives, while `beside`, if there is one, plays another episode."""
-    players, seen = [env] if beside is None else [env, beside], []
+    """Returns the observations and rewards of `env`, while `beside`, if given, plays another episode."""
+    players = [env] if beside is None else [env, beside]
+    seen = []
     for turn, action in enumerate([None, *actions]):
         for number, player in enumerate(players):
-            # To share the global generators is harmless.
+            # Sharing the global generators is harmless, so each step gets a seed of its own.
             random.seed(2 * turn + number)
             np.random.seed(2 * turn + number)
             stepped = player.step(action) if turn else (reset(player, number), 0, False, False)
@@ -152,11 +173,16 @@ def _short_game(env: Any, beside: Any, actions: list[Any]) -> list[bytes]:
 
 
 def disturb_each_other(first: Any, second: Any) -> bool:
-    """As two do that drive one simulator. One that never plays the same way twice shows nothing."""
+    """Returns whether playing one environment changes the other, as when both drive one simulator.
+
+    An environment that never plays the same way twice shows nothing, and counts as undisturbed.
+    """
     try:
         first.action_space.seed(0)
         actions = [first.action_space.sample() for _ in range(_STEPS_TO_COMPARE)]
-        alone, together, again = (_short_game(first, beside, actions) for beside in (None, second, None))
+        alone = _short_game(first, None, actions)
+        together = _short_game(first, second, actions)
+        again = _short_game(first, None, actions)
     except Exception:  # Random actions may be against its rules.
         return False
     return alone == again and together != alone[: len(together)]

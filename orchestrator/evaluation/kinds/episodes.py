@@ -31,6 +31,8 @@ _FEWEST_STARTS = 8
 
 @dataclass(slots=True)
 class _Game:
+    """An episode that is being played."""
+
     index: int
     env: Any
     observation: Any
@@ -39,7 +41,8 @@ class _Game:
     reward: float = 0.0
 
 
-def _maker(job: EpisodesJob, base: Path) -> Callable[[], Any]:
+def _environment_maker(job: EpisodesJob, base: Path) -> Callable[[], Any]:
+    """Returns a function that makes a new environment. Raises JobError if Gymnasium cannot make it."""
     name = job.env
     # `package:Name-v0` is Gymnasium's own way to name an environment in a package.
     if is_reference(name):
@@ -53,27 +56,37 @@ def _maker(job: EpisodesJob, base: Path) -> Callable[[], Any]:
 
 
 class _Player:
+    """The evaluator of an episodes job."""
+
     def __init__(self, job: EpisodesJob, base: Path, backend: Backend) -> None:
-        # First, since `imports` may register the environment.
+        # The loader comes first, since `imports` may register the environment.
         self._loader = backend.loader(job, base)
-        self._job, make = job, _maker(job, base)
+        self._job = job
+        make = _environment_maker(job, base)
         self._make = lambda: environments.adapted(make(), job)
-        first, second = self._make(), self._make()
+        first = self._make()
+        second = self._make()
         if not all(hasattr(first, name) for name in ("reset", "step", "action_space", "observation_space")):
             raise JobError(f"{job.env} returned {first!r:.60}, not a Gymnasium environment")
+        # Whether the user's function returns the same environment each time.
         self._is_shared = first.unwrapped is second.unwrapped if hasattr(first, "unwrapped") else first is second
-        self._space, self._actions = first.observation_space, first.action_space
-        self._has_width_one = self._is_shared or getattr(getattr(first, "unwrapped", None), "num_envs", 1) > 1
+        self._observation_space = first.observation_space
+        self._action_space = first.action_space
+        self._plays_one_at_a_time = self._is_shared or getattr(getattr(first, "unwrapped", None), "num_envs", 1) > 1
         count = min(job.episodes, FIXED_BATCH_SIZE)
         starts = [environments.reset(first, job.seed + index) for index in range(max(count, _FEWEST_STARTS))]
-        self._starts, self._sample = stack_observations(starts), stack_observations(starts[:count])
-        self._policy = self._own_policy = make_policy(job, base, first.action_space)
-        if isinstance(self._actions, gym.spaces.Discrete) and not (job.policy or job.actions):
-            self._own_policy = make_policy(job, base, gym.spaces.Discrete(self._actions.n))
-        if not self._has_width_one and min(job.episodes, job.lockstep) > 1:
-            self._has_width_one = environments.disturb_each_other(first, second)
-        for env in () if self._is_shared else (first, second):
-            env.close()
+        self._starts = stack_observations(starts)
+        self._sample = stack_observations(starts[:count])
+        self._policy = make_policy(job, base, first.action_space)
+        # A model that chooses its own actions counts them from 0, wherever the space starts.
+        self._own_policy = self._policy
+        if isinstance(self._action_space, gym.spaces.Discrete) and not (job.policy or job.actions):
+            self._own_policy = make_policy(job, base, gym.spaces.Discrete(self._action_space.n))
+        if not self._plays_one_at_a_time and min(job.episodes, job.lockstep) > 1:
+            self._plays_one_at_a_time = environments.disturb_each_other(first, second)
+        if not self._is_shared:
+            first.close()
+            second.close()
 
     def _restore(self, attempt: Attempt) -> Model:
         with attempt.phase("restore"):
@@ -83,10 +96,12 @@ class _Player:
         return model
 
     def __call__(self, attempt: Attempt) -> None:
-        request, job = attempt.request, self._job
+        """Restores the checkpoint and plays its episodes. A version's first result also settles the route."""
+        request = attempt.request
+        job = self._job
         model = self._restore(attempt)
         if not (job.policy or job.actions):
-            model.require_actions(self._actions)
+            model.require_actions(self._action_space)
         model.require_observations(self._starts)
         attempt.fixed_batches = {"default": Batch.of(self._inputs(model))}
         indices = range(1 if request.trial else job.episodes)
@@ -95,7 +110,8 @@ class _Player:
         trails = {} if route else {min(len(indices), job.lockstep) - 1: lockstep.Trail()}
         episodes = self._play(model, attempt, indices, route or "fast", trails)
         if route is None:
-            route = self._second_opinion(model, attempt, *trails.popitem())
+            index, trail = trails.popitem()
+            route = self._second_opinion(model, attempt, index, trail)
             attempt.result.settled = Settled(route=route)
             if route == "plain":
                 attempt.log("an episode goes otherwise among others than alone, so they are played one at a time")
@@ -104,28 +120,40 @@ class _Player:
         summarise_episodes(attempt.result)
 
     def _second_opinion(self, model: Model, attempt: Attempt, index: int, among_others: lockstep.Trail) -> Route:
+        """Replays one episode alone, and returns "plain" if playing it among others has changed it."""
+
         def alone(seed_offset: int) -> lockstep.Trail:
             trail = lockstep.Trail()
             self._play(model, attempt, [index], "plain", {index: trail}, lockstep.STEPS_TO_COMPARE, seed_offset)
             return trail
 
-        if index == 0 or self._has_width_one or model.remembers_inputs:
+        if index == 0 or self._plays_one_at_a_time or model.remembers_inputs:
             return "fast"
         first = alone(0)
         if among_others.follows(first):
             return "fast"
-        # One that goes otherwise with other random numbers says nothing of lockstep.
+        # An episode that changes with other random numbers says nothing about lockstep.
         return "plain" if alone(1).follows(first) else "fast"
 
     def _inputs(self, model: Model | None) -> Any:
+        """Returns a few observations, as the model takes them if there is one."""
         return self._encoded(model, self._sample) if model else self._sample
 
     def _encoded(self, model: Model, observations: Any) -> Any:
-        """A network over a discrete observation usually takes it one-hot."""
-        space, shape = self._space, model.inputs[0].shape if model.inputs else None
+        """Returns the observations as the model takes them, which for discrete ones is usually one-hot."""
+        space = self._observation_space
+        shape = model.inputs[0].shape if model.inputs else None
         if isinstance(space, gym.spaces.Discrete) and shape is not None and shape[1:] == (space.n,) and space.n > 1:
             return np.eye(space.n, dtype="float32")[observations - space.start]
         return observations
+
+    def _totals(self, game: _Game, turn: int) -> tuple[float, int]:
+        """Returns an ended game's reward and length. Raises EvaluationError if it ran into our limit on steps."""
+        length = turn - game.began_at_turn
+        if length > (self._job.max_steps or limits.STEPS_PER_EPISODE):
+            raise EvaluationError(f"an episode did not end within {limits.STEPS_PER_EPISODE} steps; set `max_steps`")
+        monitored = game.env.totals() if isinstance(game.env, environments.Monitored) else None
+        return monitored or (game.reward, length)
 
     def _play(
         self,
@@ -141,22 +169,27 @@ class _Player:
 
         `seed_offset` changes the random numbers of the model and of the global generators, but not the episodes' seeds.
         """
-        job, request, count = self._job, attempt.request, len(indices)
+        job = self._job
+        request = attempt.request
+        count = len(indices)
         max_steps = job.max_steps or (_TRIAL_STEPS if request.trial else limits.STEPS_PER_EPISODE + 1)
-        max_steps = min(max_steps, most_steps or max_steps)
+        if most_steps:
+            max_steps = min(max_steps, most_steps)
         policy = self._own_policy if model.gives_actions else self._policy
         model.is_plain = route == "plain"
-        width = 1 if self._has_width_one or model.remembers_inputs or model.is_plain else job.lockstep
+        width = 1 if self._plays_one_at_a_time or model.remembers_inputs or model.is_plain else job.lockstep
         seed_everything(request.seed + seed_offset)
         model.begin(request.seed + seed_offset)
         finished: dict[int, Episode] = {}
         games: list[_Game] = []
-        # Each turn's time is shared among the episodes that took part in it.
-        turn, share, clock = 0, 0.0, time.perf_counter()
+        turn = 0
+        # Each turn's time is shared among the episodes that took part in it. This is the sum of one episode's shares.
+        share = 0.0
+        clock = time.perf_counter()
         while len(finished) < count:
             while len(games) < width and len(finished) + len(games) < count:
                 index = indices[len(finished) + len(games)]
-                # A new environment each time, since a reset need not clear a wrapper's statistics.
+                # Each episode gets a new environment, since a reset need not clear a wrapper's statistics.
                 env = self._make()
                 games.append(_Game(index, env, environments.reset(env, request.seed + index), turn, share))
                 model.reset_state()
@@ -164,9 +197,11 @@ class _Player:
             if model.takes_action_masks:
                 model.action_masks = np.stack([environments.action_mask(game.env) for game in games])
             actions = policy(model.predict(model.stage(observations)), len(games))
-            turn, ended = turn + 1, []
+            turn += 1
+            ended = []
             for game, action in zip(games, actions, strict=True):
-                if len(stepped := game.env.step(action)) != 5:
+                stepped = game.env.step(action)
+                if len(stepped) != 5:
                     raise JobError(environments.OLD_INTERFACE)
                 game.observation, reward, terminated, truncated, _ = stepped
                 game.reward += float(reward)
@@ -174,19 +209,19 @@ class _Player:
                     trails[game.index].add(game.observation, float(reward))
                 if terminated or truncated or turn - game.began_at_turn >= max_steps:
                     ended.append((game, bool(terminated), bool(truncated or not terminated)))
-            share, clock = share + ((now := time.perf_counter()) - clock) / len(games), now
+            now = time.perf_counter()
+            share += (now - clock) / len(games)
+            clock = now
             for game, terminated, truncated in ended:
-                if (length := turn - game.began_at_turn) > (job.max_steps or limits.STEPS_PER_EPISODE):
-                    raise EvaluationError(
-                        f"an episode did not end within {limits.STEPS_PER_EPISODE} steps; set `max_steps`"
-                    )
-                seed, seconds = request.seed + game.index, share - game.began_at_share
-                totals = game.env.totals() if isinstance(game.env, environments.Monitored) else None
-                reward, length = totals or (game.reward, length)
-                finished[game.index] = Episode(reward, length, seed, seconds, terminated, truncated)
+                reward, length = self._totals(game, turn)
+                seconds = share - game.began_at_share
+                finished[game.index] = Episode(
+                    reward, length, request.seed + game.index, seconds, terminated, truncated
+                )
                 if not self._is_shared:
                     game.env.close()
-            games = [game for game in games if game.index not in finished] if ended else games
+            if ended:
+                games = [game for game in games if game.index not in finished]
             attempt.progress(len(finished), count)
         return [finished[index] for index in indices]
 

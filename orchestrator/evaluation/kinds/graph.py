@@ -1,4 +1,4 @@
-"""A TensorFlow 1 graph that computes its own metrics."""
+"""Evaluates a TensorFlow 1 graph that computes its own metrics."""
 
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,23 @@ from orchestrator.evaluation.returned import add_scores
 from orchestrator.runtime.attempt import Attempt
 
 
+def _is_score(value: Any) -> bool:
+    return np.size(value) == 1 and np.asarray(value).dtype.kind in "biuf"
+
+
 def _record(attempt: Attempt, values: dict[str, Any]) -> None:
-    is_score = {name: np.size(value) == 1 and np.asarray(value).dtype.kind in "biuf" for name, value in values.items()}
-    add_scores(attempt.result, {name: value for name, value in values.items() if is_score[name]})
+    """Adds the values that are single numbers to the scores, and saves the others as artifacts."""
+    scores = {name: value for name, value in values.items() if _is_score(value)}
+    add_scores(attempt.result, scores)
     with attempt.phase("save"):
-        for name in (name for name in values if not is_score[name]):
-            array = np.asarray(values[name])
-            np.save(
-                attempt.artifact(name, ".npy"),
-                array.astype(bytes) if array.dtype == object else array,
-                allow_pickle=False,
-            )
+        for name, value in values.items():
+            if name in scores:
+                continue
+            array = np.asarray(value)
+            path = attempt.artifact(name, ".npy")
+            if array.dtype == object:
+                array = array.astype(bytes)
+            np.save(path, array, allow_pickle=False)
 
 
 def factory(job: GraphJob, base: Path, _backend: str) -> Evaluator:

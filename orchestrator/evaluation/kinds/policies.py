@@ -1,4 +1,4 @@
-"""From observations to a batch, and from a batch of outputs to actions."""
+"""Turns observations into a batch, and a batch of outputs into actions."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +15,7 @@ Policy = Callable[[np.ndarray, int], Sequence[Any]]
 
 
 def stack_observations(observations: list[Any]) -> Any:
+    """Returns the observations as one batch, keeping the structure of dicts and of tuples of arrays."""
     first = observations[0]
     if isinstance(first, dict):
         return {key: stack_observations([each[key] for each in observations]) for key in first}
@@ -24,6 +25,8 @@ def stack_observations(observations: list[Any]) -> Any:
 
 
 def _best_of(choices: int) -> Callable[[np.ndarray], Any]:
+    """Returns a function that picks each row's highest output, or takes a lone integer as the choice itself."""
+
     def choose(outputs: np.ndarray) -> list[int]:
         rows = outputs.reshape(len(outputs), -1)
         if rows.shape[1] == 1 and outputs.dtype.kind in "iu":
@@ -39,6 +42,8 @@ def _best_of(choices: int) -> Callable[[np.ndarray], Any]:
 
 
 def _clipped_to(space: gym.spaces.Box) -> Callable[[np.ndarray], Any]:
+    """Returns a function that takes the outputs as continuous actions, clipped to the space."""
+
     def clip(outputs: np.ndarray) -> np.ndarray:
         if outputs[0].size != space.low.size:
             raise EvaluationError(
@@ -49,23 +54,24 @@ def _clipped_to(space: gym.spaces.Box) -> Callable[[np.ndarray], Any]:
     return clip
 
 
-def _no_default(space: Any) -> JobError:
+def _no_default_policy_error(space: Any) -> JobError:
     return JobError(f'there is no default policy for actions in {space}; set policy = "file.py:name"')
 
 
 def _already_in(space: Any) -> Callable[[np.ndarray], Any]:
-    """For a model that gives actions, and not their scores."""
+    """Returns a function that checks and passes on outputs which are actions already, and not their scores."""
 
     def take(outputs: np.ndarray) -> np.ndarray:
         actions = outputs.astype(space.dtype)
         if not (actions == outputs).all() or not all(map(space.contains, actions)):
-            raise _no_default(space)
+            raise _no_default_policy_error(space)
         return actions
 
     return take
 
 
 def _action_table(job: EpisodesJob, space: Any) -> list[Any] | None:
+    """Returns the action for each of the model's choices, or None if the choices are the actions."""
     if job.actions is None:
         is_offset = isinstance(space, gym.spaces.Discrete) and space.start != 0 and not job.policy
         return list(range(space.start, space.start + space.n)) if is_offset else None
@@ -78,6 +84,7 @@ def _action_table(job: EpisodesJob, space: Any) -> list[Any] | None:
 
 
 def make_policy(job: EpisodesJob, base: Path, space: Any) -> Policy:
+    """Returns the job's policy, or the default for this space of actions, with checks on what goes in and out."""
     table = _action_table(job, space)
     if job.policy:
         choose = load_callable(job.policy, base)
@@ -88,7 +95,7 @@ def make_policy(job: EpisodesJob, base: Path, space: Any) -> Policy:
     elif isinstance(space, gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
         choose = _already_in(space)
     else:
-        raise _no_default(space)
+        raise _no_default_policy_error(space)
 
     def act(outputs: np.ndarray, count: int) -> Sequence[Any]:
         if outputs.shape[:1] != (count,):
@@ -96,7 +103,8 @@ def make_policy(job: EpisodesJob, base: Path, space: Any) -> Policy:
         if outputs.dtype.kind == "f" and np.isnan(outputs).any():
             raise EvaluationError("the model's output is NaN, so it chooses no action")
         actions = choose(outputs)
-        actions = actions.numpy() if hasattr(actions, "numpy") else actions
+        if hasattr(actions, "numpy"):
+            actions = actions.numpy()
         if not hasattr(actions, "__len__") or getattr(actions, "ndim", 1) == 0 or len(actions) != count:
             raise JobError(
                 f"{job.policy} gets the outputs of {count} episodes as rows, and must return an action for each row"

@@ -1,4 +1,4 @@
-"""A user's own factory."""
+"""Evaluates a checkpoint with the function that a user's own factory returns."""
 
 import sys
 from collections.abc import Mapping
@@ -20,17 +20,21 @@ _REMEMBERED_MODELS = 4
 
 
 def factory(job: PythonJob, base: Path, _backend: str) -> Evaluator:
+    """Calls the user's factory, and returns an evaluator that runs its function and checks what that returns."""
     for name in job.imports:
         import_module(module_of(name), base)
     run = load_callable(job.entry, base)(**job.params)
     if not callable(run):
         raise JobError(f"{job.entry} returned {run!r:.60}; it must return the function that evaluates a checkpoint")
-    # Each with its model, so that no other can get that id.
+    # By the model's id, least recently used first. The model is kept too, so that no other object can get its id.
     restorers: dict[int, tuple[Any, Restorer]] = {}
 
     def restore(attempt: Attempt, model: Any) -> None:
-        # A back end is imported only now, so that a job which never restores needs none.
-        restorer = restorers.pop(id(model))[1] if id(model) in restorers else backend_for(model).restorer(model, job)
+        if id(model) in restorers:
+            _, restorer = restorers.pop(id(model))
+        else:
+            # The back end is imported only here, so that a job which never restores needs none.
+            restorer = backend_for(model).restorer(model, job)
         restorers[id(model)] = model, restorer
         if len(restorers) > _REMEMBERED_MODELS:
             del restorers[next(iter(restorers))]
@@ -40,7 +44,8 @@ def factory(job: PythonJob, base: Path, _backend: str) -> Evaluator:
     def evaluate(attempt: Attempt) -> None:
         if {"keras", "tensorflow"} <= sys.modules.keys() and sys.modules["keras"].backend.backend() == "tensorflow":
             load_backend(TENSORFLOW).reset_generators(attempt.request.seed)
-        metrics, result = run(Context(attempt, partial(restore, attempt))), attempt.result
+        metrics = run(Context(attempt, partial(restore, attempt)))
+        result = attempt.result
         if result.episodes:
             summarise_episodes(result)
         if not isinstance(metrics, Mapping) and not (metrics is None and result.episodes):

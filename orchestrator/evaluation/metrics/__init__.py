@@ -21,6 +21,8 @@ from orchestrator.evaluation.metrics.base import Metric
 
 
 class MetricSet:
+    """A job's metrics, each looked up as a user's function, a built-in metric or a Keras class."""
+
     def __init__(self, job: DatasetJob, base: Path) -> None:
         built_in = classification.METRICS | confusion.METRICS | ranking.METRICS | regression.METRICS
         built_in |= text.metrics_for(job, base)
@@ -31,10 +33,8 @@ class MetricSet:
             maker: Callable[[], Metric]
             if is_reference(entry.name):
                 function = load_callable(entry.name, base)
-                maker, classifies = (
-                    partial(functions.WholeSet, entry, function),
-                    functions.wants_probabilities(function),
-                )
+                maker = partial(functions.WholeSet, entry, function)
+                classifies = functions.wants_probabilities(function)
             elif entry.name in built_in:
                 maker = partial(built_in[entry.name], **entry.arguments)
                 classifies = entry.name in metric_names.CLASSIFICATION
@@ -42,7 +42,9 @@ class MetricSet:
                 maker = keras_classes.maker(entry, job.for_output("threshold", entry.output))
                 classifies = keras_classes.is_for_classes(entry.name)
             self._makers.append((entry, maker))
-            self.classifying |= {entry.output} if classifies else set()
+            if classifies:
+                self.classifying.add(entry.output)
 
     def start(self) -> list[tuple[MetricEntry, Metric]]:
+        """Returns a new metric for each of the job's entries, ready for one pass over a dataset."""
         return [(entry, make()) for entry, make in self._makers]

@@ -13,29 +13,34 @@ EachExample = tuple[np.ndarray, np.ndarray] | None
 
 
 class Metric(ABC):
+    """A figure that is built up batch by batch over one pass."""
+
     @abstractmethod
-    def update(self, view: View) -> None: ...
+    def update(self, view: View) -> None:
+        """Adds one batch."""
 
     @abstractmethod
     def result(self) -> float | dict[str, float] | np.ndarray:
-        """An array becomes an artifact."""
+        """Returns the figure for all batches so far. An array becomes an artifact."""
 
     def each_example(self) -> EachExample:
-        """Values and weights whose weighted mean is the result, for a paired comparison."""
+        """Returns values and weights whose weighted mean is the result, for a paired comparison, if it can."""
         return None
 
     def signature(self) -> str | None:
+        """Returns the settings that must be cited with the score, for a metric that has such."""
         return None
 
 
 def require_weight(total: float) -> float:
+    """Returns the total weight. Raises EvaluationError if it is 0."""
     if not total:
         raise EvaluationError("every position is masked, ignored or of weight 0, so there is nothing to average")
     return total
 
 
 class Mean(Metric):
-    """`measure` gives a value for each example, or for each position in it."""
+    """The weighted mean of what `measure` returns: a value for each example, or for each position in it."""
 
     def __init__(self, measure: Callable[[View], np.ndarray]) -> None:
         self._measure = measure
@@ -47,10 +52,9 @@ class Mean(Metric):
         values = self._measure(view)
         if view.weights is None:
             positions = values.size // len(values)
-            values, weights = (
-                values.reshape(len(values), -1).mean(1, float) if values.ndim > 1 else values,
-                np.full(len(values), float(positions)),
-            )
+            if values.ndim > 1:
+                values = values.reshape(len(values), -1).mean(1, float)
+            weights = np.full(len(values), float(positions))
         else:
             spread = view.weights_for(values.shape).reshape(len(values), -1)
             # What weighs nothing counts for nothing, even if it is infinite.
@@ -77,11 +81,11 @@ class Mean(Metric):
 
 
 class MeanOfExamples(Mean):
-    """`measure` gives each example's value and its weight."""
+    """A weighted mean for which `measure` returns both each example's value and its weight."""
 
     def __init__(self, measure: Callable[[View], tuple[np.ndarray, np.ndarray]]) -> None:
         super().__init__(lambda view: measure(view)[0])
-        self._weighed = measure
+        self._measure_with_weights = measure
 
     def update(self, view: View) -> None:
-        self._add(*self._weighed(view))
+        self._add(*self._measure_with_weights(view))

@@ -16,17 +16,21 @@ def _is_right(view: View) -> np.ndarray:
 
 
 def _is_in_top_five(view: View) -> np.ndarray:
-    """Of equal scores the higher class ranks first, so a constant output does not score 1."""
-    scores, classes = view.scores, view.true_classes[..., None]
+    """Returns where the true class is among the five with the highest scores."""
+    scores = view.scores
+    classes = view.true_classes[..., None]
     if view.is_multilabel:
         raise JobError("top5_accuracy needs one class for each example, and the task is multi-label; remove it")
     if scores.shape[-1] <= 5:
         return np.ones(classes.shape[:-1], bool)
-    own = np.take_along_axis(scores, classes, -1)
-    return ((scores > own) | ((scores == own) & (np.arange(scores.shape[-1]) > classes))).sum(-1) < 5
+    true_score = np.take_along_axis(scores, classes, -1)
+    # Of equal scores the higher class ranks first, so that a constant output does not score 1.
+    wins_tie = (scores == true_score) & (np.arange(scores.shape[-1]) > classes)
+    return ((scores > true_score) | wins_tie).sum(-1) < 5
 
 
 def _of_true_class(values: np.ndarray, view: View) -> np.ndarray:
+    """Picks each position's value for its true class."""
     return np.take_along_axis(values, view.true_classes[..., None], -1)[..., 0]
 
 
@@ -37,20 +41,22 @@ def _cross_entropy(view: View) -> np.ndarray:
 
 
 def _brier(view: View) -> np.ndarray:
-    """The squared error summed over the classes; with two, that of one of them."""
+    """Returns the squared error summed over the classes, or with two classes that of one of them."""
     distributions = view.distributions
     total = (distributions**2).sum(-1) - 2 * _of_true_class(distributions, view) + 1
     return total / 2 if distributions.shape[-1] == 2 else total
 
 
 def exact_match(view: View) -> tuple[np.ndarray, np.ndarray]:
-    """Whether all of an example is right, and its weight. One with nothing that counts weighs nothing."""
+    """Returns whether all of each example is right, and its weight, which is 0 if nothing in it counts."""
     is_right = _is_right(view).reshape(view.size, -1)
     weights = view.weights_for(view.true_classes.shape).reshape(view.size, -1)
     return (is_right | (weights == 0)).all(1), weights.max(1)
 
 
 class Perplexity(Mean):
+    """The exponential of the mean cross-entropy."""
+
     def __init__(self) -> None:
         super().__init__(_cross_entropy)
 
@@ -58,22 +64,28 @@ class Perplexity(Mean):
         return float(np.exp(super().result()))
 
     def each_example(self) -> EachExample:
-        """The exponential's tangent at the mean, on which a paired t interval is the delta method."""
-        entropies, value = super().each_example(), self.result()
-        return entropies and (value * (1 + entropies[0] - math.log(value)), entropies[1])
+        """Maps the entropies onto the exponential's tangent at their mean, so a t interval is the delta method."""
+        by_example = super().each_example()
+        perplexity = self.result()
+        if by_example is None:
+            return None
+        entropies, weights = by_example
+        return perplexity * (1 + entropies - math.log(perplexity)), weights
 
 
 class CalibrationError(Metric):
     """How far the confidence in the likeliest class is from its accuracy, over bins of equal width."""
 
     def __init__(self, bins: int = 15) -> None:
-        self._gaps, self._weight = np.zeros(bins), 0.0
+        self._gaps = np.zeros(bins)
+        self._weight = 0.0
 
     def update(self, view: View) -> None:
-        confidence, bins = view.distributions.max(-1).ravel(), len(self._gaps)
+        confidence = view.distributions.max(-1).ravel()
+        bins = len(self._gaps)
         is_right = (view.distributions.argmax(-1) == view.true_classes).ravel()
         weights = view.weights_for(view.true_classes.shape).ravel()
-        # Each bin has its upper edge.
+        # Each bin includes its upper edge.
         places = np.clip(np.ceil(confidence * bins).astype(int) - 1, 0, bins - 1)
         self._gaps += np.bincount(places, weights * (is_right - confidence), bins)
         self._weight += weights.sum()

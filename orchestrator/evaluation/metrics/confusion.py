@@ -11,8 +11,11 @@ from orchestrator.evaluation.metrics.view import View
 
 
 class Counting(Metric):
+    """Keeps each class's totals, from which `analysis.counts` works out the metric of this name."""
+
     def __init__(self, name: str, average: str | None = None) -> None:
-        self._name, self._average = name, average
+        self._name = name
+        self._average = average
         # For each class: the weight that is truly it, predicted as it, and both; and how often it occurs at all.
         # A multi-label task has these for each label's absence, and then for each label's presence.
         self._totals = np.zeros((4, 2))
@@ -20,14 +23,20 @@ class Counting(Metric):
         self._is_multilabel = False
 
     def update(self, view: View) -> None:
-        true, predicted = view.true_classes, view.predicted_classes
+        true = view.true_classes
+        predicted = view.predicted_classes
         weights = view.weights_for(true.shape).ravel()
-        self._class_count, self._is_multilabel = view.reading.require("averaging").class_count, view.is_multilabel
+        self._class_count = view.reading.require("averaging").class_count
+        self._is_multilabel = view.is_multilabel
         least = self._class_count or 0
         if view.is_multilabel:
-            least, labels = 2 * true.shape[-1], np.arange(true.shape[-1])
-            true, predicted = true * len(labels) + labels, predicted * len(labels) + labels
-        true, predicted = true.ravel(), predicted.ravel()
+            # Each label becomes two classes: its absence and its presence.
+            labels = np.arange(true.shape[-1])
+            least = 2 * len(labels)
+            true = true * len(labels) + labels
+            predicted = predicted * len(labels) + labels
+        true = true.ravel()
+        predicted = predicted.ravel()
         length = max(self._totals.shape[1], least, true.max() + 1, predicted.max() + 1)
         self._totals = np.pad(self._totals, [(0, 0), (0, length - self._totals.shape[1])])
         occurs = np.ones(len(true)) if view.counted is None else (weights > 0).astype(float)
@@ -41,7 +50,9 @@ class Counting(Metric):
 
     def result(self) -> float:
         require_weight(self._totals[0].sum())
-        totals = self._totals.reshape(4, 2, -1).transpose(0, 2, 1) if self._is_multilabel else self._totals[:, None]
+        totals = self._totals[:, None]
+        if self._is_multilabel:
+            totals = self._totals.reshape(4, 2, -1).transpose(0, 2, 1)
         occurs = self._totals[3] > 0
         return float(counts.measure(self._name, self._average, totals[:3], occurs, is_multilabel=self._is_multilabel))
 

@@ -1,4 +1,4 @@
-"""From outputs and labels to token ids, and through a vocabulary to text."""
+"""Decodes outputs and labels to token ids, and through a vocabulary to text."""
 
 from pathlib import Path
 from typing import Any
@@ -16,41 +16,54 @@ _WORD_START = "▁"
 Tokens = list[int] | str
 
 
-def _read_lines(path: Path, code_page: str | None) -> list[str]:
+def _token_on(line: str) -> str:
+    # SentencePiece and others put a count after a tab.
+    if token := line.partition("\t")[0].strip():
+        return token
+    # A line of spaces alone is the space token.
+    return " " if " " in line else ""
+
+
+def _read_tokens(path: Path, code_page: str | None) -> list[str]:
+    """Returns the token on each line of a vocabulary. Raises JobError if the file's encoding is unknown."""
     lines = read_lines(path, "vocabulary", code_page)
     if not (code_page or unicode_encoding(path)):
         raise JobError(f"{path} is not Unicode; {ENCODING_ADVICE}")
-    # SentencePiece and others put a count after a tab. A line of spaces alone is the space token.
-    return [line.partition("\t")[0].strip() or (" " if " " in line else "") for line in lines]
+    return [_token_on(line) for line in lines]
 
 
 class Vocabulary:
-    """A line's number from 0 is its token's id, so a stray line would shift every token after it."""
+    """A file of tokens. A line's number from 0 is its token's id, so a stray line shifts all that follow."""
 
     def __init__(self, path: Path, code_page: str | None = None) -> None:
-        self._path, self._lines = path, _read_lines(path, code_page)
+        self._path = path
+        self._lines = _read_tokens(path, code_page)
 
     def tokens(self, classes: int | None, *, ctc: bool) -> list[str]:
-        """The model's number of classes settles whether blank lines count."""
+        """Returns the tokens in the order of their ids. The model's number of classes settles if blank lines count.
+
+        Raises EvaluationError if no reading of the file fits that number.
+        """
         lines = self._lines
         filled = [line for line in lines if line]
-        if classes is None and len(filled) < len(lines):
-            raise EvaluationError(
-                f"{self._path}, line {lines.index('') + 1} is blank, which could be a token or nothing; "
-                "remove it, or write a token such as <pad>"
-            )
-        for size_wanted in () if classes is None else (classes, classes - ctc):
-            fitting = [
-                tokens
-                for tokens in (filled, lines, [line for line in filled if line != " "])
-                if len(tokens) == size_wanted
-            ]
-            is_ambiguous = ctc and len(lines) == classes == len(filled) + 1
-            if fitting and not is_ambiguous:
-                return fitting[0]
-        if classes is None or (
-            len(lines) == len(filled) < classes and " " not in lines[0].strip() and not ctc and classes % 8 == 0
-        ):
+        if classes is None:
+            if len(filled) < len(lines):
+                raise EvaluationError(
+                    f"{self._path}, line {lines.index('') + 1} is blank, which could be a token or nothing; "
+                    "remove it, or write a token such as <pad>"
+                )
+            return lines
+        # With CTC, one blank line could be the blank class or a stray line.
+        is_ambiguous = ctc and len(lines) == classes == len(filled) + 1
+        if not is_ambiguous:
+            readings = (filled, lines, [line for line in filled if line != " "])
+            # CTC's blank need not have a line.
+            sizes = (classes, classes - 1) if ctc else (classes,)
+            for size in sizes:
+                for tokens in readings:
+                    if len(tokens) == size:
+                        return tokens
+        if len(lines) == len(filled) < classes and " " not in lines[0].strip() and not ctc and classes % 8 == 0:
             return lines  # Output layers are often padded to a round size.
         blank = f", line {lines.index('') + 1} being blank" if "" in lines else ""
         raise EvaluationError(
@@ -59,7 +72,16 @@ class Vocabulary:
         )
 
 
+def _token_ids(array: np.ndarray) -> np.ndarray:
+    """Returns a row of ids for each example, taking the highest score where there are scores for classes."""
+    if array.ndim == 3 and array.shape[-1] > 1:
+        return array.argmax(-1)
+    return array.reshape(len(array), -1)
+
+
 class Decoder:
+    """Turns a batch's labels into references and its outputs into hypotheses, as a job's settings say."""
+
     def __init__(self, job: DatasetJob, base: Path) -> None:
         self._job = job
         self._vocabulary = Vocabulary(absolute(job.vocabulary, base), job.encoding) if job.vocabulary else None
@@ -69,7 +91,7 @@ class Decoder:
             raise JobError("`end_token` is a word, so it needs `vocabulary`; or give its id")
 
     def is_needed_for(self, view: View) -> bool:
-        """Whether outputs and labels are texts or sequences to be decoded, and not classes by position."""
+        """Returns whether outputs and labels are texts or sequences to decode, and not classes by position."""
         is_sequence = view.description.blank is not None or self._job.end_token is not None or self._vocabulary
         has_text = is_text(view.outputs) or (is_text(view.labels) and view.outputs.ndim > view.labels.ndim + 1)
         return bool(is_sequence or has_text)
@@ -79,6 +101,7 @@ class Decoder:
         return asks_for_it or view.description.blank is not None
 
     def _tokens(self, view: View) -> list[str]:
+        """Returns the vocabulary as it fits this output, or an empty list if the job has none."""
         if self._vocabulary is None:
             return []
         classes = view.outputs.shape[-1] if view.outputs.ndim == 3 and view.outputs.dtype.kind == "f" else None
@@ -86,7 +109,8 @@ class Decoder:
             self._by_classes[classes] = self._vocabulary.tokens(classes, ctc=self._is_ctc(view))
         return self._by_classes[classes]
 
-    def _end(self, tokens: list[str]) -> int | None:
+    def _end_id(self, tokens: list[str]) -> int | None:
+        """Returns the id of the job's end token, if it has one. Raises JobError if the vocabulary lacks it."""
         end = self._job.end_token
         if isinstance(end, str) and end in tokens:
             return tokens.index(end)
@@ -97,47 +121,62 @@ class Decoder:
     def _rows(
         self, array: np.ndarray, shown: np.ndarray | None, end: int | None, blank: int | None, *, collapse: bool
     ) -> list[Tokens]:
-        if array.dtype.kind in "OSU":
+        """Returns each example's text, or its ids up to the end token without padding and blanks.
+
+        `shown` says which positions count, and `collapse` merges repeated ids first.
+        """
+        if is_text(array):
             if array.size != len(array):
                 raise EvaluationError(f"text must be one string for each example, not shape {array.shape}")
             return [item.decode("utf-8", "replace") if isinstance(item, bytes) else str(item) for item in array.ravel()]
-        ids = array.argmax(-1) if array.ndim == 3 and array.shape[-1] > 1 else array.reshape(len(array), -1)
+        ids = _token_ids(array)
         if array.ndim > 3 or (ids != np.round(ids)).any():
             raise EvaluationError(
                 f"shape {array.shape} of {array.dtype} is neither token ids nor scores (examples, positions, classes)"
             )
         rows: list[Tokens] = []
         for index, row in enumerate(ids.astype(np.int64)):
-            row = row if shown is None else row[shown[index]]
-            row = row[np.append(True, row[1:] != row[:-1])] if collapse and row.size else row
+            if shown is not None:
+                row = row[shown[index]]
+            if collapse and row.size:
+                row = row[np.append(True, row[1:] != row[:-1])]
             kept = row[(row >= 0) & (row != blank)].tolist()
-            rows.append(kept[: kept.index(end)] if end in kept else kept)
+            if end in kept:
+                kept = kept[: kept.index(end)]
+            rows.append(kept)
         return rows
 
     def _shown(self, view: View) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """The positions that count, in the labels and in the outputs."""
+        """Returns the positions that count in the labels, and those in the outputs. None means all."""
         if self._job.end_token is None:
             view.reading.require("is_masked")
-        labels, outputs, mask = view.labels, view.outputs, view.seen.mask
-        in_labels, in_outputs = None, mask if mask is not None and mask.ndim == 2 else None
+        labels = view.labels
+        outputs = view.outputs
+        mask = view.seen.mask
+        in_outputs = mask if mask is not None and mask.ndim == 2 else None
         if is_text(labels) or labels.ndim < 2:
             return None, in_outputs
-        ids = labels.argmax(-1) if labels.ndim == 3 and labels.shape[-1] > 1 else labels.reshape(len(labels), -1)
+        ids = _token_ids(labels)
         in_labels = ~view.reading.labelling.is_ignored(ids)
         # Scores that were given the reference token by token have a position for each of its own.
         if view.description.blank is None and outputs.ndim == 3 and outputs.shape[:2] == ids.shape:
-            in_labels = in_labels if in_outputs is None else in_labels & in_outputs
-            in_outputs = in_labels if self._job.end_token is None else in_outputs
+            if in_outputs is not None:
+                in_labels = in_labels & in_outputs
+            if self._job.end_token is None:
+                in_outputs = in_labels
         return in_labels, in_outputs
 
     def comparable(self, view: View) -> list[tuple[Tokens, Tokens]]:
-        """Pairs of a reference and a hypothesis, as ids unless either is text."""
+        """Returns pairs of a reference and a hypothesis, as ids unless either is text."""
         sides: Any = self.sequences(view)
-        return list(zip(*self.texts(view) if any(isinstance(rows[0], str) for rows in sides) else sides, strict=True))
+        if any(isinstance(rows[0], str) for rows in sides):
+            sides = self.texts(view)
+        return list(zip(*sides, strict=True))
 
     def sequences(self, view: View) -> tuple[list[Tokens], list[Tokens]]:
-        """References and hypotheses. Greedy CTC decoding merges repeats, then drops blanks."""
-        outputs, end = view.outputs, self._end(self._tokens(view))
+        """Returns the references and the hypotheses. Greedy CTC decoding merges repeats, then drops blanks."""
+        outputs = view.outputs
+        end = self._end_id(self._tokens(view))
         blank = view.reading.require("blank").blank if self._is_ctc(view) else None
 
         in_labels, in_outputs = self._shown(view)
@@ -151,6 +190,7 @@ class Decoder:
         return references, hypotheses
 
     def _text(self, row: Tokens, tokens: list[str], separator: str) -> str:
+        """Returns one row as text. Without a vocabulary, its ids stand for words."""
         if isinstance(row, str):
             return row
         if not tokens:
@@ -162,18 +202,21 @@ class Decoder:
         return separator.join(tokens[index] for index in row).replace(_WORD_START, " ").strip()
 
     def texts(self, view: View) -> tuple[list[str], list[str]]:
-        tokens, separator = self._tokens(view), self._job.separator
+        """Returns the references and the hypotheses as text. Raises JobError if that needs a missing vocabulary."""
+        tokens = self._tokens(view)
+        separator = self._job.separator
         references, hypotheses = self.sequences(view)
         are_strings = [isinstance(rows[0], str) for rows in (references, hypotheses)]
         if not tokens and not all(are_strings) and (any(are_strings) or {"cer", "chrf"} & self._names):
             raise JobError(
                 "token ids become text through a vocabulary; set `vocabulary` to a file with one token on each line"
             )
-        if (at := view.description.blank) is not None and tokens and len(tokens) < view.outputs.shape[-1]:
-            tokens = [*tokens[:at], "", *tokens[at:]]
+        blank = view.description.blank
+        if blank is not None and tokens and len(tokens) < view.outputs.shape[-1]:
+            tokens = [*tokens[:blank], "", *tokens[blank:]]
         if separator is None:
             spells_out = self._is_ctc(view) or " " in tokens or any(token.startswith(_WORD_START) for token in tokens)
             separator = "" if spells_out else " "
-        return [self._text(row, tokens, separator) for row in references], [
-            self._text(row, tokens, separator) for row in hypotheses
-        ]
+        reference_texts = [self._text(row, tokens, separator) for row in references]
+        hypothesis_texts = [self._text(row, tokens, separator) for row in hypotheses]
+        return reference_texts, hypothesis_texts

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from orchestrator.evaluation.data.batch import LABEL_PADDING
 from orchestrator.evaluation.metrics.base import Metric
 from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.returned import as_number, checked_scores
-from orchestrator.runtime.arrays import aligned, dense, joined, mapped
+from orchestrator.runtime.arrays import aligned, dense, joined, mapped, sliced
 
 Value = float | dict[str, float]
 
@@ -28,10 +29,12 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 
 
 def wants_probabilities(function: Callable[..., Any]) -> bool:
+    """Returns whether the function's second parameter is named as scikit-learn names probabilities."""
     return list(_parameters(function))[1:2] in (["y_prob"], ["y_proba"])
 
 
 def _agree(a: Value, b: Value) -> bool:
+    """Returns whether two results are equal but for rounding. NaN equals NaN."""
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_agree(a[key], b[key]) for key in a)
     return (
@@ -51,10 +54,25 @@ class _Part:
     counted: np.ndarray | None
     own_labels: np.ndarray | None
 
+    def counted_positions(self, rank: int) -> np.ndarray:
+        """Returns which positions count, in the shape of the outputs' first `rank` axes."""
+        counted = True if self.counted is None else aligned(self.counted, rank)
+        return np.broadcast_to(counted, self.outputs.shape[:rank])
+
+    def picked(self, shown: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray | None]:
+        """Returns this output's labels, outputs and weights at the shown positions only."""
+        weights = self.weights
+        if weights is not None:
+            weights = np.broadcast_to(aligned(weights, shown.ndim), shown.shape + weights.shape[shown.ndim :])
+        return sliced((self.own_labels, self.outputs, weights), shown)
+
 
 class WholeSet(Metric):
+    """Collects every batch, and calls a user's function on them all."""
+
     def __init__(self, entry: MetricEntry, function: Callable[..., Any]) -> None:
-        self._entry, self._function = entry, function
+        self._entry = entry
+        self._function = function
         self._parts: list[_Part] = []
         parameters = _parameters(function)
         self._takes_weights = "sample_weight" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -63,31 +81,40 @@ class WholeSet(Metric):
         )
 
     def update(self, view: View) -> None:
-        own, outputs = view.seen.labels, view.seen.outputs
-        labels = own if self._entry.output else mapped(lambda part: dense(part, LABEL_PADDING), view.all_labels)
+        own_labels = view.seen.labels
+        outputs = view.seen.outputs
+        labels = own_labels if self._entry.output else mapped(lambda part: dense(part, LABEL_PADDING), view.all_labels)
         if view.seen.weights is not None and not self._takes_weights:
             raise JobError(f"the data has sample weights, so {self._entry.name} must take an argument `sample_weight`")
         if view.counted is not None:
-            own, outputs = None if own is None else view.labels, view.outputs
-            labels = own if isinstance(labels, np.ndarray) else labels
+            if own_labels is not None:
+                own_labels = view.labels
+            outputs = view.outputs
+            if isinstance(labels, np.ndarray):
+                labels = own_labels
         if wants_probabilities(self._function):
             probabilities = view.probabilities if view.form == "scores" else view.checked_probabilities
             outputs = probabilities.reshape(view.outputs.shape)
-            if own is not None and view.description.classes and own.size == view.true_classes.size:
-                labels = own = view.true_classes.reshape(own.shape)
-        self._parts.append(_Part(labels, outputs, view.seen.weights, view.counted, own))
+            if own_labels is not None and view.description.classes and own_labels.size == view.true_classes.size:
+                labels = own_labels = view.true_classes.reshape(own_labels.shape)
+        self._parts.append(_Part(labels, outputs, view.seen.weights, view.counted, own_labels))
 
     def _call(self, labels: Any, outputs: np.ndarray, weights: np.ndarray | None) -> Value:
+        """Calls the function and checks what it returns. Raises EvaluationError if it fails."""
         if weights is None and self._needs_weights:
             weights = np.ones(outputs.shape[:-1] or outputs.shape)
-        name, weighing = self._entry.name, {} if weights is None else {"sample_weight": weights}
+        name = self._entry.name
+        weighing = {} if weights is None else {"sample_weight": weights}
         try:
             value = self._function(labels, outputs, **weighing, **self._entry.arguments)
         except Exception as error:
             raise EvaluationError(f"{name} failed: {located(error)}") from error
-        return checked_scores(value, name) if isinstance(value, Mapping) else as_number(value, f"what {name} returns")
+        if isinstance(value, Mapping):
+            return checked_scores(value, name)
+        return as_number(value, f"what {name} returns")
 
     def _whole(self) -> tuple[Any, np.ndarray, np.ndarray | None]:
+        """Returns the labels, the outputs and the weights of all batches, each joined into one."""
         try:
             return joined([(part.labels, part.outputs, part.weights) for part in self._parts])
         except ValueError:
@@ -96,52 +123,56 @@ class WholeSet(Metric):
             ) from None
 
     def result(self) -> Value:
+        """Returns the function's value, in a way that leaves out the positions that do not count."""
         rank = max((part.counted.ndim for part in self._parts if part.counted is not None), default=0)
         if not rank:
             return self._call(*self._whole())
-        shapes = [part.outputs.shape[:rank] for part in self._parts]
-        counted = [
-            np.broadcast_to(True if part.counted is None else aligned(part.counted, rank), shape)
-            for part, shape in zip(self._parts, shapes, strict=True)
-        ]
-        if (value := self._if_it_leaves_them_out(counted, by_weights=False)) is not None:
+        counted = [part.counted_positions(rank) for part in self._parts]
+        if (value := self._value_if_padding_is_ignored(counted, by_weights=False)) is not None:
             return value
-        if self._takes_weights and (value := self._if_it_leaves_them_out(counted, by_weights=True)) is not None:
+        if self._takes_weights and (value := self._value_if_padding_is_ignored(counted, by_weights=True)) is not None:
             return value
         return self._on_counted_positions(counted)
 
-    def _if_it_leaves_them_out(self, counted: list[np.ndarray], *, by_weights: bool) -> Value | None:
-        """A function that leaves out the padding itself gives the same for any outputs there."""
+    def _value_if_padding_is_ignored(self, counted: list[np.ndarray], *, by_weights: bool) -> Value | None:
+        """Returns the value on the whole set, or None if it changes with the outputs at uncounted positions.
+
+        With `by_weights`, the function is told of those positions by weights of 0.
+        """
         with suppress(EvaluationError):
             labels, outputs, weights = self._whole()
             shown = np.concatenate(counted)
-            if by_weights:
-                weights = (
-                    shown * 1.0 if weights is None else aligned(weights, shown.ndim) * aligned(shown, weights.ndim)
-                )
+            if by_weights and weights is None:
+                weights = shown.astype(float)
+            elif by_weights and weights is not None:
+                weights = aligned(weights, shown.ndim) * aligned(shown, weights.ndim)
             rows = outputs.reshape(-1, outputs.shape[-1])
             others = [np.roll(outputs, 1, -1), np.random.default_rng(0).permutation(rows).reshape(outputs.shape)]
             changed = (np.where(aligned(shown, outputs.ndim), outputs, other) for other in others)
             value = self._call(labels, outputs.copy(), weights)
-            if all(_agree(value, self._call(labels, each, weights)) for each in changed):
+            if all(_agree(value, self._call(labels, altered, weights)) for altered in changed):
                 return value
         return None
 
     def _on_counted_positions(self, counted: list[np.ndarray]) -> Value:
-        """As one long sequence, and as many of length 1: a function for which those differ is about sequences."""
-        rank, parts = counted[0].ndim, []
-        for part, shown in zip(self._parts, counted, strict=True):
-            weights = (
-                None
-                if part.weights is None
-                else np.broadcast_to(aligned(part.weights, rank), shown.shape + part.weights.shape[rank:])
-            )
-            parts.append(mapped(lambda array, shown=shown: array[shown], (part.own_labels, part.outputs, weights)))  # type: ignore[misc]
-        flat, values, errors = joined(parts), list[Value](), []
-        for added in dict.fromkeys([tuple(range(1, rank)), (0, *range(2, rank))[: rank - 1], ()]):
+        """Returns the value on the counted positions alone.
+
+        They are passed as one long sequence, and as many of length 1. A function for which those differ is about
+        sequences, and then this raises JobError.
+        """
+        rank = counted[0].ndim
+        flat = joined([part.picked(shown) for part, shown in zip(self._parts, counted, strict=True)])
+        # Each layout is the axes of length 1 that are added to the flat positions.
+        as_many_sequences = tuple(range(1, rank))
+        as_one_sequence = (0, *range(2, rank))[: rank - 1]
+        values: list[Value] = []
+        errors = []
+        for axes in dict.fromkeys([as_many_sequences, as_one_sequence, ()]):
+            # Flat arrays are only tried if the function takes neither of the others.
+            if not axes and values:
+                continue
             try:
-                if added or not values:
-                    values.append(self._call(*mapped(lambda array, added=added: np.expand_dims(array, added), flat)))  # type: ignore[misc]
+                values.append(self._call(*mapped(partial(np.expand_dims, axis=axes), flat)))
             except EvaluationError as error:
                 errors.append(error)
         if not values:

@@ -1,4 +1,4 @@
-"""Keras's metric classes, each given labels and outputs in the one form that it reads as it is meant to."""
+"""Runs Keras's metric classes, and gives each its labels and outputs in the one form that it reads rightly."""
 
 import inspect
 from collections.abc import Callable
@@ -18,15 +18,16 @@ _ON_PROBABILITIES = ("confusion_metrics", "f_score_metrics", "probabilistic_metr
 _ON_CLASSES = (*_ON_PROBABILITIES, "accuracy_metrics", "iou_metrics")
 
 
-def _classes() -> dict[str, type]:
-    # Only now, so that the built-in metrics need no TensorFlow.
+def _metric_classes() -> dict[str, type]:
+    # This is imported late, so that the built-in metrics need no TensorFlow.
     from orchestrator.backends.keras.metrics import metric_classes
 
     return metric_classes()
 
 
 def is_for_classes(name: str) -> bool:
-    return _classes()[name].__module__.endswith(_ON_CLASSES) and name != "Poisson"
+    """Returns whether the Keras metric of this name judges a classifier."""
+    return _metric_classes()[name].__module__.endswith(_ON_CLASSES) and name != "Poisson"
 
 
 def _one_hot(view: View) -> np.ndarray:
@@ -34,21 +35,24 @@ def _one_hot(view: View) -> np.ndarray:
 
 
 class KerasMetric(Metric):
+    """One of Keras's metrics, with the job's arguments and threshold."""
+
     def __init__(self, kind: type, arguments: dict[str, Any], threshold: float | None) -> None:
-        self._name, self._module, self._given = kind.__name__, kind.__module__, arguments
+        self._name = kind.__name__
+        self._module = kind.__module__
+        self._given = arguments
         takes = inspect.signature(kind).parameters
         # We move the classes to the last axis, and leave out what is ignored.
         settings = {key: value for key, value in arguments.items() if key != "ignore_class"}
-        settings |= {"axis": -1} if "axis" in arguments and is_for_classes(self._name) else {}
-        if (
-            threshold is not None
-            and not arguments.keys() & {"threshold", "thresholds", "top_k"}
-            and self._name != "AUC"
-        ):
+        if "axis" in arguments and is_for_classes(self._name):
+            settings["axis"] = -1
+        has_own_threshold = arguments.keys() & {"threshold", "thresholds", "top_k"}
+        if threshold is not None and not has_own_threshold and self._name != "AUC":
             settings |= {key: threshold for key in ("threshold", "thresholds") if key in takes}
         self._metric = kind(**settings)
 
     def _scores(self, view: View) -> np.ndarray:
+        """Returns the outputs in the form that this metric reads: probabilities, or as the model gives them."""
         threshold = self._given.get("threshold")
         if self._given.get("from_logits") and view.form not in ("logits", "log-probabilities"):
             raise JobError(
@@ -62,19 +66,21 @@ class KerasMetric(Metric):
         return view.scores if is_for_classes(self._name) and not view.gives_classes else view.outputs
 
     def _for_overlap(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the labels and the predictions for an IoU metric, each as classes or one-hot as it wants."""
         if self._name == "BinaryIoU" and not view.gives_classes:
             scores = self._scores(view)
             return view.true_classes[..., None], scores[..., None] if view.is_multilabel else scores[..., -1:]
-        sides = ((view.true_classes, "sparse_y_true"), (view.predicted_classes, "sparse_y_pred"))
-        count = np.arange(self._metric.num_classes)
-        true, predicted = (
-            classes[..., None] if getattr(self._metric, key) else (classes[..., None] == count).astype("float32")
-            for classes, key in sides
-        )
-        return true, predicted
+        true = view.true_classes
+        predicted = view.predicted_classes
+        all_classes = np.arange(self._metric.num_classes)
+
+        def encoded(classes: np.ndarray, is_sparse: bool) -> np.ndarray:
+            return classes[..., None] if is_sparse else (classes[..., None] == all_classes).astype("float32")
+
+        return encoded(true, self._metric.sparse_y_true), encoded(predicted, self._metric.sparse_y_pred)
 
     def _arguments(self, view: View) -> tuple[np.ndarray, ...]:
-        """Each has a row of values on its last axis, unless there is only the examples' axis."""
+        """Returns the arrays for `update_state`. Each has rows on its last axis, unless it has only one axis."""
         if self._name in ("Mean", "Sum"):
             return (view.outputs,)
         if self._name == "Accuracy":
@@ -86,21 +92,41 @@ class KerasMetric(Metric):
             return view.true_classes[..., None], outputs
         if view.labels.size == outputs.size:
             is_coded = is_for_classes(self._name) and outputs.shape[-1] == 1 and view.description.classes
-            return (view.true_classes if is_coded else view.targets).reshape(outputs.shape), outputs
+            labels = view.true_classes if is_coded else view.targets
+            return labels.reshape(outputs.shape), outputs
         if "Categorical" not in self._name and not is_for_classes(self._name):
             return view.targets, outputs
         # With two classes a threshold metric is about class 1, like the built-in ones.
-        is_of_one_class = self._module.endswith("confusion_metrics") and not self._given.keys() & {
-            "class_id",
-            "top_k",
-            "multi_label",
-        }
+        picks_classes = self._given.keys() & {"class_id", "top_k", "multi_label"}
+        is_of_one_class = self._module.endswith("confusion_metrics") and not picks_classes
         if outputs.shape[-1] == 1 or (outputs.shape[-1] == 2 and is_of_one_class):
             return view.true_classes[..., None], outputs[..., -1:]
         return _one_hot(view), outputs
 
+    def _as_rows(self, arguments: list[np.ndarray], view: View) -> tuple[list[np.ndarray], np.ndarray | None]:
+        """Returns the arguments with one row for each position that has any weight, and those rows' weights."""
+        arguments = [array[:, None] if array.ndim == 1 else array for array in arguments]
+        if view.weights is None:
+            return [array.reshape(-1, array.shape[-1]) for array in arguments], None
+        shape = arguments[-1].shape
+        is_by_element = self._module.endswith("confusion_metrics") or self._name in ("Mean", "Sum")
+        if is_by_element:
+            weights = view.weights_for(shape).reshape(-1, shape[-1])
+        elif view.weights.ndim == len(shape):
+            # Each element has a weight of its own, so each becomes a row.
+            arguments = [array[..., None] for array in arguments]
+            weights = view.weights_for(shape).reshape(-1, 1)
+        else:
+            weights = view.weights_for(shape[:-1]).reshape(-1, 1)
+        rows = [array.reshape(-1, array.shape[-1]) for array in arguments]
+        # What weighs nothing may hold anything, and Keras would check it all the same.
+        kept = weights.any(1)
+        rows = [np.where(weights[kept] > 0, array[kept], 0) for array in rows]
+        return rows, (weights[kept] if is_by_element else weights[kept, 0])
+
     def update(self, view: View) -> None:
-        view = view.ignoring(self._given["ignore_class"]) if "ignore_class" in self._given else view
+        if "ignore_class" in self._given:
+            view = view.ignoring(self._given["ignore_class"])
         arguments = list(self._arguments(view))
         if arguments[-1].ndim == 1 and "axis" not in inspect.signature(type(self._metric)).parameters:
             # Keras would take the batch for one example, so that a short last batch weighed as much as the others.
@@ -109,21 +135,7 @@ class KerasMetric(Metric):
         if view.weights is None and not view.description.is_masked and not needs_rows:
             self._metric.update_state(*arguments)
             return
-        arguments = [array[:, None] if array.ndim == 1 else array for array in arguments]
-        shape, weights = arguments[-1].shape, None
-        if view.weights is not None:
-            is_by_element = self._module.endswith("confusion_metrics") or self._name in ("Mean", "Sum")
-            if view.weights.ndim == len(shape) and not is_by_element:
-                arguments, shape = [array[..., None] for array in arguments], (*shape, 1)
-            weights = view.weights_for(shape if is_by_element else shape[:-1]).reshape(
-                -1, shape[-1] if is_by_element else 1
-            )
-        rows = [array.reshape(-1, array.shape[-1]) for array in arguments]
-        if weights is not None:
-            # What weighs nothing may hold anything, and Keras would check it all the same.
-            kept = weights.any(1)
-            rows = [np.where(weights[kept] > 0, array[kept], 0) for array in rows]
-            weights = weights[kept] if is_by_element else weights[kept, 0]
+        rows, weights = self._as_rows(arguments, view)
         if len(rows[0]):
             self._metric.update_state(*rows, sample_weight=weights)
 
@@ -133,7 +145,9 @@ class KerasMetric(Metric):
 
 
 def maker(entry: MetricEntry, threshold: float | None) -> Callable[[], Metric]:
-    name, classes = entry.name, _classes()
+    """Returns a function that makes this Keras metric. Raises JobError if its name or its arguments are wrong."""
+    name = entry.name
+    classes = _metric_classes()
     if name not in classes:
         hint = did_you_mean(name, [*classes, *metric_names.BUILT_IN], cutoff=0.75)
         raise JobError(f"`metrics` has {name!r}, which is no Keras metric{hint}")
@@ -141,11 +155,8 @@ def maker(entry: MetricEntry, threshold: float | None) -> Callable[[], Metric]:
         classes[name](**entry.arguments)
     except (TypeError, ValueError) as error:
         parameters = inspect.signature(classes[name]).parameters.values()
-        wanted = "".join(
-            f", {each.name} = …"
-            for each in parameters
-            if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
-        )
+        required = [p.name for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+        wanted = "".join(f", {parameter} = …" for parameter in required)
         advice = f'write {{ name = "{name}"{wanted} }}' if wanted and not entry.arguments else "correct its arguments"
         raise JobError(f"the Keras metric {name} cannot be made; {advice}: {describe(error)}") from None
     return partial(KerasMetric, classes[name], entry.arguments, threshold)

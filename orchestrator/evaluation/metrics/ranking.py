@@ -24,7 +24,10 @@ def _average_precision(is_positive: np.ndarray, scores: np.ndarray, weights: np.
 
 
 def ranking_scores(view: View, average: str | None) -> np.ndarray:
-    """Only the order counts, and a sigmoid would round distinct large logits to the same 1."""
+    """Returns the scores by which positions are ranked, with a column for each class that is judged.
+
+    Logits are kept where they give the same order, since a sigmoid would round distinct large ones to the same 1.
+    """
     scores = view.scores
     if view.is_multilabel or (scores.shape[-1] == 1 and average is None):
         return scores
@@ -35,21 +38,32 @@ def ranking_scores(view: View, average: str | None) -> np.ndarray:
 
 
 class RankingMetric(Metric):
+    """Applies `measure` to each class's scores over the whole set, and averages over the classes."""
+
     def __init__(self, measure: Callable[..., float], average: str | None = None) -> None:
-        self._measure, self._average = measure, average
+        self._measure = measure
+        self._average = average
         self._parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def update(self, view: View) -> None:
         view.reading.require("averaging")
-        classes, scores = view.true_classes, ranking_scores(view, self._average)
-        count, weights = scores.shape[-1], view.weights_for(classes.shape)
+        classes = view.true_classes
+        scores = ranking_scores(view, self._average)
+        count = scores.shape[-1]
+        weights = view.weights_for(classes.shape)
         if view.is_multilabel:
             is_positive = classes == 1
         else:
-            is_positive, weights = classes[..., None] == ([1] if count == 1 else np.arange(count)), weights[..., None]
+            judged_classes = [1] if count == 1 else np.arange(count)
+            is_positive = classes[..., None] == judged_classes
+            weights = weights[..., None]
         self._parts.append(
             (is_positive.reshape(-1, count), scores.reshape(-1, count), weights.reshape(-1, weights.shape[-1]))
         )
+
+    def _measure_column(self, is_positive: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+        counts = weights > 0
+        return self._measure(is_positive[counts], scores[counts], weights[counts])
 
     def result(self) -> float:
         is_positive, scores, weights = map(np.concatenate, zip(*self._parts, strict=True))
@@ -60,7 +74,7 @@ class RankingMetric(Metric):
         columns = [
             part.reshape(1, -1) if self._average == "micro" else part.T for part in (is_positive, scores, weights)
         ]
-        values = np.array([self._measure(t[w > 0], s[w > 0], w[w > 0]) for t, s, w in zip(*columns, strict=True)])
+        values = np.array([self._measure_column(*column) for column in zip(*columns, strict=True)])
         if self._average != "weighted":
             return float(values.mean())
         support = (weights * is_positive).sum(0)

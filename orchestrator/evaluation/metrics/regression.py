@@ -17,6 +17,8 @@ def _squared_errors(view: View) -> np.ndarray:
 
 
 class RootMeanSquare(Mean):
+    """The root of the mean squared error."""
+
     def __init__(self) -> None:
         super().__init__(_squared_errors)
 
@@ -24,9 +26,13 @@ class RootMeanSquare(Mean):
         return math.sqrt(super().result())
 
     def each_example(self) -> EachExample:
-        """The root's tangent at the mean, on which a paired t interval is the delta method."""
-        squares, root = super().each_example(), self.result()
-        return squares and ((squares[0] / root + root) / 2 if root else squares[0], squares[1])
+        """Maps the squares onto the root's tangent at their mean, so a t interval is the delta method."""
+        by_example = super().each_example()
+        root = self.result()
+        if by_example is None or not root:
+            return by_example
+        squares, weights = by_example
+        return (squares / root + root) / 2, weights
 
 
 class Determination(Metric):
@@ -41,24 +47,29 @@ class Determination(Metric):
         weights = view.weights_for(view.outputs.shape).reshape(-1, columns)
         targets, errors = (np.where(weights > 0, part.reshape(-1, columns), 0) for part in (view.targets, view.errors))
         self._count += len(targets)
-        if not (weight := weights.sum(0)).any():
+        weight = weights.sum(0)
+        if not weight.any():
             return
         # Counted from one of its own values, the mean of a constant column is exact.
         origin = targets[(weights > 0).argmax(0), np.arange(columns)]
         mean = origin + (weights * (targets - origin)).sum(0) / np.where(weight > 0, weight, 1)
-        gap, total = mean - self._mean, self._weight + weight
+        gap = mean - self._mean
+        total = self._weight + weight
         share = weight / np.where(total > 0, total, 1)
         self._spread = self._spread + (weights * (targets - mean) ** 2).sum(0) + gap**2 * self._weight * share
-        self._mean, self._weight = self._mean + gap * share, total
+        self._mean = self._mean + gap * share
+        self._weight = total
         self._residual = self._residual + (weights * errors**2).sum(0)
 
     def result(self) -> float:
         require_weight(self._weight.sum())
-        each = np.where(self._spread > 0, 1 - self._residual / self._spread, self._residual == 0)
-        return float(each[self._weight > 0].mean()) if self._count > 1 else math.nan
+        by_output = np.where(self._spread > 0, 1 - self._residual / self._spread, self._residual == 0)
+        return float(by_output[self._weight > 0].mean()) if self._count > 1 else math.nan
 
 
 class MeanTensor(Metric):
+    """The weighted mean of the outputs over the examples, as an array."""
+
     def __init__(self) -> None:
         self._sums: np.ndarray | None = None
 
@@ -78,16 +89,18 @@ class MeanTensor(Metric):
 
 
 class Loss(Metric):
-    """Each batch's loss counts by its number of examples, as in `model.evaluate`."""
+    """The model's own loss. Each batch counts by its number of examples, as in `model.evaluate`."""
 
     def __init__(self) -> None:
-        self._sum, self._count = 0.0, 0
+        self._sum = 0.0
+        self._count = 0
         self._parts: list[np.ndarray | None] = []
 
     def update(self, view: View) -> None:
         raise TypeError("the loss comes from the model, through `add`")
 
     def add(self, loss: float, example_losses: np.ndarray | None, size: int) -> None:
+        """Adds the mean loss of a batch of `size` examples, and each example's loss if that is known."""
         self._sum += loss * size
         self._count += size
         self._parts.append(example_losses if self._count <= limits.PAIRED_EXAMPLES else None)
@@ -97,7 +110,9 @@ class Loss(Metric):
 
     def each_example(self) -> EachExample:
         parts = [part for part in self._parts if part is not None]
-        return (np.concatenate(parts), np.ones(self._count)) if len(parts) == len(self._parts) else None
+        if len(parts) < len(self._parts):
+            return None
+        return np.concatenate(parts), np.ones(self._count)
 
 
 METRICS: dict[str, Callable[..., Metric]] = {

@@ -30,7 +30,8 @@ class Corpus(Metric):
     def __init__(self, texts: Texts, name: str, **options: Any) -> None:
         import sacrebleu
 
-        self._texts, self._scorer = texts, sacrebleu.BLEU(force=True, **options) if name == "bleu" else sacrebleu.CHRF()
+        self._texts = texts
+        self._scorer = sacrebleu.BLEU(force=True, **options) if name == "bleu" else sacrebleu.CHRF()
         self._counts: Any = 0.0
         self._weight = 0.0
 
@@ -49,12 +50,13 @@ class Corpus(Metric):
 
 
 class ErrorRate(Metric):
-    """All edits over the length of all references."""
+    """The word or character error rate: all edits over the length of all references."""
 
     def __init__(self, texts: Texts, name: str) -> None:
         import jiwer
 
-        self._texts, self._align = texts, jiwer.process_words if name == "wer" else jiwer.process_characters
+        self._texts = texts
+        self._align = jiwer.process_words if name == "wer" else jiwer.process_characters
         self._edits = self._length = 0.0
 
     def update(self, view: View) -> None:
@@ -72,8 +74,11 @@ class ErrorRate(Metric):
         return float(self._edits / self._length)
 
 
-class _Words:
-    """For English the same as rouge-score's own, which drops every other letter. Without spaces, each is a word."""
+class _WordTokenizer:
+    """A tokeniser for ROUGE. For English it equals rouge-score's own, which drops all other letters.
+
+    In a script that has no spaces, each character is a word.
+    """
 
     def tokenize(self, text: str) -> list[str]:
         lowered = unicodedata.normalize("NFC", text).lower()
@@ -82,10 +87,11 @@ class _Words:
 
 
 def _rouge(texts: Texts, name: str) -> Metric:
+    """Returns a metric for the mean of each example's ROUGE F-measure."""
     from rouge_score.rouge_scorer import RougeScorer
 
     kind = _ROUGE_TYPES[name]
-    scorer = RougeScorer([kind], tokenizer=_Words())
+    scorer = RougeScorer([kind], tokenizer=_WordTokenizer())
 
     def scores(view: View) -> tuple[np.ndarray, np.ndarray]:
         references, hypotheses = texts(view)
@@ -96,7 +102,7 @@ def _rouge(texts: Texts, name: str) -> Metric:
 
 
 def _label_error_rate(decoder: Decoder) -> Metric:
-    """The mean of each example's edit distance over its reference's length, as in the CTC paper."""
+    """Returns a metric for the mean edit distance over the reference's length, as in the CTC paper."""
     from rapidfuzz.distance import Levenshtein
 
     def rates(view: View) -> tuple[np.ndarray, np.ndarray]:
@@ -108,6 +114,8 @@ def _label_error_rate(decoder: Decoder) -> Metric:
 
 
 def _exact_match(decoder: Decoder) -> Metric:
+    """Returns a metric for the share of examples that are wholly right, after decoding if they need it."""
+
     def matches(view: View) -> tuple[np.ndarray, np.ndarray]:
         if not decoder.is_needed_for(view):
             return classification.exact_match(view)
@@ -117,6 +125,7 @@ def _exact_match(decoder: Decoder) -> Metric:
 
 
 def metrics_for(job: DatasetJob, base: Path) -> dict[str, Callable[..., Metric]]:
+    """Returns the makers of the text metrics by name, if the job has any. Raises JobError if a library is missing."""
     names = [entry.name for entry in job.metric_entries]
     wanted = [name for name in names if name in metric_names.TEXT]
     if not wanted and "exact_match" not in names:

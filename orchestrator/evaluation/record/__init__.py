@@ -1,7 +1,9 @@
 """Keeps what one pass over a dataset shows of each example, of each class and of each slice."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import xxhash
@@ -19,12 +21,14 @@ from orchestrator.evaluation.record.answers import Answers, answers_of
 from orchestrator.evaluation.record.sliced import SlicedMetrics
 from orchestrator.evaluation.record.tally import Tally
 from orchestrator.evaluation.record.worst import WorstPictures
-from orchestrator.protocol.records import LABEL, POSITION, WEIGHT, Record, RecordHeader, slicing_signature
+from orchestrator.protocol.records import LABEL, POSITION, WEIGHT, Record, RecordHeader, SliceScore, slicing_signature
 from orchestrator.runtime.attempt import Attempt
+
+T = TypeVar("T")
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    """Batches of sequences may differ in length. What pads them has no weight."""
+    """Joins batches into one array. Sequences of different lengths are padded with 0, which has no weight."""
     if all(part.shape[1:] == parts[0].shape[1:] for part in parts):
         return np.concatenate(parts)
     parts = [part.reshape(len(part), -1) for part in parts]
@@ -32,102 +36,155 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.pad(part, [(0, 0), (0, width - part.shape[1])]) for part in parts])
 
 
-def _smallest(classes: np.ndarray) -> np.ndarray:
+def _in_smallest_type(classes: np.ndarray) -> np.ndarray:
+    """Returns class numbers in the smallest type that holds them, and any other array as it is."""
     is_class = classes.dtype.kind == "i" and classes.min() >= 0
     return classes.astype(np.min_scalar_type(classes.max())) if is_class else classes
 
 
+def _by_slice(scores: Iterable[SliceScore]) -> dict[tuple, SliceScore]:
+    return {(score.column, score.slice, score.metric): score for score in scores}
+
+
+def _ranked_output_of(job: DatasetJob) -> str:
+    """Returns the output of the metric by which the job ranks checkpoints, or "" if there is none."""
+    if ranking := job.ranking:
+        for entry in job.metric_entries:
+            if entry.stored_name == ranking.metric:
+                return entry.output
+    return ""
+
+
 class Recorder:
+    """Collects one dataset's batches, and adds its record to the result."""
+
     def __init__(self, job: DatasetJob, dataset: Dataset, metrics: MetricSet, attempt: Attempt) -> None:
-        self._job, self._dataset, self._attempt = job, dataset, attempt
-        ranking = job.ranking
-        self._ranked_output = next(
-            (e.output for e in job.metric_entries if ranking and e.stored_name == ranking.metric), ""
-        )
+        self._job = job
+        self._dataset = dataset
+        self._attempt = attempt
+        self._ranked_output = _ranked_output_of(job)
         self._tallies: dict[str, Tally] = {}
-        self._sliced, self._pictures = SlicedMetrics(job, metrics), WorstPictures(dataset.pictures)
-        self._about, self._batches, self._positions = RecordHeader(0), 0, 0
-        # By name, each batch's array. One that some batch lacks is left out in the end.
+        self._sliced = SlicedMetrics(job, metrics)
+        self._pictures = WorstPictures(dataset.pictures)
+        self._header = RecordHeader(0)
+        self._batches = 0
+        self._positions = 0
+        # These hold each batch's array by name. An array that some batch lacks is left out in the end.
         self._parts: dict[str, list[np.ndarray]] = {}
         self._columns: dict[str, list[np.ndarray]] = {}
 
     def add(self, batch: Batch, views: dict[str, View], example_losses: np.ndarray | None) -> None:
+        """Adds one batch to the tallies and the slices, and keeps its examples unless there are too many."""
         wants_scores = any(entry.name in ("auc", "average_precision") for entry in self._job.metric_entries)
-        found = {output: answers_of(view, wants_scores=wants_scores) for output, view in views.items()}
-        for output, each in found.items():
-            if each.about.kind != "regression" and "label" in each.arrays:
-                self._tallies.setdefault(output, Tally(each.about)).add(each)
-        ranked_first = sorted(found, key=lambda output: output != self._ranked_output)
-        answers = next((found[output] for output in ranked_first if found[output].arrays), Answers(RecordHeader(0), {}))
-        output = next((output for output, each in found.items() if each is answers), "")
-        start, self._batches = self._about.count, self._batches + 1
-        self._about = replace(answers.about, count=start + batch.size, output=output)
+        by_output = {output: answers_of(view, wants_scores=wants_scores) for output, view in views.items()}
+        for output, answers in by_output.items():
+            if answers.about.kind != "regression" and "label" in answers.arrays:
+                self._tallies.setdefault(output, Tally(answers.about)).add(answers)
+        output, answers = self._choose_output(by_output)
+        start = self._header.count
+        self._batches += 1
+        self._header = replace(answers.about, count=start + batch.size, output=output)
         self._sliced.add(batch, views, answers, output)
-        if self._about.count > limits.PAIRED_EXAMPLES:
-            self._parts, self._columns = {}, {}
-            return
-        arrays = answers.arrays | ({} if example_losses is None else {"loss": example_losses.astype(np.float32)})
-        arrays |= {"digest": batch.digests} if self._dataset.is_function else {}
-        self._positions += arrays["label"].size if "label" in arrays else 0
-        for name in ("label", "prediction", "weight") if self._positions > limits.RECORDED_POSITIONS else ():
-            self._parts.pop(name, None)
-            arrays.pop(name, None)
-        for parts, new in ((self._parts, arrays), (self._columns, batch.columns)):
-            for name, array in new.items():
-                parts.setdefault(name, []).append(array)
+        if self._header.count > limits.PAIRED_EXAMPLES:
+            self._parts = {}
+            self._columns = {}
+        else:
+            self._keep_examples(batch, start, answers, example_losses)
+
+    def _choose_output(self, by_output: dict[str, Answers]) -> tuple[str, Answers]:
+        """Returns the output whose examples are kept: the ranked one if it has answers, or else the first that has."""
+        for output in sorted(by_output, key=lambda output: output != self._ranked_output):
+            if by_output[output].arrays:
+                return output, by_output[output]
+        return "", Answers(RecordHeader(0), {})
+
+    def _keep_examples(self, batch: Batch, start: int, answers: Answers, example_losses: np.ndarray | None) -> None:
+        """Keeps the batch's arrays and columns, but drops labels and predictions once there are too many."""
+        arrays = dict(answers.arrays)
+        if example_losses is not None:
+            arrays["loss"] = example_losses.astype(np.float32)
+        if self._dataset.is_function:
+            arrays["digest"] = batch.digests
+        if "label" in arrays:
+            self._positions += arrays["label"].size
+        if self._positions > limits.RECORDED_POSITIONS:
+            for name in ("label", "prediction", "weight"):
+                self._parts.pop(name, None)
+                arrays.pop(name, None)
+        for name, array in arrays.items():
+            self._parts.setdefault(name, []).append(array)
+        for name, array in batch.columns.items():
+            self._columns.setdefault(name, []).append(array)
         if "loss" in arrays:
             self._pictures.add(batch, start, arrays["loss"])
 
     def _whole(self, parts: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:
-        return {name: _joined(each) for name, each in parts.items() if len(each) == self._batches}
+        """Joins the arrays that every batch has."""
+        return {name: _joined(arrays) for name, arrays in parts.items() if len(arrays) == self._batches}
 
-    def _shared(self, answers: dict[str, np.ndarray]) -> tuple[str, dict[str, np.ndarray]]:
-        """Takes out of `answers` what every checkpoint shares, and returns it with its key, in an order of its own."""
-        columns, parts = self._whole(self._columns), self._attempt.request.version.parts
+    def _take_shared(self, answers: dict[str, np.ndarray]) -> tuple[str, dict[str, np.ndarray]]:
+        """Moves what every checkpoint shares from `answers` to the columns, and returns their key and the columns.
+
+        A function's examples are sorted by their digests, since it may return them in another order each time.
+        """
+        columns = self._whole(self._columns)
         if "label" in answers:
-            columns[LABEL], answers["prediction"] = _smallest(answers.pop("label")), _smallest(answers["prediction"])
-            if not ((weight := answers.pop("weight")) == 1).all():
+            columns[LABEL] = _in_smallest_type(answers.pop("label"))
+            answers["prediction"] = _in_smallest_type(answers["prediction"])
+            weight = answers.pop("weight")
+            if not (weight == 1).all():
                 columns[WEIGHT] = weight
-        key = xxhash.xxh3_128(
-            repr((parts and (parts.shared, parts.sets.get(self._dataset.name)), self._about.count)).encode()
-        )
-        if (digests := answers.pop("digest", None)) is not None:
+        parts = self._attempt.request.version.parts
+        version = (parts.shared, parts.sets.get(self._dataset.name)) if parts else parts
+        key = xxhash.xxh3_128(repr((version, self._header.count)).encode())
+        digests = answers.pop("digest", None)
+        if digests is not None:
             ids = [columns[self._job.id]] if self._job.id in columns else []
             in_order = np.lexsort([*ids, digests])
             columns = {name: values[in_order] for name, values in columns.items()} | {POSITION: in_order}
-            answers["order"] = _smallest(np.argsort(in_order))
+            answers["order"] = _in_smallest_type(np.argsort(in_order))
             key.update(digests[in_order].tobytes())
         for name in (LABEL, WEIGHT):
             key.update(columns[name].tobytes() if name in columns else b"-")
         return key.hexdigest(), columns
 
+    def _store_examples(self, record: Record, scores: dict[str, float]) -> dict[tuple, SliceScore]:
+        """Packs the examples into the record, and returns the slices' scores that follow from them."""
+        job = self._job
+        answers = self._whole(self._parts)
+        record.example_set, columns = self._take_shared(answers)
+        examples = Examples(self._header, record.example_set, answers, columns.get)
+        has_positions = "prediction" in answers and answers["prediction"].ndim > 1
+        record.answers = pack(answers, compress=has_positions)
+        record.columns = self._dataset.packed_columns(record.example_set, columns, pack_column)
+        record.pictures = self._pictures.encoded(examples.order, record.example_set)
+
+        outcomes = self._of_this_set(self._attempt.result.outcomes)
+        measures = {metric: Measure(*fields) for metric, fields in job.measures.items()}
+        slice_scores = _by_slice(slices.slice_scores(examples, scores, outcomes, measures, job.slices, job.group))
+        for column in job.slices:
+            if column in columns and len(np.unique(columns[column])) > limits.SLICES_PER_COLUMN:
+                self._attempt.log(
+                    f"`slices` has {column!r}, with over {limits.SLICES_PER_COLUMN} values; put them in ranges",
+                    "warning",
+                )
+        return slice_scores
+
+    def _of_this_set(self, values: dict[tuple[str, str], T]) -> dict[str, T]:
+        return {metric: value for (dataset, metric), value in values.items() if dataset == self._dataset.name}
+
     def finish(self) -> None:
-        job, name, result = self._job, self._dataset.name, self._attempt.result
-        record = result.records[name] = Record(self._about, sliced_by=slicing_signature(job.slices, job.group))
+        """Adds the record to the result, which must already have this set's scores."""
+        result = self._attempt.result
+        record = Record(self._header, sliced_by=slicing_signature(self._job.slices, self._job.group))
+        result.records[self._dataset.name] = record
         for output, tally in self._tallies.items():
             tally.add_to(record, f"{output}/" if len(self._tallies) > 1 else "")
-        scores = {metric: value for (dataset, metric), value in result.scores.items() if dataset == name}
-        found = {}
-        if self._about.count <= limits.PAIRED_EXAMPLES:
-            answers = self._whole(self._parts)
-            record.example_set, columns = self._shared(answers)
-            examples = Examples(self._about, record.example_set, answers, columns.get)
-            record.answers = pack(answers, compress=answers.get("prediction", np.zeros(0)).ndim > 1)
-            record.columns = self._dataset.packed_columns(record.example_set, columns, pack_column)
-            record.pictures = self._pictures.encoded(examples.order, record.example_set)
-            outcomes = {metric: each for (dataset, metric), each in result.outcomes.items() if dataset == name}
-            measures = {metric: Measure(*each) for metric, each in job.measures.items()}
-            found = {
-                each[:3]: each
-                for each in slices.slice_scores(examples, scores, outcomes, measures, job.slices, job.group)
-            }
-            for column in (column for column in job.slices if column in columns):
-                if len(np.unique(columns[column])) > limits.SLICES_PER_COLUMN:
-                    self._attempt.log(
-                        f"`slices` has {column!r}, with over {limits.SLICES_PER_COLUMN} values; put them in ranges",
-                        "warning",
-                    )
-        streamed = {
-            each[:3]: each for each in self._sliced.scores() if math.isfinite(scores.get(each.metric, math.nan))
-        }
-        record.slices = list((streamed | found).values())
+        scores = self._of_this_set(result.scores)
+        from_examples = {}
+        if self._header.count <= limits.PAIRED_EXAMPLES:
+            from_examples = self._store_examples(record, scores)
+        streamed = _by_slice(
+            score for score in self._sliced.scores() if math.isfinite(scores.get(score.metric, math.nan))
+        )
+        record.slices = list((streamed | from_examples).values())

@@ -1,4 +1,4 @@
-"""One batch's labels, predictions, confidence and loss, for each example."""
+"""Works out the label, the prediction, the confidence and the loss of each example in a batch."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,52 +13,64 @@ from orchestrator.protocol.records import RecordHeader
 
 @dataclass(frozen=True)
 class Answers:
+    """One output's arrays for one batch, each with a row for each example."""
+
     about: RecordHeader
-    # By the names that `Examples` knows. Empty for an output that is neither classes nor numbers beside labels.
+    # The keys are those that `Examples` knows. It is empty unless the output is classes or numbers beside labels.
     arrays: dict[str, np.ndarray]
 
 
 def _by_example(array: np.ndarray) -> np.ndarray:
+    """Returns one value for each example, or one flat row if an example has several."""
     rows = array.reshape(len(array), -1)
     return rows[:, 0] if rows.shape[1] == 1 else rows
 
 
 def _mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Over an example's positions. Its own weight does not make its loss any larger."""
+    """Returns the weighted mean over each example's positions. An example's own weight does not change it."""
     if values.ndim == 1:
         return values.astype(np.float32)
     return ((np.where(weights > 0, values * weights, 0)).sum(1) / weights.sum(1)).astype(np.float32)
 
 
 def _log_probabilities(view: View, *classes: np.ndarray) -> list[np.ndarray]:
-    """Of those classes only, and in single precision: a language model has too many to do more."""
+    """Returns the log-probabilities of only the given classes, since a language model has too many for more."""
 
-    def of(values: np.ndarray) -> list[np.ndarray]:
-        return [np.take_along_axis(values, each[..., None], -1)[..., 0] for each in classes]
+    def pick(values: np.ndarray) -> list[np.ndarray]:
+        return [np.take_along_axis(values, chosen[..., None], -1)[..., 0] for chosen in classes]
 
     if view.has_lone_scores or view.form == "log-probabilities":
-        return of(view.log_distributions)
+        return pick(view.log_distributions)
     if view.form != "logits":
-        return [np.log(np.maximum(each, np.finfo(np.float32).tiny)) for each in of(view.checked_probabilities)]
+        return [np.log(np.maximum(picked, np.finfo(np.float32).tiny)) for picked in pick(view.checked_probabilities)]
     shifted = (view.scores - view.scores.max(-1, keepdims=True)).astype(np.float32, copy=False)
-    return [each - np.log(np.exp(shifted).sum(-1)) for each in of(shifted)]
+    return [picked - np.log(np.exp(shifted).sum(-1)) for picked in pick(shifted)]
 
 
 def _true_classes(view: View) -> np.ndarray:
-    """Metrics do not read the label of what weighs nothing, since it may be no class at all."""
+    """Returns the true classes, if possible also where the weight is 0.
+
+    Metrics do not read the labels there, since those may be no classes at all.
+    """
     with suppress(OrchestratorError):
         if view.seen.weights is not None and not view.seen.weights.all():
             return View(replace(view.seen, weights=None), view.reading).true_classes
     return view.true_classes
 
 
+def _zeroed_where_weightless(classes: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Returns the classes by example. Where an example has several positions, those of no weight become 0."""
+    rows = _by_example(classes)
+    return np.where(weight > 0, rows, 0) if weight.ndim > 1 else rows
+
+
 def _of_classes(view: View, wants_scores: bool) -> dict[str, np.ndarray]:
-    true, predicted = _true_classes(view), view.predicted_classes
+    """Returns a classifier's arrays. The loss, the confidence and the score are left out if they are unknown."""
+    true = _true_classes(view)
+    predicted = view.predicted_classes
     weight = _by_example(view.weights_for(true.shape))
-    label, prediction = (
-        np.where(weight > 0, _by_example(each), 0) if weight.ndim > 1 else _by_example(each)
-        for each in (true, predicted)
-    )
+    label = _zeroed_where_weightless(true, weight)
+    prediction = _zeroed_where_weightless(predicted, weight)
     arrays = {"label": label, "prediction": prediction, "weight": weight}
     if label.ndim > 1:
         arrays["is_right"] = (label == prediction).all(1)
@@ -72,23 +84,23 @@ def _of_classes(view: View, wants_scores: bool) -> dict[str, np.ndarray]:
 
 
 def _of_numbers(view: View) -> dict[str, np.ndarray]:
+    """Returns a regression's arrays, with the squared error as the loss."""
     weight = _by_example(view.weights_for(view.outputs.shape))
-    label, prediction = (
-        np.where((weight > 0) | (weight.ndim == 1), _by_example(each), 0) for each in (view.targets, view.outputs)
-    )
+    is_kept = (weight > 0) | (weight.ndim == 1)
+    label = np.where(is_kept, _by_example(view.targets), 0)
+    prediction = np.where(is_kept, _by_example(view.outputs), 0)
     loss = _mean((label - prediction) ** 2, weight)
     return {"label": label, "prediction": prediction.astype(np.float32), "weight": weight, "loss": loss}
 
 
 def answers_of(view: View, *, wants_scores: bool) -> Answers:
-    """It never fails an evaluation."""
+    """Returns the view's answers, or empty ones if they cannot be worked out, so that no evaluation fails."""
     task = view.description
     try:
         with np.errstate(all="ignore"):
             if task.kind in ("binary", "multiclass", "multilabel"):
-                return Answers(
-                    RecordHeader(0, "", task.kind, task.class_count, task.classes), _of_classes(view, wants_scores)
-                )
+                header = RecordHeader(0, "", task.kind, task.class_count, task.classes)
+                return Answers(header, _of_classes(view, wants_scores))
             columns = view.outputs.shape[-1] if view.outputs.ndim > 1 else 1
             return Answers(RecordHeader(0, "", "regression", columns), _of_numbers(view))
     except (OrchestratorError, ValueError, IndexError):

@@ -1,4 +1,4 @@
-"""The confusion matrix and each class's totals, over any number of positions."""
+"""Counts the confusion matrix and each class's totals, over any number of positions."""
 
 from collections import Counter, defaultdict
 
@@ -13,46 +13,61 @@ from orchestrator.protocol.task import Label
 _DENSE_PAIRS = 100_000
 
 
-def _plain(amount: float) -> float:
+def _int_if_whole(amount: float) -> float:
     return int(amount) if amount == int(amount) else amount
 
 
 class Tally:
-    def __init__(self, about: RecordHeader) -> None:
-        self._about = about
+    """Adds up one output's weight for each pair of a true and a predicted class, or for each label."""
+
+    def __init__(self, header: RecordHeader) -> None:
+        self._header = header
         self._pairs: defaultdict[tuple[int, int], float] = defaultdict(float)
-        self._labels = np.zeros((3, about.class_count or 0))
+        # For a multi-label task: each label's weight where it is true, is predicted, and is both.
+        self._labels = np.zeros((3, header.class_count or 0))
 
     def add(self, answers: Answers) -> None:
-        label, prediction, weight = (answers.arrays[name] for name in ("label", "prediction", "weight"))
-        if self._about.kind == "multilabel":
+        label = answers.arrays["label"]
+        prediction = answers.arrays["prediction"]
+        weight = answers.arrays["weight"]
+        if self._header.kind == "multilabel":
             count = self._labels.shape[1]
             self._labels += [
-                (weight * each).reshape(-1, count).sum(0) for each in (label, prediction, label * prediction)
+                (weight * marks).reshape(-1, count).sum(0) for marks in (label, prediction, label * prediction)
             ]
             return
-        counts = (weight > 0) & (prediction >= 0)
+        is_counted = (weight > 0) & (prediction >= 0)
         width = int(max(label.max(), prediction.max())) + 1
-        codes, weight = (label * width + prediction)[counts], weight[counts]
-        possible, codes = (
-            (np.arange(width**2), codes) if width**2 <= _DENSE_PAIRS else np.unique(codes, return_inverse=True)
-        )
-        amounts = np.bincount(codes, weight)
-        for code, amount in zip(possible[np.flatnonzero(amounts)].tolist(), amounts[amounts > 0].tolist(), strict=True):
+        # Each pair of classes is coded as one number.
+        codes = (label * width + prediction)[is_counted]
+        if width**2 <= _DENSE_PAIRS:
+            possible = np.arange(width**2)
+            places = codes
+        else:
+            possible, places = np.unique(codes, return_inverse=True)
+        amounts = np.bincount(places, weight[is_counted])
+        occurring = np.flatnonzero(amounts)
+        for code, amount in zip(possible[occurring].tolist(), amounts[occurring].tolist(), strict=True):
             self._pairs[divmod(code, width)] += amount
 
     def add_to(self, record: Record, prefix: str) -> None:
+        """Adds each class's totals and the commonest pairs to the record, with `prefix` before the classes' names."""
+
         def name(number: int) -> Label:
-            label = self._about.classes[number] if number < len(self._about.classes) else number
+            label = self._header.classes[number] if number < len(self._header.classes) else number
             return f"{prefix}{label}" if prefix else label
 
-        totals = dict(enumerate(self._labels.T.tolist())) if self._about.kind == "multilabel" else {}
+        totals = dict(enumerate(self._labels.T.tolist())) if self._header.kind == "multilabel" else {}
         for (true, predicted), amount in self._pairs.items():
-            for number, place in ((true, 0), (predicted, 1), *([(true, 2)] if true == predicted else [])):
-                totals.setdefault(number, [0.0, 0.0, 0.0])[place] += amount
+            totals.setdefault(true, [0.0, 0.0, 0.0])[0] += amount
+            totals.setdefault(predicted, [0.0, 0.0, 0.0])[1] += amount
+            if true == predicted:
+                totals[true][2] += amount
         record.classes += [
-            (name(number), _plain(true), _plain(predicted), _plain(right))
+            (name(number), _int_if_whole(true), _int_if_whole(predicted), _int_if_whole(right))
             for number, (true, predicted, right) in sorted(totals.items())
         ]
         commonest = sorted(Counter(self._pairs).most_common(limits.CONFUSED_PAIRS))
-        record.confusion += [(name(true), name(predicted), _plain(amount)) for (true, predicted), amount in commonest]
+        record.confusion += [
+            (name(true), name(predicted), _int_if_whole(amount)) for (true, predicted), amount in commonest
+        ]

@@ -8,7 +8,7 @@ from orchestrator.runtime.arrays import leaves
 
 STEPS_TO_COMPARE = 1000
 _VALUES_OF_A_STEP = 256
-# As shares of the values' size.
+# These are shares of the values' size.
 _PLAIN_DIFFERENCE = 1e-2
 _ROUNDING = 1e-5
 
@@ -20,10 +20,11 @@ class Trail:
         self.steps: list[np.ndarray] = []
 
     def add(self, observation: Any, reward: float) -> None:
+        """Records one step, with evenly spaced values of each numeric part of the observation."""
         if len(self.steps) == STEPS_TO_COMPARE:
             return
         arrays = (np.asarray(part).ravel() for part in leaves(observation))
-        parts = [each[:: 1 + each.size // _VALUES_OF_A_STEP] for each in arrays if each.dtype.kind in "biuf"]
+        parts = [array[:: 1 + array.size // _VALUES_OF_A_STEP] for array in arrays if array.dtype.kind in "biuf"]
         self.steps.append(np.nan_to_num(np.concatenate([[reward], *parts], dtype=float)))
 
     def follows(self, other: "Trail") -> bool:
@@ -32,7 +33,8 @@ class Trail:
         for ours, theirs in zip(self.steps, other.steps, strict=False):
             if ours.shape != theirs.shape:
                 return False
-            earlier_gap, gap = gap, float((abs(ours - theirs) / (1 + abs(theirs))).max())
+            earlier_gap = gap
+            gap = float((abs(ours - theirs) / (1 + abs(theirs))).max())
             first_gap = first_gap or gap
             if first_gap > _ROUNDING:
                 return False

@@ -34,7 +34,7 @@ def _has_other_labels(view: View) -> bool:
     if labels is None or view.description.kind == "regression":
         return False
     classes = view.description.classes
-    are_renumbered = classes != list(range(len(classes))) and not any(isinstance(each, str) for each in classes)
+    are_renumbered = classes != list(range(len(classes))) and not any(isinstance(label, str) for label in classes)
     if labels.dtype.kind not in "biuf" or are_renumbered:
         return True
     return bool(((labels < 0) | (labels != np.round(labels))).any())
@@ -42,8 +42,9 @@ def _has_other_labels(view: View) -> bool:
 
 def _is_mean_of_the_classes(value: float, view: View) -> bool:
     """Returns whether the value is the mean recall, which Torchmetrics calls accuracy too."""
-    true, predicted = view.true_classes.ravel(), view.predicted_classes.ravel()
-    recalls = [np.mean(predicted[true == each] == each) for each in np.unique(true)]
+    true = view.true_classes.ravel()
+    predicted = view.predicted_classes.ravel()
+    recalls = [np.mean(predicted[true == label] == label) for label in np.unique(true)]
     counts = (len(recalls), len(np.union1d(true, predicted)), view.description.class_count or 1)
     return any(math.isclose(value, sum(recalls) / count, rel_tol=1e-3) for count in counts)
 
@@ -52,7 +53,9 @@ def _explanation(job: DatasetJob, entry: MetricEntry, theirs: OwnFigure, view: V
     """Returns a known reason for which the two figures are not of the same thing."""
     if view is None or entry.name == "loss":
         return "Keras's loss counts the ignored label" if job.ignore_label is not None else None
-    name, task, columns = entry.name, view.description, view.outputs.shape[-1] if view.outputs.ndim > 1 else 1
+    name = entry.name
+    task = view.description
+    columns = view.outputs.shape[-1] if view.outputs.ndim > 1 else 1
     has_threshold = name in _AT_A_THRESHOLD and (task.is_sigmoid or name != "accuracy")
     needs_probabilities = has_threshold or name.lower() in ("auc", "cross_entropy") or "Crossentropy" in name
     has_logits = task.form in ("logits", "log-probabilities")
@@ -91,6 +94,7 @@ def _explanation(job: DatasetJob, entry: MetricEntry, theirs: OwnFigure, view: V
 
 
 def _predict(job: DatasetJob, model: Model, dataset: Dataset, seed: int) -> Prediction:
+    """Runs the model afresh on the set's first batch, with its loss if the job wants that."""
     batch = dataset.first
     start_afresh(model, seed)
     inputs = model.stage(batch.x)
@@ -102,22 +106,25 @@ def _predict(job: DatasetJob, model: Model, dataset: Dataset, seed: int) -> Pred
 def _our_figures(
     metrics: MetricSet, wanted: list[MetricEntry], prediction: Prediction, views: dict[str, View]
 ) -> list[tuple[MetricEntry, float]]:
-    """Leaves out those that one batch is too little for."""
-    found = []
-    own = metrics.start()
+    """Returns our value of each wanted metric on one batch, leaving out those for which that is too little."""
+    figures = []
+    started = metrics.start()
     for entry in wanted:
-        metric = next((each for other, each in own if other == entry), None) or _BUILT_IN[entry.name]()
+        metric = next((metric for other, metric in started if other == entry), None)
+        if metric is None:
+            metric = _BUILT_IN[entry.name]()
         if entry.name == "loss":
-            found.append((entry, prediction.losses[entry.output]))
+            figures.append((entry, prediction.losses[entry.output]))
             continue
         with suppress(OrchestratorError), np.errstate(all="ignore"):
             metric.update(views[entry.output])
             if isinstance(value := metric.result(), float):
-                found.append((entry, value))
-    return found
+                figures.append((entry, value))
+    return figures
 
 
 def _advice(entry: MetricEntry, view: View | None) -> str:
+    """Returns what the user can do about a difference that nothing explains."""
     if view is None or entry.name == "loss":
         return "in `metrics`, replace `loss` with `cross_entropy`, `mse` or a function"
     return (
@@ -135,7 +142,9 @@ def require_agreement(
     attempt: Attempt,
 ) -> None:
     """Adds both figures to the result. Raises JobError if nothing explains a difference between them."""
-    batch, seed, tolerance = dataset.first, attempt.request.seed, rounding_of(model)
+    batch = dataset.first
+    seed = attempt.request.seed
+    tolerance = rounding_of(model)
     try:
         start_afresh(model, seed)
         figures = model.own_figures(batch.x, batch.y, batch.weights)
@@ -145,15 +154,18 @@ def require_agreement(
     entries = job.metric_entries
     if model.has_own_step and job.wants_outputs:
         witnesses = [MetricEntry(name, output) for output in job.scored_outputs for name in _WITNESSES]
-        entries += [each for each in witnesses if each not in entries]
-    if not (wanted := [entry for entry in entries if (entry.output, entry.name) in figures]):
+        entries += [witness for witness in witnesses if witness not in entries]
+    wanted = [entry for entry in entries if (entry.output, entry.name) in figures]
+    if not wanted:
         return
     # Rounding in a shortcut could tip an example over a threshold.
-    was_plain, model.is_plain = model.is_plain, True
+    was_plain = model.is_plain
+    model.is_plain = True
     prediction = _predict(job, model, dataset, seed)
     views = views_of(prediction)
     for entry, ours in _our_figures(metrics, wanted, prediction, views):
-        theirs, view = figures[entry.output, entry.name], views.get(entry.output)
+        theirs = figures[entry.output, entry.name]
+        view = views.get(entry.output)
         explanation = None
         are_finite = math.isfinite(ours) and math.isfinite(theirs.value)
         if are_finite and not math.isclose(ours, theirs.value, rel_tol=2 * tolerance, abs_tol=1e-5):

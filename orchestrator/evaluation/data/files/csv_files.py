@@ -1,4 +1,4 @@
-"""CSV files as tables."""
+"""Reads CSV files as tables."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -29,36 +29,48 @@ from orchestrator.runtime.arrays import leaves
 
 
 def _is_row_number(layout: Layout) -> bool:
-    """The unnamed first column that pandas and R write."""
+    """Returns whether the first column is the unnamed one of row numbers that pandas and R write."""
     is_unnamed = layout.header is not None and layout.header[0] in ("", "Unnamed: 0")
     return is_unnamed and all(cells[0].isdecimal() for _, cells in layout.sample)
 
 
 def _known_name(job: DatasetJob) -> str | None:
-    labels = [name for label in leaves(job.label) for name in (label if isinstance(label, list) else [label])]
+    """Returns the name of a column that the job expects, by which the header can be found."""
+    labels = []
+    for label in leaves(job.label):
+        labels += label if isinstance(label, list) else [label]
     names = (*labels, job.weight, *(job.features or ()))
     return next((name for name in names if isinstance(name, str) and not name.isdecimal()), None)
 
 
 class CsvTable(Table):
+    """A CSV file, whose layout is worked out from its first lines."""
+
     def __init__(self, path: Path, job: DatasetJob) -> None:
-        self._path, self._layout, self._job = path, find_layout(path, job.encoding, _known_name(job)), job
-        self._is_guessed = not (job.encoding or unicode_encoding(path))
+        self._path = path
+        self._job = job
+        self._layout = find_layout(path, job.encoding, _known_name(job))
+        self._is_encoding_guessed = not (job.encoding or unicode_encoding(path))
         # The name of a class only has to match, and fails by itself if it is misread.
         self._scores_labels_as_text = any(e.name in TEXT or is_reference(e.name) for e in job.metric_entries)
-        self.names, self.width = self._layout.header, self._layout.width
+        self.names = self._layout.header
+        self.width = self._layout.width
         self.index_columns = {0} if _is_row_number(self._layout) else set()
         # By the columns of numbers that were looked at: how they are written, and how many rows there are.
         self._surveys: dict[frozenset[int], tuple[Numbers, int]] = {}
 
     def is_text(self, index: int) -> bool:
-        """One odd cell among numbers is a mistake to report, not a column of text."""
+        """Returns whether most of the column's sampled cells are words, or any is the name of a class.
+
+        One odd cell among numbers is a mistake to report, and does not make a column of text.
+        """
         cells = [cells[index] for _, cells in self._layout.sample if len(cells) > index and not is_gap(cells[index])]
         words = {cell for cell in cells if not is_numeric(cell)}
         classes = self._job.classes if isinstance(self._job.classes, list) else []
         return sum(cell in words for cell in cells) > len(cells) / 2 or not words.isdisjoint(classes)
 
     def _rows(self) -> Iterator[Row]:
+        """Yields the rows of data. Raises JobError for one that has too few or too many cells."""
         layout = self._layout
         try:
             for line, cells in read_rows(
@@ -67,19 +79,23 @@ class CsvTable(Table):
                 if line < layout.first_line:
                     continue
                 if len(cells) < layout.width or any(cell.strip() for cell in cells[layout.width :]):
-                    is_split = len(cells) > layout.width and layout.delimiter == ","
-                    hint = "; if its commas are decimal marks, separate the columns with semicolons" * is_split
+                    hint = ""
+                    if len(cells) > layout.width and layout.delimiter == ",":
+                        hint = "; if its commas are decimal marks, separate the columns with semicolons"
                     raise JobError(
                         f"line {line} has {len(cells)} cells, but the table has {layout.width} columns{hint}"
                     )
                 yield line, cells
         except UnicodeError:
-            raise _not_text() from None
+            raise _encoding_error() from None
 
     def _survey(self, columns: frozenset[Column]) -> tuple[Numbers, int]:
+        """Reads the file once for these columns, and returns how their numbers are written and the count of rows."""
         numeric = frozenset(column.index for column in columns if not column.is_text)
         if numeric not in self._surveys:
-            numbers, count, in_order = Numbers(), 0, sorted(numeric)
+            numbers = Numbers()
+            count = 0
+            in_order = sorted(numeric)
             for line, cells in self._rows():
                 count += 1
                 for index in in_order:
@@ -92,8 +108,9 @@ class CsvTable(Table):
         return self._survey(columns)[1]
 
     def _value(self, line: int, cell: str, column: Column, numbers: Numbers) -> Any:
+        """Returns one cell as text or a number, or NaN for an allowed gap. Raises JobError for any other."""
         is_spelling_scored = column.is_text and (column.may_have_gaps or self._scores_labels_as_text)
-        if self._is_guessed and is_spelling_scored and not cell.isascii():
+        if self._is_encoding_guessed and is_spelling_scored and not cell.isascii():
             raise DependsOnModel(f"it is not Unicode, and line {line} has letters beyond ASCII; {ENCODING_ADVICE}")
         if column.is_text and column.may_have_gaps:
             return cell
@@ -107,15 +124,19 @@ class CsvTable(Table):
         if column.is_text:
             return cell
         try:
-            return int(cell) if column.is_integer and cell.isdecimal() and len(cell) < 19 else numbers.read(cell)
+            if column.is_integer and cell.isdecimal() and len(cell) < 19:
+                return int(cell)
+            return numbers.read(cell)
         except ValueError:
-            raise (DependsOnModel if column.may_have_gaps else JobError)(
+            error_type = DependsOnModel if column.may_have_gaps else JobError
+            raise error_type(
                 f"line {line}: {self.title(column.index)} has {cell!r:.40}, which is not a number; "
                 "correct or remove the row"
             ) from None
 
     def read(self, columns: frozenset[Column], rows: int) -> Iterator[dict[Column, Any]]:
-        numbers, remaining = self._survey(columns)[0], self._rows()
+        numbers, _ = self._survey(columns)
+        remaining = self._rows()
         while chunk := list(islice(remaining, rows)):
             yield {
                 column: np.array(
@@ -130,7 +151,7 @@ class CsvTable(Table):
         return [from_cells([row[place] for row in rows]) for place in range(len(indices))]
 
 
-def _not_text() -> JobError:
+def _encoding_error() -> JobError:
     return JobError(f"it is not text in one encoding; {ENCODING_ADVICE}")
 
 
@@ -138,4 +159,4 @@ def opener(path: Path, job: DatasetJob) -> Opener:
     try:
         return partial(table_source, CsvTable(path, job), job)
     except UnicodeError:
-        raise _not_text() from None
+        raise _encoding_error() from None

@@ -28,10 +28,12 @@ def is_gap(cell: str) -> bool:
 
 
 def is_numeric(cell: str) -> bool:
+    """Returns whether the cell looks like a number in any locale, or is true or false."""
     return cell.lower() in _WORDS or (len(cell) < 100 and bool(_NUMERIC.fullmatch(cell)))
 
 
 def _lines(path: Path, code_page: str | None) -> Iterator[str]:
+    """Yields the file's lines. Raises JobError if it is not text, or a line is too long."""
     with open_text(path, code_page) as file:
         while line := file.readline(limits.CSV_LINE_CHARACTERS):
             if "\0" in line:
@@ -44,36 +46,44 @@ def _lines(path: Path, code_page: str | None) -> Iterator[str]:
 
 
 def _split(lines: Iterable[str], delimiter: str, *, keep_spaces: bool = False) -> Iterator[Row]:
-    lines = (line.strip() for line in lines) if delimiter == " " else lines
+    """Yields the cells of each row that is not blank, with its line number."""
+    if delimiter == " ":
+        lines = (line.strip() for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=not keep_spaces)
     try:
         for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
+            stripped = [cell.strip() for cell in cells]
+            if any(stripped):
                 yield reader.line_num, cells if keep_spaces else stripped
     except csv.Error as error:
         raise JobError(f"line {reader.line_num}: {error}; check its quotes") from None
 
 
 def read_rows(path: Path, code_page: str | None, delimiter: str, *, keep_spaces: bool) -> Iterator[Row]:
-    """Each with its line number. Blank rows are left out."""
+    """Yields each row of the file with its line number. Blank rows are left out."""
     return _split(_lines(path, code_page), delimiter, keep_spaces=keep_spaces)
 
 
 def _used_width(cells: list[str]) -> int:
+    """Returns the number of cells up to the last that is not empty."""
     return max(index for index, cell in enumerate(cells) if cell) + 1
 
 
 def _find_delimiter(sample: list[str], known_name: str | None) -> str:
-    """Text may be full of other delimiters, so one that splits every row alike, or finds the header, goes first."""
+    """Returns the likeliest delimiter.
+
+    Text may be full of other delimiters, so one that finds the header, or else splits all rows alike, is preferred.
+    """
     merits = {}
     for delimiter in _DELIMITERS:
-        every = [cells for _, cells in _split(sample, delimiter)]
-        rows = every[len(every) // 2 :]
+        all_rows = [cells for _, cells in _split(sample, delimiter)]
+        rows = all_rows[len(all_rows) // 2 :]
         is_split = sum(len(cells) > 1 for cells in rows) > len(rows) / 2
         if is_split and (delimiter != " " or all(map(is_numeric, rows[-1]))):
-            has_name = any(len(cells) > 1 and _has_name(cells, known_name) for cells in every)
+            has_name = any(len(cells) > 1 and _has_name(cells, known_name) for cells in all_rows)
             # The sample may end inside a quoted cell.
-            merits[delimiter] = has_name, len({len(cells) for cells in rows[:-1]}) <= 1
+            is_even = len({len(cells) for cells in rows[:-1]}) <= 1
+            merits[delimiter] = has_name, is_even
     return max(merits, key=merits.__getitem__, default=",")
 
 
@@ -82,7 +92,10 @@ def _has_name(cells: list[str], name: str | None) -> bool:
 
 
 def _is_padded(lines: list[str], delimiter: str, first_line: int) -> bool:
-    """A writer that pads does so for numbers and names too. Pandas keeps the spaces of a text, and pads nothing."""
+    """Returns whether the cells are padded with spaces.
+
+    A writer that pads does so for numbers and names too. Pandas keeps the spaces of a text, and pads nothing.
+    """
     for line, cells in _split(lines, delimiter, keep_spaces=True):
         spaced = [cell.strip() for cell in cells if cell != cell.strip()]
         if any(line < first_line or is_numeric(cell) or cell.startswith('"') for cell in spaced):
@@ -92,6 +105,8 @@ def _is_padded(lines: list[str], delimiter: str, first_line: int) -> bool:
 
 @dataclass(frozen=True)
 class Layout:
+    """How a CSV file is laid out, with a sample of its first rows of data."""
+
     delimiter: str
     width: int
     header: list[str] | None
@@ -101,29 +116,51 @@ class Layout:
     is_padded: bool
 
 
-def find_layout(path: Path, code_page: str | None, known_name: str | None) -> Layout:
-    """`known_name` is a column that the header must have, which finds it even above a table of text."""
-    lines = list(islice(_lines(path, code_page), _SAMPLE_LINES))
-    delimiter = _find_delimiter(lines, known_name)
-    if not (rows := list(_split(lines, delimiter))):
-        raise JobError("it holds no examples")
-    widths = Counter(_used_width(cells) for _, cells in rows[len(rows) // 2 :])
+def _usual_width(rows: list[Row]) -> int:
+    """Returns the commonest width in the later half of the rows, which lies below any title."""
+    later = Counter(_used_width(cells) for _, cells in rows[len(rows) // 2 :])
     overall = Counter(_used_width(cells) for _, cells in rows)
-    width = max(widths, key=lambda candidate: (widths[candidate], overall[candidate], candidate))
+    return max(later, key=lambda width: (later[width], overall[width], width))
+
+
+def _usual_column_name(rows: list[Row]) -> str | None:
+    """Returns a name in the first row that is usual for a column, and so marks that row as the header."""
     # A table of texts may have no numbers by which to tell its data from its header.
     has_numbers = any(is_numeric(cell) for _, cells in rows for cell in cells)
     usual = _TEXT_COLUMNS if has_numbers else (*_TEXT_COLUMNS, "label", "labels")
-    known_name = known_name or next((name for name in usual if _has_name(rows[0][1], name)), None)
-    # A narrower row that holds the name is a title which mentions it.
-    named = (i for i, (_, cells) in enumerate(rows) if _used_width(cells) >= width and _has_name(cells, known_name))
-    if (above := next(named, None)) is not None:
-        start = above + 1
-    else:
-        start = _first_data_row(rows, width, known_name)
-        above = start - 1 if start and _used_width(rows[start - 1][1]) >= width else None
+    return next((name for name in usual if _has_name(rows[0][1], name)), None)
+
+
+def _find_header_and_data(rows: list[Row], width: int, known_name: str | None) -> tuple[int | None, int]:
+    """Returns the index of the header, or None if there is none, and that of the first row of data."""
+    for index, (_, cells) in enumerate(rows):
+        # A narrower row that holds the name is a title which mentions it.
+        if _used_width(cells) >= width and _has_name(cells, known_name):
+            return index, index + 1
+    start = _first_data_row(rows, width, known_name)
+    if start and _used_width(rows[start - 1][1]) >= width:
+        return start - 1, start
+    return None, start
+
+
+def find_layout(path: Path, code_page: str | None, known_name: str | None) -> Layout:
+    """Works out a file's layout from its first lines. Raises JobError if it has no data, or its header is unclear.
+
+    `known_name` is a column that the header must have, which finds it even above a table of text.
+    """
+    lines = list(islice(_lines(path, code_page), _SAMPLE_LINES))
+    delimiter = _find_delimiter(lines, known_name)
+    rows = list(_split(lines, delimiter))
+    if not rows:
+        raise JobError("it holds no examples")
+    width = _usual_width(rows)
+    above, start = _find_header_and_data(rows, width, known_name or _usual_column_name(rows))
     if start == len(rows):
         raise JobError("it holds no examples")
-    header = None if above is None else rows[above][1][: _used_width(rows[above][1])]
+    header = None
+    if above is not None:
+        _, cells = rows[above]
+        header = cells[: _used_width(cells)]
     if header and header[0] == "#" and delimiter == " ":
         del header[0]
     first_line = rows[start][0]
@@ -132,6 +169,8 @@ def find_layout(path: Path, code_page: str | None, known_name: str | None) -> La
 
 
 def _first_data_row(rows: list[Row], width: int, known_name: str | None) -> int:
+    """Returns the index of the first row that has numbers. Raises JobError if the data's start is unclear."""
+
     def is_data(cells: list[str]) -> bool:
         is_short_text = _used_width(cells) < width and not all(map(is_numeric, filter(None, cells)))
         return any(map(is_numeric, cells)) and not is_short_text
@@ -157,14 +196,17 @@ def _first_data_row(rows: list[Row], width: int, known_name: str | None) -> int:
 
 
 class Numbers:
-    """Learns from every cell whether a comma is a decimal mark, then reads them."""
+    """Learns from all_rows cell whether a comma is a decimal mark, then reads them."""
 
     def __init__(self) -> None:
+        # For each mark, the first line and cell that show it to be the decimal mark.
         self._sure: dict[str, tuple[int, str]] = {}
+        # The first line and cell whose comma could mark either decimals or thousands.
         self._doubtful: tuple[int, str] | None = None
         self._decimal = "."
 
     def see(self, line: int, cell: str) -> None:
+        """Notes what one cell shows about the decimal mark."""
         if "," not in cell and ("." in self._sure or "." not in cell):
             return
         mark = max(",.", key=cell.rfind)
@@ -176,6 +218,7 @@ class Numbers:
             self._doubtful = self._doubtful or (line, cell)
 
     def decide(self) -> None:
+        """Settles the decimal mark. Raises JobError if the cells disagree, or leave it open."""
         if len(self._sure) > 1:
             (first, one), (second, other) = self._sure.values()
             raise JobError(f"line {first} has {one!r} but line {second} has {other!r}; use one decimal mark throughout")
@@ -188,7 +231,7 @@ class Numbers:
         self._decimal = next(iter(self._sure), ".")
 
     def read(self, cell: str) -> float:
-        """Raises ValueError."""
+        """Returns the cell's number. Raises ValueError if it is none."""
         if self._decimal == "." and "_" not in cell:
             try:
                 return float(cell)

@@ -1,4 +1,4 @@
-"""Parquet files as tables."""
+"""Reads Parquet files as tables."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -21,6 +21,7 @@ def _is_list(kind: Any) -> bool:
 
 
 def _is_text(kind: Any) -> bool:
+    """Returns whether an Arrow type holds anything but numbers, looking inside lists and dictionaries."""
     if _is_list(kind) or pa.types.is_dictionary(kind):
         return _is_text(kind.value_type)
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal, pa.types.is_null)
@@ -28,6 +29,7 @@ def _is_text(kind: Any) -> bool:
 
 
 def _as_array(cells: Any, as_text: bool) -> Any:
+    """Converts an Arrow column to a dense array, or to a ragged one if its lists differ in length."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
     if pa.types.is_struct(cells.type) and cells.type.get_field_index("bytes") >= 0:
@@ -38,19 +40,31 @@ def _as_array(cells: Any, as_text: bool) -> Any:
         return ragged.dense() if len(set(lengths)) == 1 and not isinstance(ragged.values, Ragged) else ragged
     if as_text:
         is_bytes = pa.types.is_binary(cells.type) or pa.types.is_large_binary(cells.type)
-        return (cells if is_bytes else cells.cast(pa.string())).fill_null("").to_numpy(zero_copy_only=False)
-    is_plain = not cells.null_count and not pa.types.is_decimal(cells.type) and not _is_text(cells.type)
-    return (cells if is_plain else cells.cast(pa.float64(), safe=False)).to_numpy(zero_copy_only=False)
+        if not is_bytes:
+            cells = cells.cast(pa.string())
+        return cells.fill_null("").to_numpy(zero_copy_only=False)
+    if cells.null_count or pa.types.is_decimal(cells.type) or _is_text(cells.type):
+        cells = cells.cast(pa.float64(), safe=False)
+    return cells.to_numpy(zero_copy_only=False)
+
+
+def _from_values(cells: list[Any]) -> np.ndarray:
+    """Returns an array of numbers if all cells are numbers, and otherwise one of objects."""
+    if all(isinstance(cell, int | float) for cell in cells):
+        return np.array(cells)
+    return np.fromiter(cells, object)
 
 
 class ParquetTable(Table):
-    """Of several files, each is read by the first one's column names."""
+    """One or more Parquet files, all read by the first one's column names."""
 
     names: list[str]
 
     def __init__(self, paths: list[Path]) -> None:
-        self._paths, self._schema = paths, pq.read_schema(paths[0])
-        self.names, self.width = self._schema.names, len(self._schema.names)
+        self._paths = paths
+        self._schema = pq.read_schema(paths[0])
+        self.names = self._schema.names
+        self.width = len(self.names)
         indices = (self._schema.pandas_metadata or {}).get("index_columns", [])
         self.index_columns = {self.names.index(name) for name in indices if name in self.names}
 
@@ -64,9 +78,12 @@ class ParquetTable(Table):
         return sum(pq.read_metadata(path).num_rows for path in self._paths)
 
     def _column(self, cells: Any, column: Column, path: Path, first_row: int) -> Any:
+        """Converts one chunk of a column, and notes its first gap. Raises JobError if it may have none."""
         is_gap = cells.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         if is_gap.any() and not (column.is_text and column.may_have_gaps):
-            place = f"row {first_row + is_gap.argmax()} (from 0)" + (f" of {path.name}" if len(self._paths) > 1 else "")
+            place = f"row {first_row + is_gap.argmax()} (from 0)"
+            if len(self._paths) > 1:
+                place += f" of {path.name}"
             gap = f"{place}: {self.title(column.index)} has no value"
             if not column.may_have_gaps:
                 raise JobError(f"{gap}; correct or remove the row")
@@ -85,22 +102,21 @@ class ParquetTable(Table):
                     raise JobError(f"{path.name} has no column {min(missing)!r}, which {self._paths[0].name} has")
                 first_row = 0
                 for chunk in file.iter_batches(rows, columns=names, use_threads=False):
-                    yield {each: self._column(chunk[self.names[each.index]], each, path, first_row) for each in columns}
+                    yield {
+                        column: self._column(chunk[self.names[column.index]], column, path, first_row)
+                        for column in columns
+                    }
                     first_row += chunk.num_rows
 
     def read_as_they_are(self, indices: list[int]) -> list[np.ndarray]:
-        names, parts = [self.names[index] for index in indices], []
+        names = [self.names[index] for index in indices]
+        columns: list[list[Any]] = [[] for _ in names]
         for path in self._paths:
             with pq.ParquetFile(path) as file:
                 table = file.read(sorted(set(names) & set(file.schema_arrow.names)), use_threads=False)
-            parts.append(
-                [table[name].to_pylist() if name in table.column_names else [None] * table.num_rows for name in names]
-            )
-        cells = ([cell for part in parts for cell in part[place]] for place in range(len(names)))
-        return [
-            np.array(each) if all(isinstance(cell, int | float) for cell in each) else np.fromiter(each, object)
-            for each in cells
-        ]
+            for name, cells in zip(names, columns, strict=True):
+                cells.extend(table[name].to_pylist() if name in table.column_names else [None] * table.num_rows)
+        return [_from_values(cells) for cells in columns]
 
 
 def opener(paths: list[Path], job: DatasetJob) -> Opener:

@@ -12,6 +12,7 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def _decoded(path: str, shape: ImageShape) -> np.ndarray:
+    """Returns an image as floats of shape (height, width, channels). Raises JobError if it cannot be read."""
     try:
         with Image.open(path) as stored:
             # Pillow would clip 16 bits to white.
@@ -26,28 +27,30 @@ def _decoded(path: str, shape: ImageShape) -> np.ndarray:
 
 
 def size_of(path: str) -> tuple[int, int]:
+    """Returns an image's height and width."""
     height, width, _ = _decoded(path, ImageShape(None, 3)).shape
     return height, width
 
 
 def _resized(pixels: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Bilinear between the pixels' centres. Pillow's own would also blur what it shrinks."""
+    """Resizes bilinearly between the pixels' centres. Pillow's own resizing would also blur what it shrinks."""
     for axis, wanted in enumerate(size):
         if (length := pixels.shape[axis]) != wanted:
             places = np.clip((np.arange(wanted) + 0.5) * length / wanted - 0.5, 0, length - 1)
             before = places.astype(int)
             share = np.expand_dims((places - before).astype(np.float32), (1 - axis, 2))
-            low, high = pixels.take(before, axis), pixels.take(np.minimum(before + 1, length - 1), axis)
+            low = pixels.take(before, axis)
+            high = pixels.take(np.minimum(before + 1, length - 1), axis)
             pixels = low + (high - low) * share
     return pixels
 
 
 def batches(paths: list[str], shape: ImageShape, rows: int) -> Iterator[np.ndarray]:
-    """With values from 0 to 255, in the order of `paths`."""
+    """Yields the images in batches of `rows`, with values from 0 to 255, in the order of `paths`."""
     for start in range(0, len(paths), rows):
         decoded = (_decoded(path, shape) for path in paths[start : start + rows])
-        images = [_resized(each, shape.size) if shape.size else each for each in decoded]
-        if len({each.shape for each in images}) > 1:
+        images = [_resized(image, shape.size) if shape.size else image for image in decoded]
+        if len({image.shape for image in images}) > 1:
             raise JobError("the images differ in size, and the model has none; set image_size = [height, width]")
         batch = np.stack(images).astype(np.uint8 if shape.is_integer else np.float32)
         yield batch.transpose(0, 3, 1, 2) if shape.is_channels_first else batch

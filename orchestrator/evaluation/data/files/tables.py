@@ -1,10 +1,11 @@
-"""Tables, with one example in each row: which columns go to which of the model's inputs, and which are labels."""
+"""Works out which of a table's columns go to which of the model's inputs, and which are labels."""
 
 import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,11 +19,14 @@ from orchestrator.runtime.arrays import leaves, mapped
 
 
 def plain_name(name: str) -> str:
+    """Returns a column's name in a form that ignores case, separators and a leading `#`."""
     return re.sub(r"[\s_-]+", "_", name.lstrip("#").strip().casefold())
 
 
 @dataclass(frozen=True)
 class Column:
+    """One column of a table, and how its cells are to be read."""
+
     index: int
     is_text: bool
     # A gap is NaN in a column of numbers, and empty in one of text.
@@ -31,6 +35,8 @@ class Column:
 
 
 class Table(ABC):
+    """A file with one example in each row."""
+
     names: list[str] | None
     width: int
     # The row numbers or the index that pandas and R write.
@@ -39,34 +45,40 @@ class Table(ABC):
     first_gap: str | None = None
 
     @abstractmethod
-    def is_text(self, index: int) -> bool: ...
+    def is_text(self, index: int) -> bool:
+        """Returns whether the column holds text, and not numbers."""
 
     def holds_lists(self, index: int) -> bool:
         return False
 
     @abstractmethod
     def count_rows(self, columns: frozenset[Column]) -> int:
-        """Also checks what it can of these columns."""
+        """Returns the number of rows, and checks what it can of these columns."""
 
     @abstractmethod
-    def read(self, columns: frozenset[Column], rows: int) -> Iterator[dict[Column, Any]]: ...
+    def read(self, columns: frozenset[Column], rows: int) -> Iterator[dict[Column, Any]]:
+        """Yields the columns' values, `rows` rows at a time."""
 
     @abstractmethod
     def read_as_they_are(self, indices: list[int]) -> list[np.ndarray]:
-        """Whole columns, which no gap or odd cell can fail."""
+        """Returns whole columns without checking them, so that no gap or odd cell can fail."""
 
     def title(self, index: int) -> str:
+        """Returns the column as a message names it."""
         return f"column {self.names[index]!r}" if self.names else f"column {index}"
 
     def find(self, name: str) -> int | None:
+        """Returns the index of the column of this name, or None. An exact match is preferred to a `plain_name`."""
         names = self.names or []
-        matches = [i for i, own in enumerate(names) if own == name]
-        matches = matches or [i for i, own in enumerate(names) if plain_name(own) == plain_name(name)]
+        matches = [index for index, column in enumerate(names) if column == name]
+        if not matches:
+            matches = [index for index, column in enumerate(names) if plain_name(column) == plain_name(name)]
         if len(matches) > 1:
             raise JobError(f"its header has {name!r} twice; rename one")
         return matches[0] if matches else None
 
     def require(self, wanted: int | str, key: str) -> int:
+        """Returns the index of a column that the job's `key` gives by name or number, or raises JobError."""
         if isinstance(wanted, str) and (found := self.find(wanted)) is not None:
             return found
         if isinstance(wanted, str) and not wanted.isdecimal():
@@ -86,16 +98,33 @@ class _Stack:
 
 
 def _columns_in(structure: Any) -> list[Column]:
-    return [column for leaf in leaves(structure) for column in (leaf.columns if isinstance(leaf, _Stack) else [leaf])]
+    """Returns all columns in a structure, with those inside its stacks."""
+    columns: list[Column] = []
+    for leaf in leaves(structure):
+        columns += leaf.columns if isinstance(leaf, _Stack) else [leaf]
+    return columns
+
+
+def _array_for(arrays: dict[Column, Any], leaf: Column | _Stack) -> Any:
+    if isinstance(leaf, _Stack):
+        return np.stack([arrays[column] for column in leaf.columns], 1)
+    return arrays[leaf]
+
+
+def _example_columns(table: Table, job: DatasetJob) -> dict[str, int]:
+    """Returns the index of each column that `id`, `slices` or `group` names and the table has."""
+    return {name: index for name in job.example_columns if (index := table.find(name)) is not None}
 
 
 def _labels(table: Table, job: DatasetJob, needs: Needs) -> Any:
+    """Returns the labels' columns: those in `label`, or else those named as the outputs are, or else `y`."""
+
     def column(index: int) -> Column:
         return Column(index, table.is_text(index))
 
     def named(label: Any) -> Column | _Stack:
         if isinstance(label, list):
-            return _Stack(tuple(column(table.require(each, "label")) for each in label))
+            return _Stack(tuple(column(table.require(name, "label")) for name in label))
         return column(table.require(label, "label"))
 
     if job.label is not None:
@@ -109,18 +138,24 @@ def _labels(table: Table, job: DatasetJob, needs: Needs) -> Any:
 
 
 class _Inputs:
+    """Chooses the columns for the model's inputs, among those that are not `taken` as labels or weights."""
+
     def __init__(self, table: Table, job: DatasetJob, needs: Needs, taken: set[int]) -> None:
-        self._table, self._job, self._needs = table, job, needs
+        self._table = table
+        self._job = job
+        self._needs = needs
         self._ports = {port.name.removesuffix(":0"): port for port in needs.inputs}
-        listed = [table.require(name, "features") for name in job.features or ()]
-        self._offered = listed or self._without_descriptions(
-            [i for i in range(table.width) if i not in taken | table.index_columns]
-        )
+        if job.features:
+            self._offered = [table.require(name, "features") for name in job.features]
+        else:
+            free = [index for index in range(table.width) if index not in taken | table.index_columns]
+            self._offered = self._without_descriptions(free)
 
     def _without_descriptions(self, offered: list[int]) -> list[int]:
         """Leaves out what cannot be an input. A slice of numbers may well be one, and then only `features` tells."""
-        table, job = self._table, self._job
-        named = {name: index for name in job.example_columns if (index := table.find(name)) is not None}
+        table = self._table
+        job = self._job
+        named = _example_columns(table, job)
         takes_text = [port.dtype for port in self._ports.values()] == ["string"]
         described = {
             index for name, index in named.items() if name in (job.id, job.group) or takes_text or table.is_text(index)
@@ -129,22 +164,26 @@ class _Inputs:
         return [index for index in offered if index not in described]
 
     def _column(self, index: int, port: Port | None) -> Column:
+        """Returns a column that is read as its input's type, if that is known, and otherwise as it looks."""
         is_text = port.dtype == "string" if port and port.shape is not None else self._table.is_text(index)
         return Column(index, is_text, may_have_gaps=True, is_integer=port is not None and "int" in port.dtype)
 
     def _takes_one_column(self, port: Port, index: int) -> bool:
+        """Returns whether an input can be fed by just the column that has its name."""
         if self._table.holds_lists(index) or len(self._ports) > 1:
             return True
         return port.shape is not None and None not in port.shape[1:] and math.prod(filter(None, port.shape[1:])) == 1
 
     def _stack(self, indices: list[int], port: Port | None) -> Column | _Stack:
+        """Returns the columns as one input. Raises DependsOnModel if text would go into an input of numbers."""
         table = self._table
         if not indices:
             raise JobError("it has no column besides the label")
         if len(indices) == 1 and table.holds_lists(indices[0]):
             return self._column(indices[0], port)
         takes_text = port.dtype == "string" if port and port.shape is not None else len(indices) == 1
-        if not takes_text and (texts := [index for index in indices if table.is_text(index)]):
+        texts = [] if takes_text else [index for index in indices if table.is_text(index)]
+        if texts:
             advice = "remove it from `features`" if self._job.features else "list the model's columns in `features`"
             if port is None or port.shape is None:
                 advice += " (or in `inputs`, if the model takes them as a dict)"
@@ -155,7 +194,9 @@ class _Inputs:
         return _Stack(tuple(self._column(index, port) for index in indices))
 
     def _as_configured(self) -> dict[str, Column] | None:
-        job, table = self._job, self._table
+        """Returns the columns that the job's `inputs` names, or None if it does not name columns."""
+        job = self._job
+        table = self._table
         if isinstance(job.inputs, dict) and job.inputs and ("x" not in job.inputs or len(job.inputs) > 1):
             ports = {key: self._ports.get(name.removesuffix(":0")) for key, name in job.inputs.items()}
             return {key: self._column(table.require(key, "inputs"), port) for key, port in ports.items()}
@@ -164,24 +205,33 @@ class _Inputs:
         return None
 
     def _for_preparer(self) -> dict[str, Column] | None:
-        table, preparer = self._table, self._needs.preparer
+        """Returns the columns that the model's preparer picks, or None if it has none or that picks none."""
+        table = self._table
+        preparer = self._needs.preparer
         offered = {table.names[index] if table.names else str(index): index for index in self._offered}
         texts = [name for name, index in offered.items() if table.is_text(index)]
         others = [name for name in offered if name not in texts]
         names = preparer.columns(texts, others, are_listed=bool(self._job.features)) if preparer else None
         return {name: self._column(offered[name], None) for name in names} if names else None
 
+    def _matched_by_name(self) -> dict[str, Any]:
+        """Returns the column for each input that can be fed by an offered column of its own name."""
+        indices = {name: self._table.find(name) for name in self._ports}
+        named = {}
+        for name, index in indices.items():
+            port = self._ports[name]
+            if index is not None and index in self._offered and self._takes_one_column(port, index):
+                named[name] = self._column(index, port)
+        return named
+
     def choose(self) -> Any:
+        """Returns the inputs' columns in the structure that the model takes. Raises JobError if none fits."""
         if configured := self._as_configured() or self._for_preparer():
             return configured
-        found = {name: self._table.find(name) for name in self._ports}
-        named: dict[str, Any] = {
-            name: self._column(index, self._ports[name])
-            for name, index in found.items()
-            if index is not None and index in self._offered and self._takes_one_column(self._ports[name], index)
-        }
+        named = self._matched_by_name()
         ports = [port for name, port in self._ports.items() if name not in named]
-        others = [index for index in self._offered if index not in {column.index for column in named.values()}]
+        matched = {column.index for column in named.values()}
+        others = [index for index in self._offered if index not in matched]
         if named and not ports:
             return named
         if len(self._ports) <= 1:
@@ -201,30 +251,30 @@ def _width(port: Port) -> int | None:
 
 
 def table_source(table: Table, job: DatasetJob, needs: Needs) -> DataSource:
+    """Opens a table for a model's needs."""
     y = _labels(table, job, needs)
     weights = None if job.weight is None else Column(table.require(job.weight, "weight"), False)
-    x = _Inputs(table, job, needs, {column.index for column in _columns_in((y, weights))}).choose()
+    taken = {column.index for column in _columns_in((y, weights))}
+    x = _Inputs(table, job, needs, taken).choose()
     columns = frozenset(_columns_in((x, y, weights)))
-    size, step = table.count_rows(columns), batch_size(job, len(_columns_in(x)), needs.batch_size)
+    size = table.count_rows(columns)
+    step = batch_size(job, len(_columns_in(x)), needs.batch_size)
 
     def read() -> Iterator[Parts]:
         for arrays in table.read(columns, step):
-
-            def filled(leaf: Any, arrays: dict[Column, Any] = arrays) -> Any:
-                return (
-                    np.stack([arrays[each] for each in leaf.columns], 1) if isinstance(leaf, _Stack) else arrays[leaf]
-                )
-
-            yield mapped(filled, (x, y, weights))
+            yield mapped(partial(_array_for, arrays), (x, y, weights))
 
     def read_columns() -> dict[str, np.ndarray]:
-        named = {name: index for name in job.example_columns if (index := table.find(name)) is not None}
+        named = _example_columns(table, job)
+        names = table.names or []
         inputs = {column.index for column in _columns_in(x)}
-        others = sorted(
-            (i for i in range(len(table.names or ())) if not table.holds_lists(i)), key=lambda i: i in inputs
-        )
-        wanted = {(table.names or [])[index]: index for index in others[: room_for_spare_columns(size)]} | named
-        return dict(zip(wanted, table.read_as_they_are(list(wanted.values())), strict=True)) if wanted else {}
+        spare = [index for index in range(len(names)) if not table.holds_lists(index)]
+        # The inputs come last, so they are the first to be left out if there is too little room.
+        spare.sort(key=lambda index: index in inputs)
+        wanted = {names[index]: index for index in spare[: room_for_spare_columns(size)]} | named
+        if not wanted:
+            return {}
+        return dict(zip(wanted, table.read_as_they_are(list(wanted.values())), strict=True))
 
     stacked = [column.index for leaf in leaves(x) if isinstance(leaf, _Stack) for column in leaf.columns]
     in_order = [table.names[index] for index in stacked] if table.names else []
@@ -243,7 +293,7 @@ def table_source(table: Table, job: DatasetJob, needs: Needs) -> DataSource:
 
 
 def require_same_order(columns: list[str], earlier: list[str], whose: str) -> None:
-    """A renamed column keeps its meaning; one that has moved does not."""
+    """Raises JobError if a column is in another place than it was earlier. A column may be renamed."""
     places = {plain_name(name): place for place, name in enumerate(earlier)}
     if any(places.get(plain_name(name), place) != place for place, name in enumerate(columns)):
         raise JobError(

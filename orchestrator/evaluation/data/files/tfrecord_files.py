@@ -1,4 +1,4 @@
-"""TFRecord files of `tf.train.Example`s."""
+"""Reads TFRecord files of `tf.train.Example`s."""
 
 import math
 import re
@@ -32,7 +32,10 @@ _EXAMPLE = 'features = { x = "float32[28,28]", y = "int64" }'
 
 
 def _compression(path: Path) -> str | None:
-    """A record starts with its length and that length's checksum."""
+    """Returns "GZIP", "ZLIB", or "" for a plain TFRecord file, and None for any other file.
+
+    It is told by the start of the first record, which is its length and that length's checksum.
+    """
     with path.open("rb") as file:
         head = file.read(4096)
     for name, window in (("", None), ("GZIP", 31), ("ZLIB", 15)):
@@ -48,6 +51,7 @@ def is_tfrecord(path: Path) -> bool:
 
 
 def _kind_and_shape(name: str, spec: str | dict[str, Any]) -> tuple[str, list[int]]:
+    """Parses one entry of `features` into its type and its shape, with -1 for a length that varies."""
     if isinstance(spec, dict):
         spec = f"{spec.get('dtype', spec.get('type'))}{list(spec.get('shape', []))}"
     match = _FEATURE.fullmatch(spec.lower())
@@ -63,6 +67,22 @@ def opener(paths: list[Path], job: DatasetJob) -> Opener:
     return partial(_source, paths, job)
 
 
+def _label_and_weight(job: DatasetJob, needs: Needs, features: dict[str, Any]) -> tuple[Any, Any]:
+    """Returns the features that are the labels and the weights. Raises JobError if one is not listed."""
+    by_output = {name: name for name in output_names(job, needs) if name in features}
+    label: Any = job.label
+    if label is None:
+        label = next((name for name in ("y", "label") if name in features), by_output or None)
+    weight = job.weight
+    if weight is None and "weight" in features and "x" in features:
+        weight = "weight"
+    for key, names in (("label", leaves(label)), ("weight", [weight])):
+        for name in names:
+            if name is not None and (not isinstance(name, str) or name not in features):
+                raise JobError(f"`{key}` is {name!r}, which is not among `features`")
+    return label, weight
+
+
 def _source(paths: list[Path], job: DatasetJob, needs: Needs) -> DataSource:
     if find_spec("tensorflow") is None:
         raise JobError(
@@ -72,13 +92,7 @@ def _source(paths: list[Path], job: DatasetJob, needs: Needs) -> DataSource:
     if not isinstance(job.features, dict) or not job.features:
         raise JobError(f"TFRecord data needs `features`, as in {_EXAMPLE}")
     features = {name: records.Feature(*_kind_and_shape(name, spec)) for name, spec in job.features.items()}
-    by_output = {name: name for name in output_names(job, needs) if name in features}
-    default = next((name for name in ("y", "label") if name in features), by_output or None)
-    label: Any = default if job.label is None else job.label
-    weight = job.weight if job.weight is not None else "weight" if "weight" in features and "x" in features else None
-    for key, name in (*(("label", name) for name in leaves(label)), ("weight", weight)):
-        if name is not None and (not isinstance(name, str) or name not in features):
-            raise JobError(f"`{key}` is {name!r}, which is not among `features`")
+    label, weight = _label_and_weight(job, needs, features)
     ports = [port.name for port in needs.inputs]
     described = [name for name in job.example_columns if name not in (*ports, *job.inputs)]
     inputs = [name for name in features if name not in (*leaves(label), weight, *described)]
@@ -88,8 +102,14 @@ def _source(paths: list[Path], job: DatasetJob, needs: Needs) -> DataSource:
         for serialised, arrays in records.batches(list(map(str, paths)), _compression(paths[0]), features, step):
             x = {name: arrays[name] for name in inputs}
             is_named = len(x) > 1 or (isinstance(job.inputs, dict) and job.inputs)
-            # An Estimator's export parses the records itself.
-            given = x if x and is_named else next(iter(x.values()), serialised)
+            given: Any
+            if not x:
+                # An Estimator's export parses the records itself.
+                given = serialised
+            elif is_named:
+                given = x
+            else:
+                (given,) = x.values()
             yield given, mapped(arrays.get, label), mapped(arrays.get, weight), dict(arrays)
 
     return DataSource(

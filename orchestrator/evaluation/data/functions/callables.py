@@ -1,4 +1,4 @@
-"""Data that a user's function returns: arrays, a `tf.data.Dataset`, or any iterable of batches."""
+"""Reads data that a user's function returns: arrays, a `tf.data.Dataset`, or any iterable of batches."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,14 +29,18 @@ def _is_frame(value: Any) -> bool:
 
 
 def _by_column(value: Any, names: list[str], *, needs_all: bool) -> Any:
-    """A data frame meets the model's inputs or outputs by name, where the names match."""
+    """Returns a data frame as a dict of the columns that match the model's inputs or outputs by name.
+
+    Anything else, and a frame whose names do not match, is returned as it is. Raises DependsOnModel if such a frame has
+    text among several columns.
+    """
     if not _is_frame(value):
         return value
-    found = [name for name in names if name in value.columns]
+    matching = [name for name in names if name in value.columns]
     # One name among columns of numbers is chance: a lone input takes them all.
-    is_meant = len(found) > 1 or len(value.columns) == 1 or _has_text(value)
-    if found and is_meant and (found == names or not needs_all):
-        return {name: value[name] for name in found}
+    is_meant = len(matching) > 1 or len(value.columns) == 1 or _has_text(value)
+    if matching and is_meant and (matching == names or not needs_all):
+        return {name: value[name] for name in matching}
     if len(value.columns) > 1 and _has_text(value):
         raise DependsOnModel(
             "its data frame has columns of text, and the model's inputs are not named as its columns are; "
@@ -50,7 +54,10 @@ def _has_text(frame: Any) -> bool:
 
 
 def _is_named_batch(value: Any, needs: Needs) -> bool:
-    """A dict of `x`, `y` and `weight`. With `y`, it may have other columns too, unless they are the model's inputs."""
+    """Returns whether the value is a dict of `x`, `y` and `weight`.
+
+    With `y`, it may have other columns too, unless they are the model's inputs.
+    """
     if not isinstance(value, dict) or "x" not in value:
         return False
     others = value.keys() - {"x", "y", "weight"}
@@ -64,26 +71,37 @@ def _columns_among(x: Any, job: DatasetJob, needs: Needs) -> tuple[Any, dict[str
     ports = [port.name for port in needs.inputs]
     described = [name for name in job.example_columns if name in x and name not in (*ports, *job.inputs)]
     names = [name for name in x if isinstance(name, str)]
-    found = {
+    columns = {
         name: as_array(x[name])
         for name in (*names[: room_for_spare_columns(None)], *described)
         if not isinstance(x[name], dict | tuple)
     }
     if isinstance(x, dict):
-        return {name: each for name, each in x.items() if name not in described}, found
+        return {name: part for name, part in x.items() if name not in described}, columns
     if isinstance(job.features, list) and set(job.features) <= set(x.columns):
-        return x[job.features], found
+        return x[job.features], columns
     # A slice of numbers may well be an input too.
-    return x.drop(columns=[name for name in described if name in (job.id, job.group) or _has_text(x[[name]])]), found
+    dropped = [name for name in described if name in (job.id, job.group) or _has_text(x[[name]])]
+    return x.drop(columns=dropped), columns
+
+
+def _count_labels(y: Any) -> int | None:
+    """Returns the number of examples, if the labels' shape tells it."""
+    if y is None or isinstance(y, list):
+        return None
+    shape: Any = getattr(leaves(y)[0], "shape", ())
+    return shape[0] if len(shape) else None
 
 
 def _parts(value: Any, job: DatasetJob, needs: Needs) -> Parts:
-    columns, value = {}, torch_data.as_batch(value)
+    """Splits what the function gave into inputs, labels, weights and other columns, all as arrays."""
+    value = torch_data.as_batch(value)
+    columns = {}
     if _is_named_batch(value, needs):
         columns = {
-            name: as_array(each)
-            for name, each in value.items()
-            if name != "x" and not isinstance(each, dict | tuple | type(None))
+            name: as_array(part)
+            for name, part in value.items()
+            if name != "x" and not isinstance(part, dict | tuple | type(None))
         }
         value = value["x"], value.get("y"), value.get("weight")
     x, *rest = value if isinstance(value, tuple) else (value,)
@@ -93,58 +111,90 @@ def _parts(value: Any, job: DatasetJob, needs: Needs) -> Parts:
     x, among_inputs = _columns_among(x, job, needs)
     x = _by_column(x, [port.name for port in needs.inputs], needs_all=True)
     y = _by_column(y, list(needs.outputs), needs_all=False)
-    shape: Any = () if y is None or isinstance(y, list) else getattr(leaves(y)[0], "shape", ())
-    x = as_arrays(tuple(x) if is_several_arrays(x, shape[0] if len(shape) else None) else x)
-    count = len(leaves(x)[0]) if leaves(x)[0].ndim else None
-    y, weights = (tuple(part or ()) if is_several_arrays(part, count) else part for part in (y, weights))
-    columns = among_inputs | columns
-    described = {name: each for name, each in columns.items() if name in job.example_columns or each.shape == (count,)}
+    if is_several_arrays(x, _count_labels(y)):
+        x = tuple(x)
+    x = as_arrays(x)
+    first_input = leaves(x)[0]
+    count = len(first_input) if first_input.ndim else None
+    if is_several_arrays(y, count):
+        y = tuple(y)
+    if is_several_arrays(weights, count):
+        weights = tuple(weights or ())
+    described = {
+        name: column
+        for name, column in (among_inputs | columns).items()
+        if name in job.example_columns or column.shape == (count,)
+    }
     return x, as_labels(y), as_arrays(weights), described
 
 
-def _names_of(parts: Parts) -> str:
+def _structure_of(parts: Parts) -> str:
+    """Returns the parts' structure and their rows' shapes, as text that can be compared."""
     return repr(mapped(lambda array: array.shape[1:], parts))
 
 
 def _in_memory(returned: Any, job: DatasetJob, needs: Needs) -> DataSource:
+    """Returns a source that cuts whole arrays into batches."""
     *parts, columns = _parts(returned, job, needs)
     count = common_length(*parts)
-    step = batch_size(job, sum(math.ceil(array.size / max(count, 1)) for array in leaves(parts[0])), needs.batch_size)
+    values_per_example = sum(math.ceil(array.size / max(count, 1)) for array in leaves(parts[0]))
+    step = batch_size(job, values_per_example, needs.batch_size)
 
     def read() -> Iterator[Parts]:
         return (sliced(tuple(parts), slice(start, start + step)) for start in range(0, count, step))
 
     has_frames = any(map(_is_frame, leaves(returned)))
     advice = "list the model's columns in `features`" if has_frames else None
-    return DataSource(read, count, _names_of(tuple(parts)), read_columns=lambda: columns, shape_advice=advice)
+    return DataSource(read, count, _structure_of(tuple(parts)), read_columns=lambda: columns, shape_advice=advice)
+
+
+def _is_whole_data(value: Any) -> bool:
+    """Returns whether the value holds all examples as arrays, and is not something to take batches or examples from."""
+    if torch_data.is_dataset(value):
+        return False
+    is_iterable = isinstance(value, Iterable) or hasattr(value, "__getitem__")
+    return isinstance(value, tuple | Mapping | str) or hasattr(value, "shape") or not is_iterable
+
+
+def _iterate(batches: Any) -> Iterable[Any]:
+    """Returns the batches as something that a loop can go through to its end."""
+    iterable = batches
+    # Keras's PyDataset does not end by itself.
+    if hasattr(batches, "__getitem__") and hasattr(batches, "__len__"):
+        iterable = (batches[index] for index in range(len(batches)))
+    if hasattr(batches, "cardinality"):
+        iterable = without_the_wait(batches)
+    return iterable
 
 
 def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
+    """Calls the user's function and returns an opener for its data. Unless that is arrays, each pass calls it anew."""
     function = load_callable(reference, base)
 
     data_module = None
 
     def call() -> Any:
         nonlocal data_module
-        # The same shuffle and the same augmentation for every checkpoint.
+        # Every checkpoint gets the same shuffle and the same augmentation.
         seed_everything(job.seed)
         seed_libraries(job.seed)
         returned, data_module = data_modules.call_for_loader(function)
         return returned
 
+    # The first pass uses what this call returns.
     unread = [call()]
     first = unread[0]
     if isinstance(first, list) and len(first) in (2, 3) and not isinstance(first[0], tuple):
         first = tuple(first)
-    is_batches = isinstance(first, Iterable) or hasattr(first, "__getitem__")
-    is_of_examples = torch_data.is_dataset(first)
-    if not is_of_examples and (isinstance(first, tuple | Mapping | str) or hasattr(first, "shape") or not is_batches):
+    if _is_whole_data(first):
         return partial(_in_memory, first, job)
+    is_of_examples = torch_data.is_dataset(first)
     if not job.max_examples:
         endless.refuse_endless(first)
     has_length = endless.has_length(first)
     is_sampled_by_index = job.max_examples is not None and has_length and torch_data.has_indices(first)
-    has_frames, size = False, None
+    has_frames = False
+    size = None
 
     def converted(batch: Any, needs: Needs) -> Parts:
         nonlocal has_frames
@@ -159,13 +209,12 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
         batches: Any = unread.pop() if unread else call()
         if is_sampled_by_index and not needs.keeps_order:
             batches = torch_data.sample_of(batches, job)
-        batches = torch_data.batches_of(batches, job, needs.batch_size) if is_of_examples else batches
-        # Keras's PyDataset does not end by itself.
-        is_indexed = hasattr(batches, "__getitem__") and hasattr(batches, "__len__")
-        each = (batches[index] for index in range(len(batches))) if is_indexed else batches
-        each = without_the_wait(batches) if hasattr(batches, "cardinality") else each
-        each = map(partial(data_modules.after_hooks, data_module), each) if data_module else each
-        parts = (converted(batch, needs) for batch in each)
+        if is_of_examples:
+            batches = torch_data.batches_of(batches, job, needs.batch_size)
+        batches = _iterate(batches)
+        if data_module:
+            batches = map(partial(data_modules.after_hooks, data_module), batches)
+        parts = (converted(batch, needs) for batch in batches)
         return parts if job.max_examples or has_length else endless.watched(parts)
 
     warnings = torch_data.doubts_about(first)
@@ -173,7 +222,7 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
     def open_for(needs: Needs) -> DataSource:
         nonlocal size
         if size is None and job.max_examples and has_length and not is_sampled_by_index:
-            # A fair sample needs the number of examples, which only reading tells of batches.
+            # A fair sample needs the number of examples, and for batches only reading them tells that.
             size = sum(common_length(*parts[:3]) for parts in read(needs))
         return DataSource(
             partial(read, needs),

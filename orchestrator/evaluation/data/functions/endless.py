@@ -16,17 +16,20 @@ _FEWEST_VALUES = 64
 
 
 def has_length(batches: Any) -> bool:
+    """Returns whether the number of batches is known without reading them."""
     if hasattr(batches, "cardinality"):
         return int(batches.cardinality()) >= 0
-    return isinstance(batches, Sized) and not any(kind.__name__ == "IterableDataset" for kind in _kinds_behind(batches))
+    return isinstance(batches, Sized) and not _is_stream(batches)
 
 
-def _kinds_behind(loader: Any) -> tuple[type, ...]:
-    """A DataLoader always offers a length, which fails if its dataset is a stream."""
-    return type(getattr(loader, "dataset", loader)).__mro__
+def _is_stream(loader: Any) -> bool:
+    """Returns whether this is, or loads, an IterableDataset. A DataLoader offers a length even then, which fails."""
+    dataset = getattr(loader, "dataset", loader)
+    return any(kind.__name__ == "IterableDataset" for kind in type(dataset).__mro__)
 
 
 def refuse_endless(batches: Any) -> None:
+    """Raises JobError if it can be told beforehand that the batches never end."""
     if hasattr(batches, "cardinality") and int(batches.cardinality()) == -1:
         raise JobError(f"the dataset repeats without end; drop its repeat(), or {_ADVICE}")
     if isinstance(batches, itertools.cycle | itertools.count):
@@ -34,15 +37,18 @@ def refuse_endless(batches: Any) -> None:
 
 
 def watched(batches: Iterable[Parts]) -> Iterator[Parts]:
-    """For what cannot be told beforehand: it shows by coming round to its first batch again and again."""
-    first, rounds = None, list[int]()
+    """Yields the batches. Raises JobError if the first comes round again and again, or there are too many."""
+    first = None
+    # The places at which the first batch has come.
+    rounds: list[int] = []
     for count, parts in enumerate(batches):
         values = [values_of(array).ravel()[:4096] for array in leaves(parts)]
-        look = list(map(paired.fingerprint, values))
+        fingerprints = list(map(paired.fingerprint, values))
         if first is None:
             # A batch of a few values may come again by chance.
-            first = look if sum(map(len, values)) >= _FEWEST_VALUES else []
-        rounds += [count] if look == first else []
+            first = fingerprints if sum(map(len, values)) >= _FEWEST_VALUES else []
+        if fingerprints == first:
+            rounds.append(count)
         if len(rounds) > _MOST_ROUNDS and rounds[1] > 1 and rounds[-1] == rounds[1] * (len(rounds) - 1):
             raise JobError(f"its first batch has come round {_MOST_ROUNDS} times, so it seems never to end; {_ADVICE}")
         if count >= limits.BATCHES_OF_UNKNOWN_NUMBER:

@@ -13,6 +13,7 @@ _noting: list[dict[str, Stamp]] = []
 
 
 def _note(event: str, arguments: tuple) -> None:
+    """Records the stamp of a data file that is opened for reading. It is called for every audit event."""
     if _noting and event == "open" and not isinstance(arguments[0], int):
         path = os.path.abspath(os.fsdecode(arguments[0]))
         is_only_read = arguments[2] & os.O_ACCMODE == os.O_RDONLY
@@ -22,16 +23,19 @@ def _note(event: str, arguments: tuple) -> None:
 
 @cache
 def _listen() -> None:
-    """Such a hook cannot be taken away again."""
+    """Installs the audit hook, only once, since it cannot be removed."""
     sys.addaudithook(_note)
 
 
 class OpenedFiles:
+    """The files that a function has read, each with its stamp at that time."""
+
     def __init__(self) -> None:
         self._stamps: dict[str, Stamp] = {}
 
     @contextmanager
     def noting(self) -> Iterator[None]:
+        """Notes each file that is opened for reading inside the block."""
         _listen()
         _noting.append(self._stamps)
         try:
