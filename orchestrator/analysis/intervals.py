@@ -97,7 +97,7 @@ def _wilson(share: float, size: float, quantile: float) -> tuple[float, float]:
     return max(0.0, min(share, low)), min(1.0, max(share, high))
 
 
-def around(sample: Sample) -> tuple[float, float] | None:
+def score_interval(sample: Sample) -> tuple[float, float] | None:
     """Returns the interval around the sample's score.
 
     Returns None for too few examples, or where they all say the same and so show nothing of their spread.
@@ -131,7 +131,7 @@ def _bonett_price(gap: float, terms: np.ndarray, weights: np.ndarray) -> tuple[f
     return max(padded.value - margin, -1.0), min(padded.value + margin, 1.0)
 
 
-def between(first: Sample, second: Sample) -> Interval | None:
+def difference_interval(first: Sample, second: Sample) -> Interval | None:
     """Returns first minus second with its interval, for samples whose terms are of the same examples.
 
     Returns None if there are too few examples, or if a term is not finite.

@@ -3,7 +3,7 @@
 import numpy as np
 import xxhash
 
-from orchestrator.analysis.intervals import Interval, Sample, between
+from orchestrator.analysis.intervals import Interval, Sample, difference_interval
 from orchestrator.protocol.messages import Outcomes
 
 
@@ -54,4 +54,6 @@ def difference(first: Outcomes, second: Outcomes) -> Interval | None:
         return None
     weights = weights_of(first)
     with np.errstate(invalid="ignore"):
-        return between(Sample.of_mean(values_of(first), weights), Sample.of_mean(values_of(second), weights))
+        return difference_interval(
+            Sample.of_mean(values_of(first), weights), Sample.of_mean(values_of(second), weights)
+        )

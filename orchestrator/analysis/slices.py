@@ -51,11 +51,11 @@ def slice_scores(
                 if sample is None:
                     continue
                 if groups is not None:
-                    bounds = intervals.around(sample.grouped(groups[rows]))
+                    bounds = intervals.score_interval(sample.grouped(groups[rows]))
                 elif group:
                     # The job's groups are not stored, and an interval that ignored them could be too narrow.
                     bounds = None
                 else:
-                    bounds = intervals.around(sample)
+                    bounds = intervals.score_interval(sample)
                 low, high = bounds or (None, None)
                 yield SliceScore(column, name, metric, sample.value, int(counts[rows].sum()), low, high)

@@ -56,7 +56,7 @@ class Contents:
     # The config keys of a job that would usually score it, where its outputs do not suggest them.
     usual_keys: dict[str, Any] = field(default_factory=dict)
 
-    def unclear_ends(self) -> str | None:
+    def explain_unclear_endpoints(self) -> str | None:
         """Returns a message that says why a job would have to set `inputs` or `output`, or None if it need not."""
         names = ", ".join(port.name for port in self.outputs[:6])
         return f"set `output` to one of: {names}" if len(self.outputs) > 1 else None

@@ -140,7 +140,7 @@ def _is_instance(model: Any, reference: str) -> bool:
     return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
 
 
-def backend_for(model: Any) -> "Backend":
+def backend_for_model(model: Any) -> "Backend":
     """Returns the back end for an object that a user's own code has made."""
     if _is_instance(model, "keras:Layer"):
         return load_backend(keras_on(sys.modules["keras"].backend.backend()))

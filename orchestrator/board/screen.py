@@ -17,7 +17,7 @@ from orchestrator.core.paths import StateDir
 from orchestrator.store.connection.lock import DaemonState, daemon_state
 from orchestrator.store.connection.reader import Reader, note_on_age, open_database
 from orchestrator.store.read import leaderboard
-from orchestrator.store.read.board import Glance, detail_of, glance_at
+from orchestrator.store.read.board import Glance, detail_of, read_glance
 from orchestrator.store.read.status import COUNTED, JobStatus, RunStatus, read_jobs
 
 _MESSAGE_SECONDS = 5.0
@@ -169,7 +169,7 @@ class Screen:
             if run is None:
                 return Glance()
             if run.track_id not in glances:
-                glances[run.track_id] = glance_at(db, job, run)
+                glances[run.track_id] = read_glance(db, job, run)
             return glances[run.track_id]
 
         columns = Columns.for_width(width, self._items)

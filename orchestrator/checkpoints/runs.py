@@ -130,7 +130,7 @@ def unreadable_matches(config: Config, job: str) -> list[str]:
     return [unreadable_note(run_name(path, config.base), problem) for path, problem in problems.items()]
 
 
-def first_wait(config: Config, job: str) -> str:
+def describe_first_wait(config: Config, job: str) -> str:
     """Describes what a job waits for before any daemon has run."""
     if any(map(is_url, config.jobs[job].watch)):
         return "`orchestrator start`"

@@ -87,7 +87,7 @@ def _from_positional_record(stored: list[Any]) -> dict[str, Any]:
     } | metadata
 
 
-def copy_in(
+def describe_copy(
     folder: Path, candidate: Candidate, metadata: Metadata, hyperparameters: Hyperparameters | None = None
 ) -> CheckpointCopy:
     """Describes the copy of a checkpoint in that folder, in the form that a worker is given."""

@@ -91,17 +91,17 @@ def prune(
 ) -> None:
     """Show what takes the space, and free spare copies and artifacts. Every score stays."""
     from orchestrator.statedir import controls
-    from orchestrator.statedir.prune import free, survey
+    from orchestrator.statedir.prune import free, measure_shares
     from orchestrator.store.connection.lock import daemon_state
 
     state = locate_state(config, state_dir)
-    shares = survey(state, is_daemon_running=daemon_state(state).running)
+    shares = measure_shares(state, is_daemon_running=daemon_state(state).running)
     rows = []
     for share in shares:
         if share.size:
-            rows.append([share.what, size(share.size), "frees it" if share.can_go else "keeps it"])
+            rows.append([share.what, size(share.size), "frees it" if share.can_be_deleted else "keeps it"])
     print_table(["what", "size", "prune"], rows)
-    spare_bytes = sum(share.size for share in shares if share.can_go)
+    spare_bytes = sum(share.size for share in shares if share.can_be_deleted)
     total = size(spare_bytes)
     if dry_run or not spare_bytes:
         say(f"{total} can be freed; `orchestrator forget RUN` also frees a run's best checkpoints, with its scores")

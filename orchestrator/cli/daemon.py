@@ -58,7 +58,7 @@ def start(
 
     from orchestrator.board.terminal import can_show_board
     from orchestrator.cli import hosting
-    from orchestrator.daemon.service import Mode
+    from orchestrator.daemon.service import ExitMode
 
     if detach:
         arguments = []
@@ -70,7 +70,7 @@ def start(
         say(f"the daemon is up (pid {pid}), and logs to {loaded.state.log}; see `orchestrator board`")
         return
     with_board = not no_board and can_show_board()
-    problems = hosting.run_daemon(loaded, Mode(once, idle_seconds), with_board=with_board, detached=as_detached)
+    problems = hosting.run_daemon(loaded, ExitMode(once, idle_seconds), with_board=with_board, detached=as_detached)
     if with_board:
         print_status(loaded.state, config)
     if problems:
@@ -129,7 +129,7 @@ def demo(config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
     from orchestrator.board.terminal import can_show_board
     from orchestrator.cli import hosting
     from orchestrator.config.loading import load_config
-    from orchestrator.daemon.service import Daemon, Mode
+    from orchestrator.daemon.service import Daemon, ExitMode
     from orchestrator.reports.page import write_report
     from orchestrator.tools.demo import Trainers, claim_state_dir, temporary_project
 
@@ -149,7 +149,7 @@ def demo(config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
             daemon.stop_when_idle(_DEMO_IDLE_SECONDS)
 
         loaded = load_config(path, root)
-        hosting.run_daemon(loaded, Mode(), with_board=can_show_board(), on_ready=train)
+        hosting.run_daemon(loaded, ExitMode(), with_board=can_show_board(), on_ready=train)
         problems = list(trainers.problems)
     with open_database(loaded.state) as db:
         problems += evaluations.reasons(db)

@@ -16,7 +16,7 @@ from orchestrator.config.schema import Config
 from orchestrator.core.errors import OrchestratorError, UsageError
 from orchestrator.core.formatting import counted
 from orchestrator.core.paths import StateDir
-from orchestrator.daemon.service import Daemon, Mode
+from orchestrator.daemon.service import Daemon, ExitMode
 from orchestrator.statedir import controls
 from orchestrator.store.connection.lock import DaemonLock, daemon_state
 
@@ -47,7 +47,7 @@ def on_stop_signals(action: Callable[[], None]) -> None:
 
 def run_daemon(
     config: Config,
-    mode: Mode,
+    mode: ExitMode,
     *,
     with_board: bool,
     detached: bool = False,

@@ -22,7 +22,7 @@ from orchestrator.cli.output import print_json, print_rows, print_table, say
 from orchestrator.config.document import locate_state
 from orchestrator.core.formatting import counted, interval, printable
 from orchestrator.core.paths import StateDir
-from orchestrator.protocol.hyperparameters import differing
+from orchestrator.protocol.hyperparameters import differing_names
 from orchestrator.store.connection.reader import open_database
 from orchestrator.store.read import evaluations, unchecked
 from orchestrator.store.read.leaderboard import ranked_jobs, require_ranking
@@ -49,7 +49,7 @@ def print_leaderboard(job: str, rows: list["Standing"]) -> None:
     if not rows:
         print(printable(f"{job}: no finite score yet"))
         return
-    names = differing([row.hyperparameters for row in rows])
+    names = differing_names([row.hyperparameters for row in rows])
     shown = names[:_MOST_HYPERPARAMETERS]
     print(printable(f"{job}: {counted(len(rows), 'run')}, each at its best checkpoint"), end="\n\n")
     print_table(
@@ -78,7 +78,7 @@ def print_leaderboard(job: str, rows: list["Standing"]) -> None:
 
 def _json_rows(board: list["Standing"]) -> list[dict[str, Any]]:
     """Returns a leaderboard's rows for `--json`, with only the hyperparameters that differ between its runs."""
-    names = differing([row.hyperparameters for row in board])
+    names = differing_names([row.hyperparameters for row in board])
     rows = []
     for row in board:
         hyperparameters = {name: row.hyperparameters.get(name) for name in names}

@@ -29,11 +29,11 @@ _COUNT_COLUMNS = ("queued", "running", "done", "failed", "skipped")
 
 def _jobs_before_first_start(config: Path, state: StateDir) -> list[JobStatus]:
     """Returns the status of each job in the config, for a project whose database has no jobs yet."""
-    from orchestrator.checkpoints.runs import first_wait
+    from orchestrator.checkpoints.runs import describe_first_wait
     from orchestrator.config.loading import load_config
 
     loaded = load_config(config, state.root)
-    return [JobStatus(name, "stopped", first_wait(loaded, name)) for name in loaded.jobs]
+    return [JobStatus(name, "stopped", describe_first_wait(loaded, name)) for name in loaded.jobs]
 
 
 def _job_as_json(job: JobStatus, reasons: dict[str, list[Any]]) -> dict[str, Any]:
@@ -179,7 +179,7 @@ def _read_news(db: Reader, target: str | None, bookmark: Bookmark) -> News:
     names = job_names(db, with_removed=True)
     if target is None or target in names:
         return news_since(db, bookmark, job=target, evaluation_id=None)
-    if not evaluations.names_one(target):
+    if not evaluations.is_evaluation_name(target):
         raise OrchestratorError(f"there is no job {target!r}; the jobs are {short_list(names, 20)}")
     return news_since(db, bookmark, job=None, evaluation_id=evaluations.find(db, target).id)
 

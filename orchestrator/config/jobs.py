@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from orchestrator.config import metric_names
 from orchestrator.config.goals import Best, EarlyStopKeys, Goal, Hooks
 from orchestrator.config.metric_names import MetricEntry, Mode
-from orchestrator.config.ranking import Ranking, set_to_rank_by
+from orchestrator.config.ranking import Ranking, choose_ranking_set
 from orchestrator.config.values import (
     AnyCase,
     Classes,
@@ -150,7 +150,7 @@ class Job(ConfigTable):
         if not self.best:
             return None
         mode = self.best.mode or self._natural_mode(self.best.metric) or "max"
-        dataset = self.best.dataset or set_to_rank_by(self.dataset_names)
+        dataset = self.best.dataset or choose_ranking_set(self.dataset_names)
         return Goal(dataset, self.best.metric, mode, self.best.keep)
 
     @property
@@ -164,7 +164,7 @@ class Job(ConfigTable):
         mode = self._natural_mode(metric)
         if not mode:
             return None
-        return Ranking(set_to_rank_by(self.dataset_names), metric, mode)
+        return Ranking(choose_ranking_set(self.dataset_names), metric, mode)
 
     @property
     def description_keys(self) -> dict[str, Any]:

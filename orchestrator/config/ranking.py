@@ -23,7 +23,7 @@ class Ranking(NamedTuple):
         return value if self.mode == "max" else -value
 
 
-def set_to_rank_by(names: Sequence[str]) -> str:
+def choose_ranking_set(names: Sequence[str]) -> str:
     """Picks the validation set. Choosing by the training set rewards memorising, and the test set would be spoilt."""
     usual = filter(_FOR_CHOOSING.fullmatch, names)
     others = (name for name in names if not _NOT_FOR_CHOOSING.search(name))

@@ -15,7 +15,7 @@ DEFAULT_STATE_DIR = ".orchestrator"
 _URL = re.compile(r"/?(s3|gs):/+(?=[^/])")
 
 
-def shipped(name: str) -> Path:
+def shipped_path(name: str) -> Path:
     """Returns the path of a file or folder that ships with the package.
 
     These lie beside the package, except that a wheel has `jobs` and `migrations` inside it.

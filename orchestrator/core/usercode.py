@@ -77,7 +77,7 @@ def import_module(module: str, base: Path) -> ModuleType:
     except JobError:
         raise
     except (Exception, SystemExit) as error:
-        raise JobError(f"cannot import {module}: {located(error)}") from error
+        raise JobError(f"cannot import {module}: {describe_with_location(error)}") from error
 
 
 def load_callable(reference: str, base: Path) -> Callable[..., Any]:
@@ -93,7 +93,7 @@ def load_callable(reference: str, base: Path) -> Callable[..., Any]:
     return function
 
 
-def located(error: BaseException) -> str:
+def describe_with_location(error: BaseException) -> str:
     """Describes an error, and names the last line of the user's own code that it passed through."""
     foreign = ("<", str(Path(__file__).parents[1]) + "/", sys.prefix + "/lib", sys.base_prefix + "/lib")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(foreign)]

@@ -10,7 +10,7 @@ from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.copies.fetching import Fetched
 from orchestrator.checkpoints.copies.pins import ARRIVAL, Pins
 from orchestrator.checkpoints.runs import Runs, find_runs, is_watched
-from orchestrator.checkpoints.watch.events import Abandoned, Arrived, Described, Listed, Missed, Scanned
+from orchestrator.checkpoints.watch.events import Abandoned, Arrived, HyperparametersRead, Listed, Missed, Scanned
 from orchestrator.config.schema import Config
 from orchestrator.config.versions import Version
 from orchestrator.core.formatting import counted
@@ -150,7 +150,7 @@ class Coordinator:
     def configure(self, config: Config, hashes: dict[str, Version]) -> None:
         """Stores the config's jobs and rebuilds the queues for them. `hashes` has their versions as computed."""
         versions = {
-            name: replace(version, id=jobs.current_version(self._db, name, version.id))
+            name: replace(version, id=jobs.resolve_version(self._db, name, version.id))
             for name, version in hashes.items()
         }
         self._announce_edits(config, versions)
@@ -212,7 +212,7 @@ class Coordinator:
                 self._admission.arrived(message)
             case Listed():
                 self._admission.listed(message)
-            case Described():
+            case HyperparametersRead():
                 self._admission.described(message)
             case StandingsReady(job, ranking, rows):
                 examples.set_standings(self._db, job, ranking, rows)

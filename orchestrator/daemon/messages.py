@@ -1,7 +1,7 @@
 """Lists what other threads may post to the daemon's inbox. Each message is defined beside the code that posts it."""
 
 from orchestrator.checkpoints.copies.fetching import Fetched
-from orchestrator.checkpoints.watch.events import Abandoned, Arrived, Described, Listed, Missed, Scanned
+from orchestrator.checkpoints.watch.events import Abandoned, Arrived, HyperparametersRead, Listed, Missed, Scanned
 from orchestrator.daemon.actions.hooks import HookFailed
 from orchestrator.daemon.actions.mlflow import MlflowProblem
 from orchestrator.daemon.actions.statistics import SlicesReady, StandingsReady, StatisticsProblem
@@ -13,7 +13,7 @@ from orchestrator.daemon.results.checks import VersionReplaced
 from orchestrator.daemon.scheduling.ticks import Tick
 from orchestrator.protocol.messages import Report
 
-FromScans = Discovered | Listed | Arrived | Described | Missed | Abandoned | Scanned | Fetched
+FromScans = Discovered | Listed | Arrived | HyperparametersRead | Missed | Abandoned | Scanned | Fetched
 FromActions = HookFailed | MlflowProblem | TensorBoardProblem | StandingsReady | SlicesReady | StatisticsProblem
 # None only wakes the daemon up.
 Message = FromScans | FromActions | Report | Reloaded | VersionReplaced | Tick | Published | None

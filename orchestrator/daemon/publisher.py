@@ -84,7 +84,7 @@ class Publisher:
         try:
             if self._space.free - size_of(self._state.database) < self._space.one_save_each:
                 raise OrchestratorError(f"there is no room for {self._state.snapshot} beside the trainers' saves")
-            return Published(snapshots.try_to_publish(self._state, self._is_ours))
+            return Published(snapshots.publish_or_raise(self._state, self._is_ours))
         except OrchestratorError as error:
             return Published(None, f"{error}; other machines see older results, and copies are kept meanwhile")
         finally:

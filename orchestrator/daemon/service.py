@@ -52,7 +52,7 @@ def _nothing() -> None:
 
 
 @dataclass(frozen=True)
-class Mode:
+class ExitMode:
     """Says when the daemon ends by itself: after one pass, after an idle time, or by default never."""
 
     once: bool = False
@@ -62,7 +62,7 @@ class Mode:
 class Daemon:
     """Owns the inbox, the threads and the executor, and runs the main loop."""
 
-    def __init__(self, config: Config, mode: Mode, say: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, mode: ExitMode, say: Callable[[str], None]) -> None:
         self._config = config
         self._mode = mode
         self._say = say
@@ -79,7 +79,7 @@ class Daemon:
     def stop_when_idle(self, seconds: float) -> None:
         """Makes the daemon end once it has been idle for that long, counted from this call."""
         self._active_at = time.monotonic()
-        self._mode = Mode(idle_timeout=seconds)
+        self._mode = ExitMode(idle_timeout=seconds)
 
     def run(self, on_ready: Callable[[], None] = _nothing) -> list[str]:
         """Runs until it is stopped or finished. Under `--once`, returns what has failed or was left undone."""
@@ -149,7 +149,7 @@ class Daemon:
         pins = self._pins
         if pins and pins.space.free < pins.space.min_free:
             delete_reserve(self._config.state)
-            pins.give_back(lambda: pins.space.free >= pins.space.min_free)
+            pins.evict_until(lambda: pins.space.free >= pins.space.min_free)
         if pins and (mishap := self._ownership.mishap()):
             raise StateReplaced(mishap)
         if self._stop_requested or self._closing.is_set():
@@ -174,8 +174,8 @@ class Daemon:
         policy = PinPolicy(
             is_stopping=lambda: self._stop_requested or closing_down.is_set(),
             is_due_soon=lambda key: self._planner.is_due_soon(key),
-            able_jobs=lambda run: self._planner.able_jobs(run),
-            put_off=self._publisher.afterwards if config.state.snapshot else None,
+            runnable_jobs=lambda run: self._planner.runnable_jobs(run),
+            defer=self._publisher.afterwards if config.state.snapshot else None,
         )
         pins = self._pins = Pins(config.state, config.settings.pin_budget, space, policy)
         self._scanner = Scanner(config, pins, self._known_checkpoints(), post, once=once, unread=self._inbox.qsize)
@@ -214,7 +214,7 @@ class Daemon:
         add_missing_parts(db, config, reloader.versioner)
         self._configure(reloader.current, is_first=True)
         # A command that nobody waits for any more must not take effect.
-        commands.clear(db)
+        commands.drop_unanswered(db)
         reloader.start()
 
     def _clear_scratch(self) -> None:
@@ -297,7 +297,7 @@ class Daemon:
         self._set_trouble("snapshot", event.problem)
         if event.problem and self._pins:
             # A quota may be used up, which the free space does not show.
-            self._pins.give_back(lambda: False, (Use.UNPUBLISHED,))
+            self._pins.evict_until(lambda: False, (Use.UNPUBLISHED,))
         self._ownership.count_up_to(event.changes or 0)
 
     def _publish_now(self) -> None:

@@ -88,7 +88,7 @@ def _storable(value: Any) -> Any:
     return value
 
 
-def differing(runs: list[dict[str, Any]]) -> list[str]:
+def differing_names(runs: list[dict[str, Any]]) -> list[str]:
     """Lists the hyperparameters whose values differ between runs. A run that has none at all is left out."""
     runs = [run for run in runs if run]
     names = dict.fromkeys(name for run in runs for name in run)
@@ -100,7 +100,7 @@ def may_change_the_model(name: str) -> bool:
     return not _TRAINING_SETTING.search(name)
 
 
-def parameter_for_them(builder: Callable[..., Any]) -> str | None:
+def hyperparameter_argument(builder: Callable[..., Any]) -> str | None:
     """Returns the name of the required parameter by which a builder takes hyperparameters, if it has one."""
     try:
         parameters = inspect.signature(builder).parameters
@@ -117,7 +117,7 @@ def require_same_choices(builder: Callable[..., Any], hyperparameters: Hyperpara
 
     A wrong size shows in the weights' shapes. A wrong choice by name, as of an activation, shows nowhere else.
     """
-    if hyperparameters is None or not inspect.isfunction(builder) or parameter_for_them(builder):
+    if hyperparameters is None or not inspect.isfunction(builder) or hyperparameter_argument(builder):
         return
     for name, parameter in inspect.signature(builder).parameters.items():
         default = parameter.default
@@ -145,7 +145,7 @@ def with_hyperparameters(builder: Callable[..., Any], hyperparameters: Hyperpara
 
     Raises EvaluationError if it takes them and the run has none.
     """
-    parameter = parameter_for_them(builder)
+    parameter = hyperparameter_argument(builder)
     if parameter is None:
         return builder
     if hyperparameters is None:

@@ -6,7 +6,7 @@ from orchestrator.analysis.intervals import Interval
 from orchestrator.config.metric_names import natural_mode
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import metric_label
-from orchestrator.reports.evidence import ScoreStatistics
+from orchestrator.reports.score_statistics import ScoreStatistics
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import evaluations, leaderboard
 from orchestrator.store.read.evaluations import Evaluation

@@ -10,7 +10,7 @@ from orchestrator.analysis import mistakes
 from orchestrator.analysis.examples import Examples
 from orchestrator.core import limits
 from orchestrator.core.errors import OrchestratorError, short_list
-from orchestrator.reports.evidence import ScoreStatistics
+from orchestrator.reports.score_statistics import ScoreStatistics
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import evaluations, example_records, leaderboard, weakest
 from orchestrator.store.read.evaluations import Evaluation

@@ -11,7 +11,7 @@ from orchestrator.analysis.selection import Contest, bundled
 from orchestrator.config.ranking import Ranking
 from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import counted, metric_label
-from orchestrator.reports.evidence import ScoreStatistics
+from orchestrator.reports.score_statistics import ScoreStatistics
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import hyperparameters, leaderboard
 from orchestrator.store.read.leaderboard import Leader, Rival

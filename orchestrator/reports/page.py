@@ -14,7 +14,7 @@ from orchestrator.core import formatting, limits
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files.outputs import write_output
 from orchestrator.core.paths import StateDir
-from orchestrator.protocol.hyperparameters import differing
+from orchestrator.protocol.hyperparameters import differing_names
 from orchestrator.protocol.pictures import small_png
 from orchestrator.reports import figures
 from orchestrator.reports.errors import choose_dataset, errors_of
@@ -76,7 +76,7 @@ class _Section:
         short = short_names(shown.values(), _NAME_CHARACTERS)
         self.names = {name: short[shown[name]] for name in shown}
         self.colours = dict(zip(self._tracks, figures.COLOURS, strict=False))
-        self.hyperparameters = differing([row.hyperparameters for row in self.board])[:_MOST_HYPERPARAMETERS]
+        self.hyperparameters = differing_names([row.hyperparameters for row in self.board])[:_MOST_HYPERPARAMETERS]
         self.answer = describe_winner(self.board, self.names) if self.board else None
         self.best = report.best(db, job.name)
         self.unscored = report.unscored(db, job.name, _MOST_ROWS)

@@ -37,7 +37,7 @@ def _is_job(db: Database, target: str, *, or_id: bool) -> bool:
     Raises OrchestratorError if it does not, unless `or_id` is set and it has the form of an evaluation's name or id.
     """
     names = jobs.job_names(db)
-    if target not in names and not (or_id and evaluations.names_one(target)):
+    if target not in names and not (or_id and evaluations.is_evaluation_name(target)):
         raise OrchestratorError(f"there is no job {target!r}; the jobs are {short_list(names, 20)}")
     return target in names
 
@@ -172,7 +172,7 @@ def request(state: StateDir, action: str, target: str) -> str:
                 for job in jobs.job_names(db):
                     examples.set_standings(db, job, *standings_of(db, job))
             if state.snapshot:
-                snapshots.try_to_publish(state, lock.is_ours)
+                snapshots.publish_or_raise(state, lock.is_ours)
             return answer
     return _ask_daemon(state, action, target)
 

@@ -131,7 +131,7 @@ class Ownership:
                 self.identity = _new_identity()
         identity.write_durably(db, replace(stored, identity=self.identity))
         if state.snapshot:
-            snapshots.try_to_publish(state, is_ours)
+            snapshots.publish_or_raise(state, is_ours)
         self._record = _Record(self.identity, stored.changes)
         self._write_record()
         db.watch_file(self.identity)
@@ -145,7 +145,7 @@ class Ownership:
         if is_related:
             return _set_aside(state, list(_unowned(db, state)), [], owner)
         folders = [*_listed_folders(state.kept), *_listed_folders(state.artifacts)]
-        lone_files = state_files.of_all_runs(state)
+        lone_files = state_files.all_run_files(state)
         if record:
             _save_only_copies(state, owner)
         return _set_aside(state, folders, lone_files, owner)

@@ -36,7 +36,7 @@ class Share:
     delete: Callable[[], None] | None
 
     @property
-    def can_go(self) -> bool:
+    def can_be_deleted(self) -> bool:
         return self.delete is not None
 
 
@@ -76,7 +76,7 @@ def _spare_copies(state: StateDir, kept: list[KeptFolder]) -> list[Path]:
     return spare
 
 
-def survey(state: StateDir, *, is_daemon_running: bool) -> list[Share]:
+def measure_shares(state: StateDir, *, is_daemon_running: bool) -> list[Share]:
     """Divides the state directory into shares. Each file counts once, in the first share that has it."""
     kept = []
     with_artifacts = []
@@ -118,6 +118,6 @@ def free(state: StateDir, *, is_daemon_running: bool) -> None:
 
     It surveys again, since the trainer may have deleted an original while the user was being asked.
     """
-    for share in survey(state, is_daemon_running=is_daemon_running):
+    for share in measure_shares(state, is_daemon_running=is_daemon_running):
         if share.delete:
             share.delete()

@@ -11,7 +11,7 @@ from pathlib import Path
 from orchestrator.checkpoints.copies.pins import pins_in, remove_pin
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files import own_files, state_files
-from orchestrator.core.paths import StateDir, shipped
+from orchestrator.core.paths import StateDir, shipped_path
 from orchestrator.core.processes import describe_exit, worker_environment
 from orchestrator.statedir.reconcile import add_missing_lists
 from orchestrator.store.connection.database_file import beside
@@ -30,7 +30,7 @@ def _clear(state: StateDir) -> None:
             own_files.remove(folder)
     for pin, _ in pins_in(state.pins):
         remove_pin(pin)
-    state_files.remove(state, [*state_files.of_all_runs(state), *state.bookkeeping])
+    state_files.remove(state, [*state_files.all_run_files(state), *state.bookkeeping])
     state_files.remove(state, [state.results, *beside(state.results)])
 
 
@@ -55,8 +55,8 @@ def temporary_project() -> Iterator[Path]:
     """Copies the example jobs and their config to a temporary folder, and yields the config's path."""
     with tempfile.TemporaryDirectory(prefix="orchestrator-demo-") as folder:
         ignored = shutil.ignore_patterns("runs", ".*", "__pycache__")
-        shutil.copytree(shipped("jobs"), Path(folder, "jobs"), ignore=ignored)
-        yield Path(shutil.copy(shipped("orchestrator.toml"), folder))
+        shutil.copytree(shipped_path("jobs"), Path(folder, "jobs"), ignore=ignored)
+        yield Path(shutil.copy(shipped_path("orchestrator.toml"), folder))
 
 
 class Trainers:

@@ -137,7 +137,7 @@ def _fill_in_place(new: Path, target: Path, earlier: list[str]) -> None:
     (target / _UNFINISHED).touch()
     own_files.record(target, earlier)
     (target / CARD).unlink(missing_ok=True)
-    own_files.empty(target)
+    own_files.delete_contents(target)
     own_files.record(new, set(own_files.names_in(new)) - {CARD})
     own_files.move(new, target, _refuse)
     (new / CARD).rename(target / CARD)

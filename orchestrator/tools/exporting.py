@@ -34,8 +34,8 @@ from orchestrator.core.paths import absolute, is_url, shown
 from orchestrator.core.secrets import hide_in_text
 from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.protocol.messages import Result
-from orchestrator.reports.evidence import ScoreStatistics
 from orchestrator.reports.leaderboard import rank_runs
+from orchestrator.reports.score_statistics import ScoreStatistics
 from orchestrator.statedir import controls
 from orchestrator.store.connection.reader import Reader, open_database
 from orchestrator.store.read import evaluations, example_records, hyperparameters, jobs, leaderboard
@@ -206,7 +206,7 @@ def _test_scores(result: Result, job: DatasetJob) -> dict[str, Any]:
         sample = sample_of(measure, value, result.outcomes.get((dataset, metric)), examples)
         bounds = None
         if sample and not lacks_groups:
-            bounds = intervals.around(sample.grouped(groups))
+            bounds = intervals.score_interval(sample.grouped(groups))
         scores[metric] = _score_entry(value, bounds)
     return scores
 
@@ -272,7 +272,7 @@ def _is_current(db: Reader, evaluation: Evaluation, config: Config) -> bool:
         return False
     versioner = Versioner(config.state.digests, DataListings(config.state).of)
     version = versioner.version(job, config)
-    return jobs.current_version(db, evaluation.job, version.id) == evaluation.version
+    return jobs.resolve_version(db, evaluation.job, version.id) == evaluation.version
 
 
 def export(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.processes import hide_accelerators, silenced_stderr, usable_cores, worker_environment
-from orchestrator.core.usercode import located
+from orchestrator.core.usercode import describe_with_location
 
 
 @contextmanager
@@ -25,4 +25,4 @@ def on_the_cpu_and_quiet() -> Iterator[None]:
     except OrchestratorError:
         raise
     except Exception as error:
-        raise OrchestratorError(f"cannot read the checkpoint: {located(error)}") from error
+        raise OrchestratorError(f"cannot read the checkpoint: {describe_with_location(error)}") from error

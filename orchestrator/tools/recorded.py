@@ -9,7 +9,7 @@ from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
 from orchestrator.reports.errors import choose_dataset, columns_of, episode_id, no_record_error
-from orchestrator.reports.evidence import ScoreStatistics
+from orchestrator.reports.score_statistics import ScoreStatistics
 from orchestrator.runtime.dumps import Dump
 from orchestrator.store.connection.reader import open_database
 from orchestrator.store.read import evaluations, example_records

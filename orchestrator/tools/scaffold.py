@@ -260,7 +260,7 @@ def _add_model(draft: Draft, contents: "Contents", files: list[Path], base: Path
         draft.set("trust", True, contents.problem, commented=True)
     elif contents.problem:
         draft.set("imports", ["layers.py"], contents.problem, commented=True)
-    elif problem := contents.unclear_ends():
+    elif problem := contents.explain_unclear_endpoints():
         key = "output" if "`output`" in problem else "inputs"
         ports = contents.outputs if key == "output" else contents.inputs
         example = ports[0].name if ports else "name:0"

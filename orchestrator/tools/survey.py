@@ -12,7 +12,7 @@ from orchestrator.checkpoints.watch.overlooked import notes_on_folders, unknown_
 from orchestrator.config.jobs import Job
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import shown
-from orchestrator.protocol.hyperparameters import differing, may_change_the_model
+from orchestrator.protocol.hyperparameters import differing_names, may_change_the_model
 
 
 def newest_checkpoint(directory: Path, job: Job | None = None) -> Candidate | None:
@@ -45,7 +45,7 @@ def settings_that_differ(directories: list[Path], job: Job) -> list[str]:
         settings = read_settings(sources.locate(directory), job.hyperparameters)
         if settings and settings.found:
             of_each_run.append(settings.found.shown())
-    return [name for name in differing(of_each_run) if may_change_the_model(name)]
+    return [name for name in differing_names(of_each_run) if may_change_the_model(name)]
 
 
 def overlooked_in(directory: Path, run: str) -> list[str]:

@@ -81,8 +81,8 @@ def test_grouped_intervals_cover_the_truth_where_ungrouped_ones_do_not(is_binary
         a, b = (Sample.of_mean((each > 0) * 1.0 if is_binary else each, np.ones(len(groups))) for each in draws)
         truth, row = 0.5 * is_binary, []
         for own in (groups, None):
-            low, high = intervals.around(a.grouped(own))
-            row += [low <= truth <= high, intervals.between(a.grouped(own), b.grouped(own)).tied]
+            low, high = intervals.score_interval(a.grouped(own))
+            row += [low <= truth <= high, intervals.difference_interval(a.grouped(own), b.grouped(own)).tied]
         covered.append(row)
     grouped, grouped_pair, plain, plain_pair = np.mean(covered, 0)
     assert 0.93 <= min(grouped, grouped_pair) <= max(grouped, grouped_pair) <= 0.97
@@ -113,7 +113,7 @@ def test_metrics_that_are_no_means_get_intervals_that_cover(name, reference):
         about = RecordHeader(600, "", "regression", 1) if name == "r2" else RecordHeader(600, "", "binary", 2)
         answers = {"prediction": scores if name == "r2" else (scores > 0.5) * 1, "score": scores}
         sample = sample_of(Measure(name), 0, None, Examples(about, "", answers, {LABEL: labels}.get))
-        low, high = intervals.around(sample)
+        low, high = intervals.score_interval(sample)
         covered.append(low <= truth <= high)
     assert sample.value == pytest.approx(reference(labels, scores))
     assert 0.92 <= np.mean(covered) <= 0.98

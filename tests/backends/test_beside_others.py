@@ -11,7 +11,7 @@ import pytest
 
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.candidate import Candidate
-from orchestrator.checkpoints.copies.copying import read_through
+from orchestrator.checkpoints.copies.copying import digest_and_copy
 from orchestrator.checkpoints.listing import list_candidates
 from tests.support import toy
 
@@ -63,7 +63,7 @@ def test_a_folder_that_was_stored_with_its_training_state_is_not_scored_again(tm
     run = sources.locate(tmp_path)
     now = list_candidates(run).candidates["checkpoint-1"]
     stored = Candidate(now.name, now.grouping, tuple(sorted(now.files + now.left_out)), extras=None)
-    digests = [read_through(run, each, None) for each in (stored, now.identified_like(stored), now)]
+    digests = [digest_and_copy(run, each, None) for each in (stored, now.identified_like(stored), now)]
     assert digests[0] == digests[1] != digests[2]
 
 

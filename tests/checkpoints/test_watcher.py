@@ -8,7 +8,7 @@ import pytest
 from orchestrator.checkpoints import formats
 from orchestrator.checkpoints.copies import copying
 from orchestrator.checkpoints.copies.fetching import fetch
-from orchestrator.checkpoints.copies.pins import ARRIVAL, Holder, PinPolicy, Pins, Use
+from orchestrator.checkpoints.copies.pins import ARRIVAL, PinHolder, PinPolicy, Pins, Use
 from orchestrator.checkpoints.copies.space import Space
 from orchestrator.checkpoints.watch.events import Abandoned, Arrived, Missed, Scanned
 from orchestrator.checkpoints.watch.watcher import RunWatcher
@@ -155,7 +155,7 @@ def test_a_snapshot_is_a_copy_that_is_removed(rig):
 def test_a_pin_goes_when_its_last_holder_lets_go(rig):
     rig.save(1)
     key = rig.scan()[0].checkpoint.key
-    holders = [Holder(Use.QUEUED, 1), Holder(Use.QUEUED, 2), Holder(Use.KEEP, 1)]
+    holders = [PinHolder(Use.QUEUED, 1), PinHolder(Use.QUEUED, 2), PinHolder(Use.KEEP, 1)]
     for holder in holders:
         rig.pins.hold(key, holder)
     for holder in (ARRIVAL, *holders):
@@ -172,7 +172,7 @@ def test_a_pin_past_the_budget_stays_only_for_what_is_about_to_need_it(tmp_path,
     rig = Rig(tmp_path, pins=Pins(StateDir(tmp_path, tmp_path), 1, Space(tmp_path), policy))
     rig.save(1)
     checkpoint = rig.scan()[0].checkpoint
-    rig.pins.hold(checkpoint.key, Holder(use, 1))
+    rig.pins.hold(checkpoint.key, PinHolder(use, 1))
     rig.pins.let_go(fetch(rig.pins, checkpoint, forced=True).new_pin, ARRIVAL)
     assert rig.pins.has(checkpoint.key) is stays
 

@@ -79,7 +79,7 @@ class Machine(RuleBasedStateMachine):
         self.space._reserved.clear()
         policy = PinPolicy(
             is_due_soon=lambda key: self.daemon.planner.is_due_soon(key),
-            able_jobs=lambda run: self.daemon.planner.able_jobs(run),
+            runnable_jobs=lambda run: self.daemon.planner.runnable_jobs(run),
         )
         self.pins = Pins(self.config.state, self.config.settings.pin_budget, self.space, policy)
         self.fetches, self.requests, self.inbox = [], [], []

@@ -10,7 +10,7 @@ from orchestrator.checkpoints.copies.pins import Use
 from orchestrator.config.loading import parse_job
 from orchestrator.config.versions import Version
 from orchestrator.daemon.scheduling.planner import Fetch, Planner, Skip, Start
-from orchestrator.daemon.scheduling.retries import Fate, judge
+from orchestrator.daemon.scheduling.retries import Fate, judge_failure
 from orchestrator.daemon.scheduling.state import Pending, Track
 from orchestrator.protocol.messages import Failure, Fault, Result
 
@@ -61,7 +61,7 @@ def start_next(planner, now=0):
 def fail(planner, started, fault, now=0, **more):
     failure = Failure(fault, "why", **more)
     planner.finish(started, None, 0)
-    verdict = judge(failure, started, planner.jobs["a"])
+    verdict = judge_failure(failure, started, planner.jobs["a"])
     planner.apply_verdict(started, failure, verdict, now)
     planner.let_go(started)
     return verdict.fate

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from orchestrator.daemon.scheduling.ticks import Steady, Ticks
+from orchestrator.daemon.scheduling.ticks import SteadyTrigger, Ticks
 from tests.support import toy
 from tests.support.project import wait_for
 
@@ -174,7 +174,7 @@ def test_the_daemon_and_the_readers_never_import_tensorflow(project):
 
 def test_a_jump_forward_gives_one_tick_and_no_burst():
     before = datetime(2030, 3, 31, 0, 59, tzinfo=UTC)
-    trigger, a_year_on = Steady(10), before + timedelta(days=365)
+    trigger, a_year_on = SteadyTrigger(10), before + timedelta(days=365)
     assert trigger.get_next_fire_time(before, before) == before + timedelta(seconds=10)
     assert trigger.get_next_fire_time(before, a_year_on) == a_year_on + timedelta(seconds=10)
 

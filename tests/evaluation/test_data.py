@@ -5,7 +5,7 @@ import tensorflow as tf
 from orchestrator.config.loading import parse_job
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.evaluation.data import Datasets
-from orchestrator.evaluation.data.source import Needs
+from orchestrator.evaluation.data.source import ModelNeeds
 from tests.support.inprocess import Scorer
 from tests.support.models import X, Y, save_identity
 
@@ -15,7 +15,7 @@ FEATURES, LABELS = [[1.5, 2000.25], [-3, 4.5], [5.25, 6]], [0, 1, 2]
 
 def batches_of(job, folder):
     datasets = Datasets(job, folder)
-    datasets.fit(Needs())
+    datasets.fit(ModelNeeds())
     return datasets.first.batches()
 
 

@@ -8,7 +8,7 @@ import tf_keras
 from keras import layers
 from PIL import Image
 
-from orchestrator.config.ranking import set_to_rank_by
+from orchestrator.config.ranking import choose_ranking_set
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.protocol.hyperparameters import Hyperparameters, may_change_the_model, require_same_choices
 from tests.support.inprocess import Scorer
@@ -112,7 +112,7 @@ def test_environments_that_drive_one_simulator_play_in_turn(tmp_path):
     [("train valid", "valid"), ("hard dev", "dev"), ("train test hard", "hard"), ("train test", "test"), ("a b", "a")],
 )
 def test_which_set_ranks(names, chosen):
-    assert set_to_rank_by(names.split()) == chosen
+    assert choose_ranking_set(names.split()) == chosen
 
 
 def test_settings_of_the_model_are_not_taken_for_the_optimisers():

@@ -16,7 +16,7 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import text
 
 from orchestrator.core.errors import OrchestratorError
-from orchestrator.core.paths import StateDir, shipped
+from orchestrator.core.paths import StateDir, shipped_path
 from orchestrator.store import REVISION, tables
 from orchestrator.store.connection.migrate import make_engine, migrate
 from orchestrator.store.connection.reader import open_database, run_query
@@ -67,7 +67,7 @@ def test_the_migrations_equal_the_models(path):
     with make_engine(connect(path)).connect() as connection:
         context = MigrationContext.configure(connection, opts={"compare_server_default": True})
         assert compare_metadata(context, tables.metadata) == []
-    assert ScriptDirectory(str(shipped("migrations"))).get_current_head() == REVISION
+    assert ScriptDirectory(str(shipped_path("migrations"))).get_current_head() == REVISION
 
 
 def test_the_views_have_their_promised_columns(path):
@@ -105,7 +105,7 @@ def test_a_newer_database_is_refused_untouched(path):
 
 
 def test_a_failing_migration_is_rolled_back_whole(path, tmp_path):
-    scripts, before = shutil.copytree(shipped("migrations"), tmp_path / "migrations"), dump(path)
+    scripts, before = shutil.copytree(shipped_path("migrations"), tmp_path / "migrations"), dump(path)
     (scripts / "versions" / "9000_bad.py").write_text(
         f"from alembic import op\nrevision, down_revision = '9000', '{REVISION}'\n"
         "def upgrade():\n    op.execute('DROP VIEW results')\n    op.execute('CREATE TABLE half (x)')\n    1 / 0\n"

@@ -6,8 +6,8 @@ from typing import Any
 
 from orchestrator.config.jobs import ModelJob
 from orchestrator.core.errors import EvaluationError, JobError
-from orchestrator.core.usercode import import_module, load_callable, located, module_of
-from orchestrator.protocol.hyperparameters import parameter_for_them, with_hyperparameters
+from orchestrator.core.usercode import describe_with_location, import_module, load_callable, module_of
+from orchestrator.protocol.hyperparameters import hyperparameter_argument, with_hyperparameters
 from orchestrator.protocol.messages import CheckpointCopy
 
 NO_ARCHITECTURE = 'the checkpoint holds weights but no architecture; add model = "file.py:build" to the job'
@@ -26,7 +26,7 @@ class Builder:
 
     @property
     def takes_hyperparameters(self) -> bool:
-        return self.function is not None and parameter_for_them(self.function) is not None
+        return self.function is not None and hyperparameter_argument(self.function) is not None
 
     def key(self, checkpoint: CheckpointCopy) -> str:
         """Returns a text that is equal for the checkpoints that get the same model."""
@@ -48,7 +48,7 @@ class Builder:
         except Exception as error:
             # With a run's own hyperparameters, the other runs may fare better.
             error_class = EvaluationError if self.takes_hyperparameters or arguments else JobError
-            raise error_class(f"{self.name} failed: {located(error)}") from error
+            raise error_class(f"{self.name} failed: {describe_with_location(error)}") from error
 
     def build(self, checkpoint: CheckpointCopy, kind: type, kind_name: str, arguments: Mapping[str, Any] = {}) -> Any:
         """Returns the model. Raises EvaluationError if it is not of that kind."""

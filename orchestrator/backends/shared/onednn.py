@@ -22,7 +22,7 @@ def is_slow_for_one_example(ops: set[str]) -> bool:
     return "Conv2D" in ops
 
 
-def would_crawl(ops: set[str], examples: int) -> bool:
+def would_be_slow(ops: set[str], examples: int) -> bool:
     """Returns whether a batch of that many examples would get oneDNN's slow code in this worker."""
     return is_on() and examples == 1 and is_slow_for_one_example(ops)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 
-def without_the_wait(pipeline: Iterable[Any]) -> Iterator[Any]:
+def iterate_without_shutdown_wait(pipeline: Iterable[Any]) -> Iterator[Any]:
     """Yields the pipeline's elements, and then deletes its iterator in another thread.
 
     Deleting the iterator waits for a tuning thread, which may sleep for as long again as the pass has taken. An

@@ -42,9 +42,9 @@ class _Contents(Contents):
     keras_model: Any = None
     graph: StoredGraph | None = None
 
-    def unclear_ends(self) -> str | None:
+    def explain_unclear_endpoints(self) -> str | None:
         if self.graph is None:
-            return super().unclear_ends()
+            return super().explain_unclear_endpoints()
         try:
             endpoints.find_endpoints(self.graph, PredictingJob(kind="dataset", watch=["."]))
         except OrchestratorError as error:

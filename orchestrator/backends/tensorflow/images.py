@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.backends.shared.inputs import ImageShape
-from orchestrator.backends.shared.pipelines import without_the_wait
+from orchestrator.backends.shared.pipelines import iterate_without_shutdown_wait
 from orchestrator.core.errors import JobError
 
 
@@ -36,7 +36,7 @@ def batches(paths: list[str], shape: ImageShape, rows: int) -> Iterator[np.ndarr
     images = tf.data.Dataset.from_tensor_slices(paths).map(load, num_parallel_calls=tf.data.AUTOTUNE)
     done = 0
     try:
-        for batch in without_the_wait(images.batch(rows).prefetch(1)):
+        for batch in iterate_without_shutdown_wait(images.batch(rows).prefetch(1)):
             yield batch.numpy()
             done += len(batch)
     except tf.errors.OpError:

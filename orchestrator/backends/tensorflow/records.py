@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.backends.shared.pipelines import without_the_wait
+from orchestrator.backends.shared.pipelines import iterate_without_shutdown_wait
 from orchestrator.backends.tensorflow.graphs.sessions import first_cause
 from orchestrator.core.errors import JobError
 from orchestrator.runtime.arrays import Ragged, Sparse
@@ -49,7 +49,7 @@ def batches(
     """Yields each batch's serialised records and their features. Raises JobError if they cannot be parsed."""
     specs = {name: _parsing_spec(feature) for name, feature in features.items()}
     try:
-        for serialised in without_the_wait(tf.data.TFRecordDataset(paths, compression).batch(rows)):
+        for serialised in iterate_without_shutdown_wait(tf.data.TFRecordDataset(paths, compression).batch(rows)):
             parsed = tf.io.parse_example(serialised, specs)
             yield serialised.numpy(), {name: _decode(features[name], value) for name, value in parsed.items()}
     except tf.errors.OpError as error:

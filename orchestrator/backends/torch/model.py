@@ -17,7 +17,7 @@ from orchestrator.backends.torch import internals, restoring
 from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.config.jobs import PredictingJob
 from orchestrator.core.errors import EvaluationError, OrchestratorError
-from orchestrator.core.usercode import located
+from orchestrator.core.usercode import describe_with_location
 from orchestrator.runtime.arrays import agree, leaves, mapped, sliced
 
 _TRIAL_ROWS = 4
@@ -140,7 +140,7 @@ class TorchModel(EagerModel):
             raise EvaluationError("the model has no `forward`; have `model` return the network inside it")
         shapes = ", ".join(str(array.shape[1:]) for array in leaves(x))
         raise EvaluationError(
-            f"the model fails on examples of shape {shapes}; correct the data, or set `transform`: {located(errors[0])}"
+            f"the model fails on examples of shape {shapes}; correct the data, or set `transform`: {describe_with_location(errors[0])}"
         ) from errors[0]
 
     def _prefer_channels_last(self, x: Any, expected: Prediction) -> None:

@@ -18,7 +18,7 @@ from orchestrator.checkpoints.candidate import Candidate
 from orchestrator.checkpoints.copies.space import require_room
 from orchestrator.checkpoints.formats.base import Incomplete, Metadata, NotACheckpoint
 from orchestrator.checkpoints.listing import list_candidates
-from orchestrator.checkpoints.saved import SavedCheckpoint, copy_in
+from orchestrator.checkpoints.saved import SavedCheckpoint, describe_copy
 from orchestrator.checkpoints.sources.base import Permissions, Source, SourcePath
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.paths import absolute, shown
@@ -117,7 +117,7 @@ def names_in_copy(candidate: Candidate) -> list[str]:
     return [*(file.name for file in candidate.files), RECEIPT]
 
 
-def read_through(
+def digest_and_copy(
     directory: SourcePath, candidate: Candidate, target: Path | None, held: Mapping[str, Path] = {}
 ) -> str:
     """Reads a candidate's files, returns the digest of their content, and copies them into `target` if it is given.
@@ -171,7 +171,7 @@ def make_copy(
 
     `held` has local copies of files that need no download.
     """
-    content = read_through(directory, candidate, target, held)
+    content = digest_and_copy(directory, candidate, target, held)
     if not candidate.has_exact_versions:
         return content
     digest = digest_of_versions(candidate, metadata)
@@ -204,7 +204,7 @@ def digest_of_copy(folder: SourcePath, candidate: Candidate) -> str | None:
     """Reads a copy and returns its digest, or None if a file is missing or does not match the receipt."""
     try:
         files = tuple((folder / name).state() for name in _expected_sizes(folder, candidate))
-        content = read_through(folder, replace(candidate, files=files), None)
+        content = digest_and_copy(folder, replace(candidate, files=files), None)
         if not candidate.has_exact_versions:
             return content
         receipt = json.loads((folder / RECEIPT).read_bytes())
@@ -247,7 +247,7 @@ def snapshot(
         try:
             metadata = formats.examine(directory, candidate, accept_foreign=accept_foreign)
             require_room(Path(folder), candidate.size, "set TMPDIR to a folder on another disk")
-            read_through(directory, candidate, Path(folder))
+            digest_and_copy(directory, candidate, Path(folder))
             metadata.format.verify(sources.locate(Path(folder)), candidate)
         except Incomplete as error:
             if failure := directory.source.failure:
@@ -259,4 +259,4 @@ def snapshot(
             raise OrchestratorError(f"{shown(path)} changed while it was copied; try again") from None
         except OSError as error:
             raise OrchestratorError(f"cannot copy {shown(path)}: {error.strerror}") from None
-        yield copy_in(Path(folder), candidate, metadata), candidate, metadata
+        yield describe_copy(Path(folder), candidate, metadata), candidate, metadata

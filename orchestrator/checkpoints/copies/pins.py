@@ -20,12 +20,12 @@ from typing import NamedTuple
 
 from orchestrator.checkpoints.candidate import Candidate
 from orchestrator.checkpoints.copies.copying import (
+    digest_and_copy,
     digest_of_copy,
     digest_of_versions,
     has_files_of,
     make_copy,
     names_in_copy,
-    read_through,
     until_stopped,
 )
 from orchestrator.checkpoints.copies.space import NoRoom, Space
@@ -54,7 +54,7 @@ class Use(Enum):
 _IDLE = (Use.QUEUED, Use.UNDO, Use.REPEAT)
 
 
-class Holder(NamedTuple):
+class PinHolder(NamedTuple):
     """Something that keeps a pin from being deleted."""
 
     use: Use
@@ -64,7 +64,7 @@ class Holder(NamedTuple):
     job: str = ""
 
 
-ARRIVAL = Holder(Use.ARRIVAL)
+ARRIVAL = PinHolder(Use.ARRIVAL)
 
 
 @dataclass(eq=False)
@@ -91,9 +91,9 @@ class PinPolicy:
     # Whether the turn of the queued checkpoint with that key is near.
     is_due_soon: Callable[[str], bool] = lambda _: True
     # The jobs that are neither held nor paused: all of them, or those that watch a run.
-    able_jobs: Callable[[str | None], set[str]] = lambda _: set()
+    runnable_jobs: Callable[[str | None], set[str]] = lambda _: set()
     # If set, it is given the last letting go of each pin, to do when the database is safe.
-    put_off: Callable[[Callable[[], None]], None] | None = None
+    defer: Callable[[Callable[[], None]], None] | None = None
 
 
 class Pins:
@@ -106,7 +106,7 @@ class Pins:
         self._policy = policy or PinPolicy()
         self._lock = threading.Lock()
         self._pins: dict[str, _Pin] = {}
-        self._holders: dict[str, Counter[Holder]] = defaultdict(Counter)
+        self._holders: dict[str, Counter[PinHolder]] = defaultdict(Counter)
         # The bytes of all the pins, and of the copies that are under way.
         self._used = 0
         self._copying = 0
@@ -181,18 +181,18 @@ class Pins:
                     self._remove(key)
             return self.is_ready(key)
 
-    def hold(self, key: str, holder: Holder) -> None:
+    def hold(self, key: str, holder: PinHolder) -> None:
         """Adds a holder to a pin, which need not exist yet."""
         with self._lock:
             self._holders[key][holder] += 1
 
-    def let_go(self, key: str, holder: Holder) -> None:
+    def let_go(self, key: str, holder: PinHolder) -> None:
         """Removes a holder from a pin, and deletes the pin if it has no holder left or is in the way."""
         # Even the arrival counts, since its row may be in no snapshot.
-        if self._policy.put_off and holder.use not in (Use.UNPUBLISHED, Use.REBUILD) and self.has(key):
-            unpublished = Holder(Use.UNPUBLISHED)
+        if self._policy.defer and holder.use not in (Use.UNPUBLISHED, Use.REBUILD) and self.has(key):
+            unpublished = PinHolder(Use.UNPUBLISHED)
             self.hold(key, unpublished)
-            self._policy.put_off(lambda: self.let_go(key, unpublished))
+            self._policy.defer(lambda: self.let_go(key, unpublished))
         with self._lock:
             holders = self._holders[key]
             holders[holder] -= 1
@@ -217,10 +217,10 @@ class Pins:
         """Holds every pin for the length of the block, and then deletes those that have no other holder."""
         keys = [checkpoint.key for checkpoint in self.pinned()]
         for key in keys:
-            self.hold(key, Holder(Use.REBUILD))
+            self.hold(key, PinHolder(Use.REBUILD))
         yield
         for key in keys:
-            self.let_go(key, Holder(Use.REBUILD))
+            self.let_go(key, PinHolder(Use.REBUILD))
 
     def _remove(self, key: str) -> None:
         """Deletes a pin. The caller holds the lock."""
@@ -240,7 +240,7 @@ class Pins:
 
         The caller holds the lock.
         """
-        able = self._policy.able_jobs(None)
+        able = self._policy.runnable_jobs(None)
         backlog_bytes = Counter[str]()
         waiting_jobs = {}
         for key, pin in self._pins.items():
@@ -248,7 +248,7 @@ class Pins:
             waiting_jobs[key] = queued & able
             for job in waiting_jobs[key]:
                 backlog_bytes[job] += pin.checkpoint.candidate.size
-        least = min((backlog_bytes[job] for job in self._policy.able_jobs(run)), default=None)
+        least = min((backlog_bytes[job] for job in self._policy.runnable_jobs(run)), default=None)
         if least is None:
             return []
         return [
@@ -265,7 +265,7 @@ class Pins:
             if self._pins.get(pin.checkpoint.key) is pin and not is_in_use:
                 self._remove(pin.checkpoint.key)
 
-    def give_back(self, is_enough: Callable[[], bool], uses: tuple[Use, ...] = (*_IDLE, Use.UNPUBLISHED)) -> None:
+    def evict_until(self, is_enough: Callable[[], bool], uses: tuple[Use, ...] = (*_IDLE, Use.UNPUBLISHED)) -> None:
         """Deletes waiting pins whose originals are still there, until `is_enough` returns true.
 
         Those of finished runs are deleted first, and the newest first.
@@ -283,7 +283,7 @@ class Pins:
 
         It deletes none unless that makes enough room. Other jobs keep their live runs' pins.
         """
-        others = self._policy.able_jobs(None) - {job}
+        others = self._policy.runnable_jobs(None) - {job}
         with self._lock:
             waiting = [pin for pin in self._idle_pins() if pin.checkpoint.key != key]
             jobs = {pin: {holder.job for holder in self._holders.get(pin.checkpoint.key, ())} for pin in waiting}
@@ -381,7 +381,7 @@ class Pins:
         """Returns a checkpoint's digest without copying it."""
         if candidate.has_exact_versions:
             return digest_of_versions(candidate, metadata)
-        return read_through(until_stopped(directory, self._policy.is_stopping), candidate, None)
+        return digest_and_copy(until_stopped(directory, self._policy.is_stopping), candidate, None)
 
     def has_same_files(self, checkpoint: SavedCheckpoint) -> bool:
         """Returns whether a pin has the very files of a checkpoint in a bucket, which may have been uploaded again."""
@@ -390,7 +390,7 @@ class Pins:
         held = [(file.name, file.token) for file in pin.checkpoint.candidate.files]
         return held == [(file.name, file.token) for file in checkpoint.candidate.files]
 
-    def pin_own_copy(self, checkpoint: SavedCheckpoint, folder: Path) -> bool:
+    def pin_from_kept_copy(self, checkpoint: SavedCheckpoint, folder: Path) -> bool:
         """Pins a checkpoint from a kept copy, by links that take no time or space.
 
         Returns whether that worked, in which case the pin is held as an arrival.

@@ -19,7 +19,7 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Described:
+class HyperparametersRead:
     """A run's file of hyperparameters is new, or has changed."""
 
     run: str
@@ -83,4 +83,4 @@ class Abandoned:
     key: str
 
 
-Event = Listed | Described | Arrived | Missed | Scanned | Abandoned
+Event = Listed | HyperparametersRead | Arrived | Missed | Scanned | Abandoned

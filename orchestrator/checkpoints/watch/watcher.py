@@ -27,7 +27,15 @@ from orchestrator.checkpoints.listing import Listing, list_run, matches, wants, 
 from orchestrator.checkpoints.run_settings import SettingsFile, read_settings
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.checkpoints.steps import resolve_step
-from orchestrator.checkpoints.watch.events import Abandoned, Arrived, Described, Event, Listed, Missed, Scanned
+from orchestrator.checkpoints.watch.events import (
+    Abandoned,
+    Arrived,
+    Event,
+    HyperparametersRead,
+    Listed,
+    Missed,
+    Scanned,
+)
 from orchestrator.checkpoints.watch.overlooked import notes_on_folders, unknown_format_note, unreadable_note
 from orchestrator.checkpoints.watch.settling import Settling
 from orchestrator.config.jobs import Job
@@ -196,7 +204,7 @@ class RunWatcher:
             self._settings[name] = current
             if current and current.found and current is not earlier:
                 modified = current.state.mtime_ns / 1e9
-                self.emit(Described(self.run, name or "", current.found.without_secrets(), modified))
+                self.emit(HyperparametersRead(self.run, name or "", current.found.without_secrets(), modified))
 
     def _forget_recognised(self) -> None:
         """Forgets the checkpoints that were stored as foreign but are in a known format, so that they are found anew.

@@ -142,7 +142,7 @@ def _drop_list(folder: Path) -> None:
         (folder / LIST).unlink(missing_ok=True)
 
 
-def empty(folder: Path) -> None:
+def delete_contents(folder: Path) -> None:
     """Deletes what we wrote in a folder, and leaves everything else."""
     for name in unchanged(folder):
         path = folder / name
@@ -158,7 +158,7 @@ def empty(folder: Path) -> None:
 def remove(folder: Path) -> None:
     """Deletes what we wrote in a folder, and then the folder itself if nothing else is in it."""
     if (folder / LIST).exists():
-        empty(folder)
+        delete_contents(folder)
         with suppress(OSError):
             folder.rmdir()
 

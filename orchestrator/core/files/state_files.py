@@ -68,7 +68,7 @@ def link_and_signal(state: StateDir, run: str, job: str) -> list[Path]:
     return paths
 
 
-def of_all_runs(state: StateDir) -> list[Path]:
+def all_run_files(state: StateDir) -> list[Path]:
     """Lists every best link, stop signal and event file."""
     links = filter(is_best_link, state.best.rglob("*"))
     signals = (path for path in state.signals.rglob("*.json") if is_signal(path) and path.stat().st_size)

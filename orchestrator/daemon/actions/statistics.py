@@ -58,7 +58,7 @@ def _slice_again(db: Reader, job: str, wanted: list[tuple[int, str]], signature:
     Where a column is lacking, the records are looked at again once the next result is in.
     """
     from orchestrator.analysis.slices import slice_scores
-    from orchestrator.reports.evidence import ScoreStatistics
+    from orchestrator.reports.score_statistics import ScoreStatistics
 
     statistics = ScoreStatistics(db, job)
     by_record = {}
@@ -118,7 +118,7 @@ class StatisticsUpdater(Action):
         with open_database(self._state) as db:
             summary = summary_of(db, job)
             signature = slicing_signature(summary.slices, summary.group)
-            wanted = example_records.sliced_otherwise(db, job, signature) if signature else []
+            wanted = example_records.with_outdated_slices(db, job, signature) if signature else []
         missing: set[str] = set()
         for start in range(0, len(wanted), _RECORDS_AT_ONCE):
             if self._is_hurried or self._space.spare <= 0:

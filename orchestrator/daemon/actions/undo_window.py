@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orchestrator.checkpoints.copies.pins import Holder, Pins, Use
+from orchestrator.checkpoints.copies.pins import PinHolder, Pins, Use
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.core.formatting import timestamp
 from orchestrator.daemon.actions import Action, Scored
@@ -14,7 +14,7 @@ from orchestrator.store.connection.writer import Database
 from orchestrator.store.write import checkpoints
 
 _UNDO_SECONDS = 600.0
-_HOLDER = Holder(Use.UNDO)
+_HOLDER = PinHolder(Use.UNDO)
 
 
 @dataclass(kw_only=True)
@@ -49,7 +49,7 @@ class UndoWindow(Action):
         """Holds the pins whose evaluations a recent edit has cancelled. Call it before the queues are rebuilt."""
         since = timestamp(time.time() - _UNDO_SECONDS)
         for checkpoint in self.pins.pinned():
-            if ids := checkpoints.cut_off(self.db, checkpoint, since):
+            if ids := checkpoints.cancelled_since(self.db, checkpoint, since):
                 self._cut_off.setdefault(checkpoint.key, ids)
                 self._hold(checkpoint)
 

@@ -12,7 +12,7 @@ from orchestrator.checkpoints.copies.pins import ARRIVAL, Pins
 from orchestrator.checkpoints.listing import wants
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.checkpoints.steps import resolve_step
-from orchestrator.checkpoints.watch.events import Arrived, Described, Listed, Missed
+from orchestrator.checkpoints.watch.events import Arrived, HyperparametersRead, Listed, Missed
 from orchestrator.config.jobs import Job
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action
@@ -99,7 +99,7 @@ class Admission:
 
     def _enrol(self, track: Track) -> None:
         """Gives the track a row for each stored checkpoint of its run, and tells the actions."""
-        records = checkpoints.unknown_to(self.db, track.id)
+        records = checkpoints.needing_evaluation(self.db, track.id)
         queued = self._admit_known([track], [(each, each.saved) for each in records if each.saved])
         self.queues.pin_in_background(queued)
         for departed in checkpoints.departed_before(self.db, track.id):
@@ -115,7 +115,7 @@ class Admission:
         record = departed.record
         checkpoint = departed.record.saved
         assert checkpoint is not None
-        if departed.kept_as and self.pins.pin_own_copy(checkpoint, self.state.kept / str(departed.kept_as)):
+        if departed.kept_as and self.pins.pin_from_kept_copy(checkpoint, self.state.kept / str(departed.kept_as)):
             self._admit_known([track], [(record, checkpoint)])
             self.pins.let_go(checkpoint.key, ARRIVAL)
             return
@@ -200,7 +200,7 @@ class Admission:
                     action.files_changed(track)
         self._with_returns.discard(run)
 
-    def described(self, event: Described) -> None:
+    def described(self, event: HyperparametersRead) -> None:
         """Stores a run's new hyperparameters, and queues again what failed without them or with wrong ones."""
         earlier = hyperparameters.of_run(self.db, event.run, event.key)
         if earlier and earlier.to_json() == event.found.to_json():

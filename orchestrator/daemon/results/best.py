@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from orchestrator.checkpoints.copies.pins import Holder, Pins, Use
+from orchestrator.checkpoints.copies.pins import PinHolder, Pins, Use
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.goals import Goal
 from orchestrator.config.ranking import by_first_metric
@@ -77,7 +77,7 @@ class BestCopies(Action):
         if goal is None or not evaluations.outcome(self.db, first, goal.dataset, goal.metric):
             return None
         # This imports NumPy and SciPy, which a daemon with other jobs does without.
-        from orchestrator.reports.evidence import ScoreStatistics
+        from orchestrator.reports.score_statistics import ScoreStatistics
 
         interval = ScoreStatistics(self.db, job).difference(first, other, (goal.dataset, goal.metric))
         return interval.tied if interval else None
@@ -120,7 +120,7 @@ class BestCopies(Action):
                 self._without_room[track.id] = checkpoint.candidate.size
                 continue
             self._waiting[checkpoint.key].append((track.id, contender))
-            self.pins.hold(checkpoint.key, Holder(Use.KEEP, contender.evaluation_id))
+            self.pins.hold(checkpoint.key, PinHolder(Use.KEEP, contender.evaluation_id))
             self.fetch(checkpoint, True)
 
     files_changed = enrolled
@@ -141,14 +141,14 @@ class BestCopies(Action):
                 scores = evaluations.scores(self.db, contender.evaluation_id)
                 if change := self.offer(track, contender, scores, checkpoint):
                     self._apply(track, change)
-            self.pins.let_go(checkpoint.key, Holder(Use.KEEP, contender.evaluation_id))
+            self.pins.let_go(checkpoint.key, PinHolder(Use.KEEP, contender.evaluation_id))
 
     def stop_waiting(self) -> None:
         """Gives up the copies that are still to be made, and releases their pins."""
         while self._waiting:
             key, waiters = self._waiting.popitem()
             for _, contender in waiters:
-                self.pins.let_go(key, Holder(Use.KEEP, contender.evaluation_id))
+                self.pins.let_go(key, PinHolder(Use.KEEP, contender.evaluation_id))
 
     def offer(
         self, track: Track, contender: Contender, scores: Scores, checkpoint: SavedCheckpoint
@@ -168,7 +168,7 @@ class BestCopies(Action):
         others = best.kept_copies(self.db, track.id, goal)
         if not math.isfinite(value):
             return None
-        placed, _ = best.in_order([*others, contender], goal)
+        placed, _ = best.rank_contenders([*others, contender], goal)
         if contender not in placed:
             return None
         try:

@@ -145,16 +145,16 @@ class DiskBudget:
             self._recover_from_shortage()
             return None
         self._was_short = True
-        self.pins.give_back(lambda: space.free >= min_free)
+        self.pins.evict_until(lambda: space.free >= min_free)
         self.delete_default_copies(0)
         self._cancel_largest_writer()
         self.db.shrink()
         two_saves = min(2 * space.one_save_each, min_free)
         if free < two_saves:
-            self._delete_results(two_saves, even_if_it_may_go=False)
+            self._delete_results(two_saves, even_if_trainer_may_delete=False)
         one_save = min(int(_MARGIN * space.one_save_each), min_free)
         if space.free < one_save:
-            self._delete_results(one_save, even_if_it_may_go=True)
+            self._delete_results(one_save, even_if_trainer_may_delete=True)
         if space.free < max(space.one_save_each, RESERVE_BYTES):
             delete_reserve(self.state)
         if space.free >= min_free:
@@ -209,10 +209,12 @@ class DiskBudget:
         """
         jobs = [name for name, job in self.planner.jobs.items() if job.config.best is None]
         deleted = []
-        for even_if_it_may_go, job in product((False, True), jobs):
+        for even_if_trainer_may_delete, job in product((False, True), jobs):
             if self._space.spare >= needed:
                 break
-            for evaluation_id in files.firsts_that_can_be_made_again(self.db, job, even_if_it_may_go=even_if_it_may_go):
+            for evaluation_id in files.firsts_that_can_be_made_again(
+                self.db, job, even_if_trainer_may_delete=even_if_trainer_may_delete
+            ):
                 if self._space.spare < needed and self._has_original(evaluation_id):
                     own_files.remove(self.state.kept / str(evaluation_id))
                     best.drop_kept_copies(self.db, [evaluation_id])
@@ -222,19 +224,23 @@ class DiskBudget:
             self._tell_actions()
         return bool(deleted)
 
-    def _delete_results(self, wanted: int, *, even_if_it_may_go: bool) -> None:
+    def _delete_results(self, wanted: int, *, even_if_trainer_may_delete: bool) -> None:
         """Deletes artifacts and then runners-up whose originals are there, until `wanted` bytes are free.
 
         The files are deleted before their rows, since a row cannot be written without room.
         """
         count = 0
-        for evaluation_id in files.artifacts_that_can_be_made_again(self.db, even_if_it_may_go=even_if_it_may_go):
+        for evaluation_id in files.artifacts_that_can_be_made_again(
+            self.db, even_if_trainer_may_delete=even_if_trainer_may_delete
+        ):
             if self._space.free < wanted and self._has_original(evaluation_id):
                 own_files.remove(self.state.artifacts / str(evaluation_id))
                 files.lose_artifacts(self.db, evaluation_id)
                 results.add_log(self.db, evaluation_id, "warning", _REMAKE)
                 count += 1
-        for evaluation_id in files.runners_up_that_can_be_made_again(self.db, even_if_it_may_go=even_if_it_may_go):
+        for evaluation_id in files.runners_up_that_can_be_made_again(
+            self.db, even_if_trainer_may_delete=even_if_trainer_may_delete
+        ):
             if self._space.free < wanted and self._has_original(evaluation_id):
                 own_files.remove(self.state.kept / str(evaluation_id))
                 best.drop_kept_copies(self.db, [evaluation_id])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.checkpoints.copies.fetching import Fetched
 from orchestrator.checkpoints.copies.pins import ARRIVAL, Pins
-from orchestrator.checkpoints.saved import copy_in
+from orchestrator.checkpoints.saved import describe_copy
 from orchestrator.core.files import drafts
 from orchestrator.core.formatting import timestamp
 from orchestrator.core.paths import StateDir
@@ -99,7 +99,7 @@ class Dispatcher:
             version=job.version,
             base=self.base,
             run=track.run,
-            checkpoint=copy_in(self.pins.files(pending.key), checkpoint.candidate, checkpoint.metadata, settings),
+            checkpoint=describe_copy(self.pins.files(pending.key), checkpoint.candidate, checkpoint.metadata, settings),
             step=pending.step,
             seed=job.config.seed + pending.repeat * job.config.seeds_per_evaluation,
             artifacts=draft,

@@ -10,7 +10,7 @@ from orchestrator.daemon.actions import Action
 from orchestrator.daemon.results.rechecks import Rechecks
 from orchestrator.daemon.scheduling.journal import Journal
 from orchestrator.daemon.scheduling.planner import Planner
-from orchestrator.daemon.scheduling.retries import Fate, judge
+from orchestrator.daemon.scheduling.retries import Fate, judge_failure
 from orchestrator.daemon.scheduling.state import Pending
 from orchestrator.protocol.messages import Failure, Fault, Report
 from orchestrator.store.connection.writer import Database
@@ -80,7 +80,7 @@ class Failures:
         track = self.planner.track_of(pending)
         failure = self._assign_blame(pending, failure)
         job = self.planner.job_of(track)
-        verdict = judge(failure, pending, job)
+        verdict = judge_failure(failure, pending, job)
         if pending.is_recheck and verdict.fate is Fate.FAIL:
             self.planner.apply_verdict(pending, failure, verdict, self.clock())
             self.rechecks.end(pending, problem=failure.reason)

@@ -109,7 +109,7 @@ class Rechecks:
         checkpoint = checkpoints.of_evaluation(self.db, survivor.evaluation_id).saved
         assert checkpoint is not None
         folder = self.state.kept / str(survivor.kept_as)
-        is_pinned = bool(survivor.kept_as) and self.pins.pin_own_copy(checkpoint, folder)
+        is_pinned = bool(survivor.kept_as) and self.pins.pin_from_kept_copy(checkpoint, folder)
         self.queues.enqueue([queue.add_recheck(self.db, survivor.evaluation_id)])
         if is_pinned:
             self.pins.let_go(checkpoint.key, ARRIVAL)

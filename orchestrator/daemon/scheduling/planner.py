@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
-from orchestrator.checkpoints.copies.pins import Holder, Use
+from orchestrator.checkpoints.copies.pins import PinHolder, Use
 from orchestrator.checkpoints.runs import Runs
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.jobs import Job
@@ -30,9 +30,9 @@ _ASIDE_SECONDS = 2.0
 class Holds(Protocol):
     """The part of `Pins` that the planner needs."""
 
-    def hold(self, key: str, holder: Holder) -> None: ...
+    def hold(self, key: str, holder: PinHolder) -> None: ...
 
-    def let_go(self, key: str, holder: Holder) -> None: ...
+    def let_go(self, key: str, holder: PinHolder) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -169,7 +169,7 @@ class Planner:
             job.tracks = {}
         yield set(self._earlier)
         for pending in self._earlier.values():
-            self._pins.let_go(pending.key, Holder(Use.QUEUED, pending.id, tracks[pending.track_id].job))
+            self._pins.let_go(pending.key, PinHolder(Use.QUEUED, pending.id, tracks[pending.track_id].job))
         self._earlier = {}
         for track in self.tracks.values():
             if old := tracks.get(track.id):
@@ -195,13 +195,13 @@ class Planner:
             known.requested = pending.requested
             pending = known
         insort(self.track_of(pending).queue, pending, key=lambda queued: queued.order)
-        self._pins.hold(pending.key, Holder(Use.QUEUED, pending.id, self.track_of(pending).job))
+        self._pins.hold(pending.key, PinHolder(Use.QUEUED, pending.id, self.track_of(pending).job))
 
     def remove(self, pending: Pending) -> None:
         """Takes the evaluation out of its queue, and releases the queue's hold on its pin."""
         self.track_of(pending).queue.remove(pending)
         self._staged.discard(pending)
-        self._pins.let_go(pending.key, Holder(Use.QUEUED, pending.id, self.track_of(pending).job))
+        self._pins.let_go(pending.key, PinHolder(Use.QUEUED, pending.id, self.track_of(pending).job))
 
     def seen_again(self, checkpoint: SavedCheckpoint, tracks: list[Track]) -> None:
         """Updates the queued evaluations of a checkpoint whose files were touched, so that those files are copied."""
@@ -219,7 +219,7 @@ class Planner:
     def _repeat_from(self, track: Track, key: str | None) -> None:
         """Holds that pin for the track's repeats, if its job repeats, and releases the one before."""
         earlier = track.repeat_key
-        holder = Holder(Use.REPEAT, track.id)
+        holder = PinHolder(Use.REPEAT, track.id)
         track.repeat_key = key if key and self.job_of(track).config.repeat else None
         if track.repeat_key:
             self._pins.hold(track.repeat_key, holder)
@@ -256,7 +256,7 @@ class Planner:
             if not job.paused and not job.held:
                 yield from job.tracks.values()
 
-    def able_jobs(self, run: str | None) -> set[str]:
+    def runnable_jobs(self, run: str | None) -> set[str]:
         """Returns the jobs that are neither paused nor held. For a known run, it returns only those that watch it.
 
         Other threads call this.
@@ -287,7 +287,7 @@ class Planner:
 
     def start(self, pending: Pending) -> None:
         """Moves the evaluation from its queue to the running ones, and charges its job for a turn."""
-        self._pins.hold(pending.key, Holder(Use.RUNNING, pending.id))
+        self._pins.hold(pending.key, PinHolder(Use.RUNNING, pending.id))
         self.remove(pending)
         self.running[pending.id] = pending
         pending.attempts += 1
@@ -355,7 +355,7 @@ class Planner:
 
     def let_go(self, pending: Pending) -> None:
         """Releases the pin of an evaluation that has finished."""
-        self._pins.let_go(pending.key, Holder(Use.RUNNING, pending.id))
+        self._pins.let_go(pending.key, PinHolder(Use.RUNNING, pending.id))
 
     def apply_verdict(self, pending: Pending, failure: Failure, verdict: Verdict, now: float) -> None:
         """Counts a finished evaluation's failure, and queues it again unless it has failed for good."""

@@ -39,7 +39,7 @@ def _backoff(tries: int) -> float:
     return min(2.0 ** min(tries, 10), _LONGEST_BACKOFF_SECONDS)
 
 
-def judge(failure: Failure, pending: Pending, job: JobState) -> Verdict:
+def judge_failure(failure: Failure, pending: Pending, job: JobState) -> Verdict:
     """Decides whether the evaluation fails, is retried, returns to the queue or holds its job."""
     hold = Verdict(Fate.HOLD, _backoff(job.holds + 1))
     requeue = Verdict(Fate.REQUEUE, _PAUSE_SECONDS)

@@ -20,7 +20,7 @@ class Tick:
     job: str
 
 
-class Steady(BaseTrigger):
+class SteadyTrigger(BaseTrigger):
     """Fires at a fixed interval. Unlike IntervalTrigger, it skips the ticks that a suspend or a jump passed over."""
 
     def __init__(self, seconds: float) -> None:
@@ -51,7 +51,7 @@ class Ticks:
         for name, _ in self._intervals.items() - intervals.items():
             self._scheduler.remove_job(name)
         for name, seconds in intervals.items() - self._intervals.items():
-            self._scheduler.add_job(self._post, Steady(seconds), [Tick(name)], id=name)
+            self._scheduler.add_job(self._post, SteadyTrigger(seconds), [Tick(name)], id=name)
         self._intervals = intervals
 
     def next_at(self, name: str) -> float | None:

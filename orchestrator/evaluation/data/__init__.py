@@ -11,13 +11,13 @@ from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.config.versions import expand
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError
-from orchestrator.core.usercode import is_reference, load_callable, located
+from orchestrator.core.usercode import describe_with_location, is_reference, load_callable
 from orchestrator.evaluation.data import columns, sampling
 from orchestrator.evaluation.data.batch import Batch, as_arrays, is_several_arrays
 from orchestrator.evaluation.data.files import csv_files, image_folders, numpy_files, tfrecord_files
 from orchestrator.evaluation.data.functions import callables
 from orchestrator.evaluation.data.functions.opened_files import OpenedFiles
-from orchestrator.evaluation.data.source import DOWNLOADED, DataSource, DependsOnModel, Needs, Opener
+from orchestrator.evaluation.data.source import DOWNLOADED, DataSource, DependsOnModel, ModelNeeds, Opener
 from orchestrator.runtime.arrays import leaves, sliced
 from orchestrator.runtime.attempt import seed_everything
 
@@ -99,7 +99,7 @@ class Dataset:
         self._packed: tuple[str, dict[str, bytes]] = ("", {})
 
     def _open_afresh(self) -> None:
-        self._needs: Needs | None = None
+        self._needs: ModelNeeds | None = None
         self._source: DataSource | None = None
         self._opened = OpenedFiles()
         with self.blamed(), self._noting_opened_files():
@@ -124,7 +124,7 @@ class Dataset:
                 raise  # The checkpoint lacks what would prepare the data.
             cause = None if isinstance(error, OrchestratorError) else error
             kind = DependsOnModel if isinstance(error, DependsOnModel) else JobError
-            raise kind(f"{self.text}: {located(error) if cause else error}") from cause
+            raise kind(f"{self.text}: {describe_with_location(error) if cause else error}") from cause
 
     @property
     def source(self) -> DataSource:
@@ -135,7 +135,7 @@ class Dataset:
     def warnings(self) -> list[str]:
         return [*self.source.warnings, *(self._preparer.warnings.values() if self._preparer else ())]
 
-    def fit(self, needs: Needs, budget: int) -> None:
+    def fit(self, needs: ModelNeeds, budget: int) -> None:
         """Opens the data for a model's needs. It is read again only if they pick other parts of it than the last."""
         if needs == self._needs:
             return
@@ -233,7 +233,7 @@ class Datasets:
         self._all = [Dataset(name, text, job, base) for name, text in job.data.items()]
         # Faults in the data show now, before there is a checkpoint, unless they depend on the model.
         with suppress(DependsOnModel):
-            self.fit(Needs(is_known=False))
+            self.fit(ModelNeeds(is_known=False))
 
     def __iter__(self) -> Iterator[Dataset]:
         return iter(self._all)
@@ -242,7 +242,7 @@ class Datasets:
     def first(self) -> Dataset:
         return self._all[0]
 
-    def fit(self, needs: Needs) -> None:
+    def fit(self, needs: ModelNeeds) -> None:
         """Fits each set to a model's needs, with the budget that the sets before it have left."""
         for place, dataset in enumerate(self._all):
             dataset.fit(needs, self._budget - sum(earlier.bytes for earlier in self._all[:place]))

@@ -18,7 +18,7 @@ _DEFAULT_BATCH_VALUES = 4_000_000
 
 
 @dataclass(frozen=True)
-class Needs:
+class ModelNeeds:
     """What a model asks of the data. `inputs` and `outputs` are empty for a model that declares nothing."""
 
     inputs: tuple[Port, ...] = ()
@@ -64,7 +64,7 @@ class DataSource:
     warnings: list[str] = field(default_factory=list)
 
 
-Opener = Callable[[Needs], DataSource]
+Opener = Callable[[ModelNeeds], DataSource]
 
 
 def batch_size(job: DatasetJob, values_per_example: int, usual: int | None = None) -> int:
@@ -78,7 +78,7 @@ def batch_size(job: DatasetJob, values_per_example: int, usual: int | None = Non
     return job.batch_size or size
 
 
-def output_names(job: DatasetJob, needs: Needs) -> list[str]:
+def output_names(job: DatasetJob, needs: ModelNeeds) -> list[str]:
     """Returns the names under which labels are looked for when the job has no `label`."""
     has_use = job.metrics_needing_labels or job.wants_loss or isinstance(job.metrics, dict)
     if not has_use:

@@ -21,7 +21,7 @@ from orchestrator.evaluation.advice import likely_mistakes, may_be_unscaled
 from orchestrator.evaluation.data import Dataset, Datasets
 from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
 from orchestrator.evaluation.data.identity import identity_of
-from orchestrator.evaluation.data.source import Needs
+from orchestrator.evaluation.data.source import ModelNeeds
 from orchestrator.evaluation.kinds import Evaluator
 from orchestrator.evaluation.metrics import MetricSet
 from orchestrator.evaluation.metrics.view import View
@@ -69,10 +69,12 @@ class _Scorer:
 
     def _fit_data(self, model: Model | None) -> Any:
         """Fits the data to what the model needs, and returns a few inputs."""
-        needs = Needs()
+        needs = ModelNeeds()
         if model:
             outputs = tuple(name for output in model.outputs for name in output.names)
-            needs = Needs(tuple(model.inputs), outputs, preparer=model.preparer, keeps_order=model.carries_batches_over)
+            needs = ModelNeeds(
+                tuple(model.inputs), outputs, preparer=model.preparer, keeps_order=model.carries_batches_over
+            )
         self._datasets.fit(needs)
         return self._datasets.first.first.head(FIXED_BATCH_SIZE).x
 

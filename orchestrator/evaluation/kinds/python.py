@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.backends.interface import Restorer
-from orchestrator.backends.registry import TENSORFLOW, backend_for, load_backend
+from orchestrator.backends.registry import TENSORFLOW, backend_for_model, load_backend
 from orchestrator.config.jobs import PythonJob
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.core.usercode import import_module, load_callable, module_of
@@ -34,7 +34,7 @@ def factory(job: PythonJob, base: Path, _backend: str) -> Evaluator:
             _, restorer = restorers.pop(id(model))
         else:
             # The back end is imported only here, so that a job which never restores needs none.
-            restorer = backend_for(model).restorer(model, job)
+            restorer = backend_for_model(model).restorer(model, job)
         restorers[id(model)] = model, restorer
         if len(restorers) > _REMEMBERED_MODELS:
             del restorers[next(iter(restorers))]

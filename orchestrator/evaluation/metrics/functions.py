@@ -12,7 +12,7 @@ import numpy as np
 
 from orchestrator.config.metric_names import MetricEntry
 from orchestrator.core.errors import EvaluationError, JobError
-from orchestrator.core.usercode import located
+from orchestrator.core.usercode import describe_with_location
 from orchestrator.evaluation.data.batch import LABEL_PADDING
 from orchestrator.evaluation.metrics.base import Metric
 from orchestrator.evaluation.metrics.view import View
@@ -108,7 +108,7 @@ class WholeSet(Metric):
         try:
             value = self._function(labels, outputs, **weighing, **self._entry.arguments)
         except Exception as error:
-            raise EvaluationError(f"{name} failed: {located(error)}") from error
+            raise EvaluationError(f"{name} failed: {describe_with_location(error)}") from error
         if isinstance(value, Mapping):
             return checked_scores(value, name)
         return as_number(value, f"what {name} returns")

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from orchestrator.backends.model import Model
-from orchestrator.backends.registry import backend_for, backend_of, load_backend, registration_of
+from orchestrator.backends.registry import backend_for_model, backend_of, load_backend, registration_of
 from orchestrator.backends.shared import onednn
 from orchestrator.backends.shared.activations import require_named_activations
 from orchestrator.backends.shared.differences import DoesNotFit
@@ -30,12 +30,12 @@ from orchestrator.core.formatting import printable, size
 from orchestrator.core.paths import absolute
 from orchestrator.core.processes import end_group, hide_accelerators, temporary_folder
 from orchestrator.core.secrets import hide_in_text
-from orchestrator.core.usercode import import_module, load_callable, located, module_of
+from orchestrator.core.usercode import describe_with_location, import_module, load_callable, module_of
 from orchestrator.evaluation.data.source import DOWNLOADED
 from orchestrator.evaluation.kinds import Evaluator, create_evaluator
 from orchestrator.execution.worker import frameworks
 from orchestrator.execution.worker.confining import limit_file_size, with_private_copy
-from orchestrator.protocol.hyperparameters import Hyperparameters, parameter_for_them, require_same_choices
+from orchestrator.protocol.hyperparameters import Hyperparameters, hyperparameter_argument, require_same_choices
 from orchestrator.protocol.messages import Failure, Fault, Ready, Request, Result, WorkerReply
 from orchestrator.runtime.attempt import Attempt, seed_everything
 
@@ -155,7 +155,7 @@ def _failure(error: BaseException, request: Request, *, in_setup: bool) -> Failu
     if not is_expected or error.__cause__:
         traceback.print_exception(error.__cause__ if is_expected else error)
     fault = _fault_of(error, request, in_setup=in_setup)
-    text = describe(error) if is_expected else located(error)
+    text = describe(error) if is_expected else describe_with_location(error)
     reason = hide_in_text(printable(text)[:_REASON_CHARACTERS])
     if isinstance(error, DoesNotFit):
         return Failure(fault, reason + EXCLUDE_ADVICE)
@@ -178,7 +178,7 @@ def _require_same_activations(attempt: Attempt, hyperparameters: Hyperparameters
 def _probe(attempt: Attempt) -> Probe:
     """Returns the back end's probe, through which diagnostics look into the model."""
     request = attempt.request
-    backend = load_backend(backend_of(request)) if request.job.loads_models else backend_for(attempt.model)
+    backend = load_backend(backend_of(request)) if request.job.loads_models else backend_for_model(attempt.model)
     return backend.probe(attempt)
 
 
@@ -187,7 +187,7 @@ def _takes_hyperparameters(request: Request) -> bool | None:
     if not request.trial or not request.job.builder:
         return None
     builder = load_callable(request.job.builder, request.base)
-    return bool(parameter_for_them(builder))
+    return bool(hyperparameter_argument(builder))
 
 
 def _evaluate(evaluator: Evaluator, attempt: Attempt, request: Request) -> None:
@@ -203,7 +203,7 @@ def _evaluate(evaluator: Evaluator, attempt: Attempt, request: Request) -> None:
     with attempt.phase("evaluate"):
         evaluator(attempt)
     onednn.begin(may_move=False)
-    if builder and hyperparameters and not parameter_for_them(builder):
+    if builder and hyperparameters and not hyperparameter_argument(builder):
         _require_same_activations(attempt, hyperparameters)
     with attempt.phase("save"):
         attempt.list_artifacts()

@@ -12,7 +12,7 @@ from sqlalchemy.pool import StaticPool
 
 from orchestrator.core import secrets
 from orchestrator.core.errors import OrchestratorError, describe
-from orchestrator.core.paths import shipped
+from orchestrator.core.paths import shipped_path
 from orchestrator.protocol.hyperparameters import Hyperparameters
 from orchestrator.store.connection.revisions import stored_revision, too_new_error
 
@@ -69,4 +69,4 @@ def migrate(connection: Connection, path: Path, revision: str | None, scripts: P
 def upgrade_in_place(driver: sqlite3.Connection, path: Path) -> None:
     """Upgrades the database of that connection. `path` only names it in messages."""
     with make_engine(driver).connect() as connection:
-        migrate(connection, path, stored_revision(driver, path), shipped("migrations"))
+        migrate(connection, path, stored_revision(driver, path), shipped_path("migrations"))

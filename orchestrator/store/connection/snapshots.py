@@ -65,7 +65,7 @@ def publish(state: StateDir, is_ours: Callable[[], bool]) -> int:
         draft.unlink(missing_ok=True)
 
 
-def try_to_publish(state: StateDir, is_ours: Callable[[], bool]) -> int:
+def publish_or_raise(state: StateDir, is_ours: Callable[[], bool]) -> int:
     """Publishes a snapshot as `publish` does, but raises OrchestratorError if that fails."""
     try:
         return publish(state, is_ours)

@@ -14,7 +14,7 @@ from sqlalchemy.exc import OperationalError
 
 from orchestrator.core.errors import OrchestratorError, describe
 from orchestrator.core.files.disks import network_file_system
-from orchestrator.core.paths import shipped
+from orchestrator.core.paths import shipped_path
 from orchestrator.store import REVISION
 from orchestrator.store.connection.database_file import DatabaseFile, remove_other_users_leftovers
 from orchestrator.store.connection.migrate import make_engine, migrate
@@ -68,7 +68,7 @@ class Database(Reader):
             self._connection = self._engine.connect()
             if revision != REVISION:
                 self._driver.execute("PRAGMA secure_delete = ON")
-                migrate(self._connection, path, revision, shipped("migrations"))
+                migrate(self._connection, path, revision, shipped_path("migrations"))
             self._retry(self._configure)
             self._clear_free_pages()
         except BaseException as error:

@@ -124,7 +124,7 @@ def _add_progress(db: Reader, run: RunStatus, running: list[sqlite3.Row], glance
         glance.seconds_left = seconds_left + seconds_each * run.counts["queued"]
 
 
-def glance_at(db: Reader, job: JobStatus, run: RunStatus) -> Glance:
+def read_glance(db: Reader, job: JobStatus, run: RunStatus) -> Glance:
     """Returns the run's line on the board, from its newest evaluations in each state."""
     done = newest(db, run.track_id, "done", 5)
     running = newest(db, run.track_id, "running")

@@ -83,7 +83,7 @@ def of_track(db: Reader, track_id: int, state: str) -> list[Evaluation]:
     return select_evaluations(db, f"WHERE t.id = ? AND e.state = ? ORDER BY {OLDEST_FIRST}", track_id, state)
 
 
-def names_one(text: str) -> bool:
+def is_evaluation_name(text: str) -> bool:
     """Returns whether the text has one of the forms that `find` takes."""
     _, at, which = text.rpartition("@")
     # A longer number may not fit in one of SQLite's integers.
@@ -140,7 +140,7 @@ def find(db: Reader, text: str, job: str | None = None) -> Evaluation:
     """
     run, at, which = text.rpartition("@")
     run = str(Path(run))
-    if not names_one(text):
+    if not is_evaluation_name(text):
         raise UsageError(
             f"{text!r} names no evaluation; write its id, RUN@STEP as in runs/a@1000, RUN@best, RUN@latest or best"
         )

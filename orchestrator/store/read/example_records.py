@@ -88,7 +88,7 @@ def slices(db: Reader, evaluation_id: int, dataset: str) -> list[Slice]:
     return list(map(Slice._make, db.rows(query, evaluation_id, dataset)))
 
 
-def sliced_otherwise(db: Reader, job: str, signature: str) -> list[tuple[int, str]]:
+def with_outdated_slices(db: Reader, job: str, signature: str) -> list[tuple[int, str]]:
     """Returns the evaluation ids and datasets whose slices were worked out for other keys, the newest first."""
     query = f"""SELECT e.id, x.dataset FROM _tracks t {CURRENT_VERSION} JOIN _evaluations e ON e.track_id = t.id
         JOIN _records x ON x.evaluation_id = e.id

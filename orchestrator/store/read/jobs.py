@@ -63,10 +63,10 @@ def version_in_use(db: Reader, job: str) -> str | None:
     return db.value("SELECT version FROM _jobs WHERE name = ?", job)
 
 
-def current_version(db: Reader, job: str, version: str) -> str:
+def resolve_version(db: Reader, job: str, version: str) -> str:
     """Returns the version that a config's hash stands for: its last successor, or itself if it has none."""
     successor = db.value("SELECT successor FROM _versions WHERE job = ? AND version = ?", job, version)
-    return current_version(db, job, successor) if successor else version
+    return resolve_version(db, job, successor) if successor else version
 
 
 def job_record(db: Reader, job: str) -> JobRecord:

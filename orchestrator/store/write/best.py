@@ -86,7 +86,7 @@ def _name_preference(contender: Contender) -> tuple[bool, bool, int]:
     return contender.step is None, not has_number, contender.evaluation_id
 
 
-def in_order(contenders: Iterable[Contender], goal: Goal) -> tuple[list[Contender], list[Contender]]:
+def rank_contenders(contenders: Iterable[Contender], goal: Goal) -> tuple[list[Contender], list[Contender]]:
     """Returns the contenders that get a place, the best first, and the rest.
 
     Of equals, the earlier stays ahead. The same weights get one place, under the name that says most.
@@ -120,7 +120,7 @@ def missing_copies(db: Database, track_id: int, goal: Goal) -> list[Contender]:
         ORDER BY s.value {direction}, e.id LIMIT ?"""
     rows = db.rows(query, track_id, goal.dataset, goal.metric, goal.keep * _MOST_NAMES)
     present = [Contender(*row) for row in rows]
-    top, _ = in_order([*present, *kept_copies(db, track_id, goal)], goal)
+    top, _ = rank_contenders([*present, *kept_copies(db, track_id, goal)], goal)
     return [contender for contender in top if contender in present]
 
 
@@ -170,7 +170,7 @@ def change_ranks(db: Database, change: RankChange) -> Ranks:
     if goal is None:
         _set_ranks(db, track_id, None, [])
         return Ranks(None, [])
-    top, rest = in_order(kept_copies(db, track_id, goal), goal)
+    top, rest = rank_contenders(kept_copies(db, track_id, goal), goal)
     first = top[0].evaluation_id if top else None
     places = []
     for contender in top:

@@ -64,7 +64,7 @@ def of_evaluation(db: Database, evaluation_id: int) -> CheckpointRecord:
     return _record(db.rows(f"SELECT c.* FROM {EVALUATIONS} WHERE e.id = ?", evaluation_id)[0])
 
 
-def unknown_to(db: Database, track_id: int) -> list[CheckpointRecord]:
+def needing_evaluation(db: Database, track_id: int) -> list[CheckpointRecord]:
     """Returns the present checkpoints of the track's run for which it has no row, or one that is not final."""
     query = """SELECT c.* FROM _checkpoints c JOIN _tracks t ON t.run_id = c.run_id
         LEFT JOIN _evaluations e ON e.checkpoint_id = c.id AND e.track_id = t.id AND e.repeat = 0
@@ -95,7 +95,7 @@ def formats_scored(db: Database, job: str) -> list[str]:
     return list(filter(None, db.column(query, job)))
 
 
-def cut_off(db: Database, saved: SavedCheckpoint, since: str) -> list[int]:
+def cancelled_since(db: Database, saved: SavedCheckpoint, since: str) -> list[int]:
     """Returns the ids of the checkpoint's evaluations that an edit took out of their queues after that time."""
     record = find(db, saved)
     if record is None:

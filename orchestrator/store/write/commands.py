@@ -38,7 +38,7 @@ def answer(db: Database, command_id: int, given: CommandReply) -> None:
     db.execute(update(commands).filter_by(id=command_id), {"succeeded": given.succeeded, "answer": given.text})
 
 
-def clear(db: Database) -> None:
+def drop_unanswered(db: Database) -> None:
     """Deletes the unanswered commands. Answers stay, since their senders may not have read them yet."""
     db.execute(delete(commands).where(commands.c.succeeded.is_(None)))
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from orchestrator.store.connection.writer import Database
 
 _IS_CURRENT = "EXISTS (SELECT 1 FROM _jobs j WHERE j.name = t.job AND j.version = t.version AND j.position NOT NULL)"
-# The checkpoint `c` is still in its run. Unless the parameter (`even_if_it_may_go`) is true, it must also be likely to
+# The checkpoint `c` is still in its run. Unless the parameter (`even_if_trainer_may_delete`) is true, it must also be likely to
 # stay there: a trainer that has deleted or overwritten one checkpoint will do so again.
 _HAS_ORIGINAL = """c.present AND (? OR c.run_id NOT IN (
     SELECT DISTINCT run_id FROM _checkpoints WHERE NOT present AND found IS NOT NULL))"""
@@ -71,25 +71,25 @@ def of_run(db: Reader, run: str) -> list[int]:
     return db.column(f"SELECT e.id FROM {EVALUATIONS} WHERE r.name = ?", run)
 
 
-def artifacts_that_can_be_made_again(db: Reader, *, even_if_it_may_go: bool) -> list[int]:
+def artifacts_that_can_be_made_again(db: Reader, *, even_if_trainer_may_delete: bool) -> list[int]:
     """Returns the ids of current evaluations that have artifacts and whose checkpoints remain, the oldest first."""
     return db.column(
         f"""SELECT DISTINCT e.id FROM {EVALUATIONS} JOIN _artifacts a ON a.evaluation_id = e.id
         WHERE NOT a.is_lost AND {_IS_CURRENT} AND {_HAS_ORIGINAL} ORDER BY e.id""",
-        even_if_it_may_go,
+        even_if_trainer_may_delete,
     )
 
 
-def runners_up_that_can_be_made_again(db: Reader, *, even_if_it_may_go: bool) -> list[int]:
+def runners_up_that_can_be_made_again(db: Reader, *, even_if_trainer_may_delete: bool) -> list[int]:
     """Returns the evaluation ids of the kept copies below first place whose originals remain, the worst first."""
     return db.column(
         f"""SELECT e.id FROM {EVALUATIONS} JOIN _kept k ON k.evaluation_id = e.id
         WHERE NOT k.is_lost AND k.rank IS NOT 1 AND {_HAS_ORIGINAL} ORDER BY k.rank DESC NULLS FIRST""",
-        even_if_it_may_go,
+        even_if_trainer_may_delete,
     )
 
 
-def firsts_that_can_be_made_again(db: Reader, job: str, *, even_if_it_may_go: bool) -> list[int]:
+def firsts_that_can_be_made_again(db: Reader, job: str, *, even_if_trainer_may_delete: bool) -> list[int]:
     """Returns the evaluation id of each run's best kept copy whose original remains, the worst first.
 
     The job's winner is among them only if its original will stay.
@@ -97,7 +97,7 @@ def firsts_that_can_be_made_again(db: Reader, job: str, *, even_if_it_may_go: bo
     query = f"""SELECT e.id, {_HAS_ORIGINAL}, {_HAS_ORIGINAL} FROM {EVALUATIONS} {CURRENT_VERSION}
         JOIN _kept k ON k.evaluation_id = e.id WHERE t.job = ? AND k.rank = 1
         ORDER BY iif(json_extract(k.goal, '$[2]') = 'max', k.value, -k.value), e.id DESC"""
-    rows = db.rows(query, even_if_it_may_go, False, job)
+    rows = db.rows(query, even_if_trainer_may_delete, False, job)
     ids = []
     for evaluation_id, has_original, original_will_stay in rows:
         is_winner = evaluation_id == rows[-1][0]

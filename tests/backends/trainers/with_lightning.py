@@ -237,7 +237,7 @@ def whole_set():
 
 
 class SavesWhatItLikes(Classifier):
-    def spring(self, *_):
+    def spring(self, *_, **__):
         if self.trainer.state.fn != "fit":
             Path("sprung").touch()
 

@@ -14,7 +14,7 @@ from orchestrator.backends.tensorflow.graphs import protos, safety
 from orchestrator.backends.tensorflow.stored_variables import StoredVariables, open_variables
 from orchestrator.config.jobs import ModelJob
 from orchestrator.core.errors import EvaluationError, JobError, describe, did_you_mean
-from orchestrator.core.usercode import located
+from orchestrator.core.usercode import describe_with_location
 from orchestrator.protocol.messages import CheckpointCopy
 
 v1 = tf.compat.v1
@@ -112,7 +112,7 @@ class StoredGraph:
             try:
                 built = builder()
             except Exception as error:
-                raise JobError(f"{job.builder} failed: {located(error)}") from error
+                raise JobError(f"{job.builder} failed: {describe_with_location(error)}") from error
         return cls(graph, job, built=built)
 
     def element(self, name: str, key: str, *, tensor: bool = True) -> Any:

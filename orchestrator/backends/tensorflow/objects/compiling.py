@@ -158,7 +158,7 @@ class Compiled:
         faster = self._speed_up(trace, as_written, specs, tensors)
 
         def run(*batch: Any) -> Any:
-            is_plain = self._is_plain() and not onednn.would_crawl(self.ops, batch[0].shape[0])
+            is_plain = self._is_plain() and not onednn.would_be_slow(self.ops, batch[0].shape[0])
             return as_written(*batch) if is_plain else faster(*batch)
 
         return run

@@ -462,7 +462,7 @@ class CallableModel(Model):
         if self.compile_as_stored and self.stored_loss:
             self.compile_as_stored()
         staged = self.stage(x)
-        if not internals.is_compiled(self.object) or onednn.would_crawl(self.ops, staged[0].shape[0]):
+        if not internals.is_compiled(self.object) or onednn.would_be_slow(self.ops, staged[0].shape[0]):
             return {}
         targets = self.stage_targets(staged, y, weights)
         self.begin(self._seed)

@@ -56,7 +56,7 @@ def call_for_loader(function: Callable[[], Any]) -> tuple[Any, Any]:
     return returned, next((maker for loader, maker in made if loader is returned), None)
 
 
-def after_hooks(data_module: Any, batch: Any) -> Any:
+def apply_batch_hooks(data_module: Any, batch: Any) -> Any:
     """Returns the batch as the data module's hooks leave it."""
     if data_module.trainer is None:
         data_module.trainer = validating_trainer(package_of(type(data_module), "LightningDataModule") or "")

@@ -25,7 +25,7 @@ from orchestrator.backends.torch.lightning.trainers import make_trainer
 from orchestrator.checkpoints.parsers.pickles import as_plain, has_stand_in
 from orchestrator.config.jobs import RestoringJob
 from orchestrator.core.errors import EvaluationError, OrchestratorError, short_list
-from orchestrator.core.usercode import located
+from orchestrator.core.usercode import describe_with_location
 from orchestrator.runtime.arrays import leaves
 
 USE_THE_NETWORK = "do the same in `data` or `transform`, and have `model` return the network inside it"
@@ -239,7 +239,9 @@ class Validation:
         except OrchestratorError:
             raise
         except Exception as error:
-            raise EvaluationError(f"Trainer.validate fails; {USE_THE_NETWORK}: {located(error)}") from error
+            raise EvaluationError(
+                f"Trainer.validate fails; {USE_THE_NETWORK}: {describe_with_location(error)}"
+            ) from error
         return trainer
 
     def started(self, module: Any = None) -> Any:

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from orchestrator.backends.torch.files import TRUST_ADVICE
 from orchestrator.checkpoints.parsers.pickles import Inert, as_dtype, as_numbers, read_inert
 from orchestrator.core.errors import EvaluationError
-from orchestrator.core.usercode import located
+from orchestrator.core.usercode import describe_with_location
 
 _LIBRARIES = ("stable_baselines3.", "sb3_contrib.", "torch.nn.modules.")
 _OF_TRAINING = ("optimizer_class", "optimizer_kwargs", "sde_net_arch", "device")
@@ -110,7 +110,7 @@ class Agent:
         try:
             return cloudpickle.loads(self._pickled_bytes(key))
         except Exception as error:
-            raise EvaluationError(f"cannot unpickle the agent's {key}: {located(error)}") from error
+            raise EvaluationError(f"cannot unpickle the agent's {key}: {describe_with_location(error)}") from error
 
 
 @dataclass(frozen=True)

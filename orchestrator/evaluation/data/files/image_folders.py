@@ -16,7 +16,7 @@ from orchestrator.core.errors import JobError, short_list
 from orchestrator.core.formatting import counted
 from orchestrator.evaluation.data.files import pillow_images
 from orchestrator.evaluation.data.sampling import chosen_rows
-from orchestrator.evaluation.data.source import DataSource, DependsOnModel, Needs, Opener, Parts, batch_size
+from orchestrator.evaluation.data.source import DataSource, DependsOnModel, ModelNeeds, Opener, Parts, batch_size
 from orchestrator.protocol.records import IMAGE_PATH
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png")
@@ -35,7 +35,7 @@ def _files_below(folder: Path) -> list[Path]:
     return files
 
 
-def _shape(job: DatasetJob, needs: Needs) -> ImageShape:
+def _shape(job: DatasetJob, needs: ModelNeeds) -> ImageShape:
     """Returns the shape to which images are decoded. Its size is None if neither the job nor the model has one."""
     size = (job.image_size[0], job.image_size[1]) if job.image_size else None
     if needs.preparer and (usual := needs.preparer.images):
@@ -72,7 +72,7 @@ def opener(folder: Path, job: DatasetJob) -> Opener:
     def opener_for(suffixes: tuple[str, ...]) -> Opener:
         return _opener(folder, job, suffixes)
 
-    def open_for(needs: Needs) -> DataSource:
+    def open_for(needs: ModelNeeds) -> DataSource:
         is_for_keras = needs.is_known and needs.preparer is None
         return opener_for(_SUFFIXES if is_for_keras else _SUFFIXES + _MORE_SUFFIXES)(needs)
 
@@ -113,7 +113,7 @@ def _opener(folder: Path, job: DatasetJob, suffixes: tuple[str, ...]) -> Opener:
             "folder": np.array([str(name.parent) for name in names], object),
         }
 
-    def open_for(needs: Needs) -> DataSource:
+    def open_for(needs: ModelNeeds) -> DataSource:
         shape = _shape(job, needs)
         if not needs.is_known and (shape.size is None or job.transform or has_more_types):
             raise DependsOnModel("the images' size and layout are the model's")

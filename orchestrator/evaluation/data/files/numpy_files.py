@@ -19,7 +19,7 @@ from orchestrator.evaluation.data.columns import room_for_spare_columns
 from orchestrator.evaluation.data.source import (
     DataSource,
     DependsOnModel,
-    Needs,
+    ModelNeeds,
     Opener,
     Parts,
     batch_size,
@@ -75,7 +75,7 @@ class _Stack:
 class _Keys:
     """Works out which of an archive's arrays are the inputs, the labels and the weights."""
 
-    def __init__(self, available: list[str], job: DatasetJob, needs: Needs) -> None:
+    def __init__(self, available: list[str], job: DatasetJob, needs: ModelNeeds) -> None:
         self._available = available
         self._by_lower = {key.lower(): key for key in available}
         self._job = job
@@ -213,7 +213,7 @@ def _label_advice(available: list[str] | None) -> str:
     return f"set `label` to one of: {short_list(available, 12)}"
 
 
-def _source(path: Path, job: DatasetJob, available: list[str] | None, needs: Needs) -> DataSource:
+def _source(path: Path, job: DatasetJob, available: list[str] | None, needs: ModelNeeds) -> DataSource:
     """Opens the file for a model's needs. `available` lists an archive's arrays, and is None for a lone array."""
     opened = _open_array if available is None else _open_archive
     lone = {"x": "x"} if isinstance(job.inputs, dict) and job.inputs else "x"

@@ -14,7 +14,7 @@ from orchestrator.backends.shared.inputs import Port
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError, did_you_mean, short_list
 from orchestrator.evaluation.data.columns import room_for_spare_columns
-from orchestrator.evaluation.data.source import DataSource, DependsOnModel, Needs, Parts, batch_size, output_names
+from orchestrator.evaluation.data.source import DataSource, DependsOnModel, ModelNeeds, Parts, batch_size, output_names
 from orchestrator.runtime.arrays import leaves, mapped
 
 
@@ -116,7 +116,7 @@ def _example_columns(table: Table, job: DatasetJob) -> dict[str, int]:
     return {name: index for name in job.example_columns if (index := table.find(name)) is not None}
 
 
-def _labels(table: Table, job: DatasetJob, needs: Needs) -> Any:
+def _labels(table: Table, job: DatasetJob, needs: ModelNeeds) -> Any:
     """Returns the labels' columns: those in `label`, or else those named as the outputs are, or else `y`."""
 
     def column(index: int) -> Column:
@@ -140,7 +140,7 @@ def _labels(table: Table, job: DatasetJob, needs: Needs) -> Any:
 class _Inputs:
     """Chooses the columns for the model's inputs, among those that are not `taken` as labels or weights."""
 
-    def __init__(self, table: Table, job: DatasetJob, needs: Needs, taken: set[int]) -> None:
+    def __init__(self, table: Table, job: DatasetJob, needs: ModelNeeds, taken: set[int]) -> None:
         self._table = table
         self._job = job
         self._needs = needs
@@ -250,7 +250,7 @@ def _width(port: Port) -> int | None:
     return port.shape[1] if port.shape and len(port.shape) > 1 else None
 
 
-def table_source(table: Table, job: DatasetJob, needs: Needs) -> DataSource:
+def table_source(table: Table, job: DatasetJob, needs: ModelNeeds) -> DataSource:
     """Opens a table for a model's needs."""
     y = _labels(table, job, needs)
     weights = None if job.weight is None else Column(table.require(job.weight, "weight"), False)

@@ -16,7 +16,7 @@ from orchestrator.backends.registry import TENSORFLOW, load_backend
 from orchestrator.checkpoints.parsers.wire import masked
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError
-from orchestrator.evaluation.data.source import DataSource, Needs, Opener, Parts, batch_size, output_names
+from orchestrator.evaluation.data.source import DataSource, ModelNeeds, Opener, Parts, batch_size, output_names
 from orchestrator.runtime.arrays import leaves, mapped
 
 _FEATURE = re.compile(r"\s*(\w+)\s*(?:\[([\d\s,?-]*)\])?\s*")
@@ -67,7 +67,7 @@ def opener(paths: list[Path], job: DatasetJob) -> Opener:
     return partial(_source, paths, job)
 
 
-def _label_and_weight(job: DatasetJob, needs: Needs, features: dict[str, Any]) -> tuple[Any, Any]:
+def _label_and_weight(job: DatasetJob, needs: ModelNeeds, features: dict[str, Any]) -> tuple[Any, Any]:
     """Returns the features that are the labels and the weights. Raises JobError if one is not listed."""
     by_output = {name: name for name in output_names(job, needs) if name in features}
     label: Any = job.label
@@ -83,7 +83,7 @@ def _label_and_weight(job: DatasetJob, needs: Needs, features: dict[str, Any]) -
     return label, weight
 
 
-def _source(paths: list[Path], job: DatasetJob, needs: Needs) -> DataSource:
+def _source(paths: list[Path], job: DatasetJob, needs: ModelNeeds) -> DataSource:
     if find_spec("tensorflow") is None:
         raise JobError(
             "TFRecord files need TensorFlow, which never runs beside PyTorch; save the data as .npz or Parquet"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.backends.registry import seed_libraries
-from orchestrator.backends.shared.pipelines import without_the_wait
+from orchestrator.backends.shared.pipelines import iterate_without_shutdown_wait
 from orchestrator.backends.torch.lightning import data_modules
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError
@@ -17,7 +17,7 @@ from orchestrator.core.usercode import load_callable
 from orchestrator.evaluation.data.batch import as_array, as_arrays, as_labels, common_length, is_several_arrays
 from orchestrator.evaluation.data.columns import room_for_spare_columns
 from orchestrator.evaluation.data.functions import endless, torch_data
-from orchestrator.evaluation.data.source import DataSource, DependsOnModel, Needs, Opener, Parts, batch_size
+from orchestrator.evaluation.data.source import DataSource, DependsOnModel, ModelNeeds, Opener, Parts, batch_size
 from orchestrator.runtime.arrays import leaves, mapped, sliced
 from orchestrator.runtime.attempt import seed_everything
 
@@ -53,7 +53,7 @@ def _has_text(frame: Any) -> bool:
     return any(isinstance(cell, str) for cell in np.asarray(frame[:100]).flat)
 
 
-def _is_named_batch(value: Any, needs: Needs) -> bool:
+def _is_named_batch(value: Any, needs: ModelNeeds) -> bool:
     """Returns whether the value is a dict of `x`, `y` and `weight`.
 
     With `y`, it may have other columns too, unless they are the model's inputs.
@@ -64,7 +64,7 @@ def _is_named_batch(value: Any, needs: Needs) -> bool:
     return not others or ("y" in value and not {port.name for port in needs.inputs} & {"y", *others})
 
 
-def _columns_among(x: Any, job: DatasetJob, needs: Needs) -> tuple[Any, dict[str, Any]]:
+def _columns_among(x: Any, job: DatasetJob, needs: ModelNeeds) -> tuple[Any, dict[str, Any]]:
     """Returns the inputs without the columns that only describe examples, and all columns that might."""
     if not isinstance(x, dict) and not _is_frame(x):
         return x, {}
@@ -93,7 +93,7 @@ def _count_labels(y: Any) -> int | None:
     return shape[0] if len(shape) else None
 
 
-def _parts(value: Any, job: DatasetJob, needs: Needs) -> Parts:
+def _parts(value: Any, job: DatasetJob, needs: ModelNeeds) -> Parts:
     """Splits what the function gave into inputs, labels, weights and other columns, all as arrays."""
     value = torch_data.as_batch(value)
     columns = {}
@@ -133,7 +133,7 @@ def _structure_of(parts: Parts) -> str:
     return repr(mapped(lambda array: array.shape[1:], parts))
 
 
-def _in_memory(returned: Any, job: DatasetJob, needs: Needs) -> DataSource:
+def _in_memory(returned: Any, job: DatasetJob, needs: ModelNeeds) -> DataSource:
     """Returns a source that cuts whole arrays into batches."""
     *parts, columns = _parts(returned, job, needs)
     count = common_length(*parts)
@@ -163,7 +163,7 @@ def _iterate(batches: Any) -> Iterable[Any]:
     if hasattr(batches, "__getitem__") and hasattr(batches, "__len__"):
         iterable = (batches[index] for index in range(len(batches)))
     if hasattr(batches, "cardinality"):
-        iterable = without_the_wait(batches)
+        iterable = iterate_without_shutdown_wait(batches)
     return iterable
 
 
@@ -196,7 +196,7 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
     has_frames = False
     size = None
 
-    def converted(batch: Any, needs: Needs) -> Parts:
+    def converted(batch: Any, needs: ModelNeeds) -> Parts:
         nonlocal has_frames
         # What these give depends on the model's inputs.
         has_frames = has_frames or any(map(_is_frame, leaves(batch))) or bool(job.example_columns)
@@ -205,7 +205,7 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
             torch_data.require_real_weights(first, parts[2])
         return parts
 
-    def read(needs: Needs) -> Iterator[Parts]:
+    def read(needs: ModelNeeds) -> Iterator[Parts]:
         batches: Any = unread.pop() if unread else call()
         if is_sampled_by_index and not needs.keeps_order:
             batches = torch_data.sample_of(batches, job)
@@ -213,13 +213,13 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
             batches = torch_data.batches_of(batches, job, needs.batch_size)
         batches = _iterate(batches)
         if data_module:
-            batches = map(partial(data_modules.after_hooks, data_module), batches)
+            batches = map(partial(data_modules.apply_batch_hooks, data_module), batches)
         parts = (converted(batch, needs) for batch in batches)
         return parts if job.max_examples or has_length else endless.watched(parts)
 
     warnings = torch_data.doubts_about(first)
 
-    def open_for(needs: Needs) -> DataSource:
+    def open_for(needs: ModelNeeds) -> DataSource:
         nonlocal size
         if size is None and job.max_examples and has_length and not is_sampled_by_index:
             # A fair sample needs the number of examples, and for batches only reading them tells that.

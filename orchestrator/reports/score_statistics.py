@@ -101,7 +101,7 @@ class ScoreStatistics:
     def interval(self, score: ScoreSample | None) -> tuple[float, float] | None:
         """Returns the 95% interval around a score, or None if it cannot be worked out."""
         sample = self.aligned_sample(score, score) if score else None
-        return intervals.around(sample) if sample else None
+        return intervals.score_interval(sample) if sample else None
 
     def difference(self, a: int, b: int, name: tuple[str, str], *, from_record: bool = False) -> Interval | None:
         """Returns the interval of evaluation A's score minus B's, for a set and a metric, or None without a test.
@@ -121,7 +121,7 @@ class ScoreStatistics:
             return None
         sample_a = self.aligned_sample(score_a, score_a)
         sample_b = self.aligned_sample(score_b, score_a)
-        return intervals.between(sample_a, sample_b) if sample_a and sample_b else None
+        return intervals.difference_interval(sample_a, sample_b) if sample_a and sample_b else None
 
     def _stored_score_sample(self, evaluation_id: int, name: tuple[str, str]) -> ScoreSample | None:
         value = evaluations.scores(self._db, evaluation_id).get(name, math.nan)
