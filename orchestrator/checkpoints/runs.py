@@ -140,6 +140,6 @@ def describe_first_wait(config: Config, job: str) -> str:
     name = run_name(directories[0], config.base)
     if not directories[0].is_dir():
         return f"the directory {name} to appear"
-    if any(any(path.iterdir()) for path in directories):
+    if any(any(path.iterdir()) for path in directories if path.is_dir()):
         return "`orchestrator start`"
     return f"the first checkpoint in {name}"

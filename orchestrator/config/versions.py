@@ -110,8 +110,9 @@ def stamps_of(job: Job, config: Config) -> Stamps:
 
 def _named_stamps(job: Job, config: Config) -> Stamps:
     """Stamps the files that a job names, apart from the database and those in the state directory."""
-    state_prefixes = (f"{config.state.root}/", str(config.state.database))
-    paths = map(str, _named_files(job, config.base))
+    database = str(config.state.database)
+    state_prefixes = (f"{config.state.root}/", f"{database}-")
+    paths = (path for path in map(str, _named_files(job, config.base)) if path != database)
     return tuple((path, stamp(path)) for path in paths if not path.startswith(state_prefixes))
 
 

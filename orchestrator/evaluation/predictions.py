@@ -37,9 +37,9 @@ class PredictionWriter:
                 f"predictions of shapes {self._template.shape[1:]} and {outputs.shape[1:]} do not fit one array; "
                 "pad the batches alike"
             )
-        if outputs.dtype == object:
+        if outputs.dtype.kind in "OSU":
             # Text has no width until its longest line is known.
-            self._texts.append(outputs.astype(bytes))
+            self._texts.append(outputs.astype(bytes) if outputs.dtype == object else outputs)
         else:
             if self._template is None:
                 self._write_header(outputs)

@@ -143,6 +143,8 @@ def _requires_only(function: ast.FunctionDef, allowed: Collection[str]) -> bool:
     """Returns whether every parameter without a default is among the allowed names."""
     required_count = len(function.args.args) - len(function.args.defaults)
     required = function.args.args[:required_count]
+    named = zip(function.args.kwonlyargs, function.args.kw_defaults, strict=True)
+    required += [parameter for parameter, default in named if default is None]
     return {parameter.arg for parameter in required} <= set(allowed)
 
 

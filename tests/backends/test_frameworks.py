@@ -152,7 +152,7 @@ def test_a_missing_extra_is_named(scored, project):
 
 PRIVATE = """
 import torch
-from orchestrator.backends.torch import torch_internals as ours
+from orchestrator.backends.torch import internals as ours
 
 for name in (*ours._REBUILDERS, *ours._WRAPPERS):
     assert callable(getattr(torch._utils, name)), name

@@ -27,7 +27,7 @@ def test_so_does_each_in_another_framework(framework, count):
 
 
 @pytest.mark.parametrize(("kind", "count"), [("modules", 20), ("adapters", 20), ("agents", 20)])
-def test_generated_modules_adapters_and_agents_get_their_librarys_own_scores(kind, count):
+def test_modules_adapters_and_agents_of_another_framework_get_their_librarys_scores(kind, count):
     command = [sys.executable, "-m", "tests.support.generated", kind, "0", str(count)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

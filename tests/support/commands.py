@@ -3,7 +3,6 @@
 The daemon, its files and its workers are the real ones. Only the fork servers outlive a command, and serve the next.
 """
 
-import io
 import os
 import signal
 import subprocess
@@ -45,7 +44,7 @@ def can_run_here(arguments, environment):
 
 def run_here(arguments, folder, environment):
     with ExitStack() as stack:
-        streams = [stack.enter_context(io.TextIOWrapper(tempfile.TemporaryFile(), "utf-8")) for _ in range(2)]
+        streams = [stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")) for _ in range(2)]
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.getsignal(number))
         stack.enter_context(chdir(folder))

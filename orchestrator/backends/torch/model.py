@@ -140,7 +140,8 @@ class TorchModel(EagerModel):
             raise EvaluationError("the model has no `forward`; have `model` return the network inside it")
         shapes = ", ".join(str(array.shape[1:]) for array in leaves(x))
         raise EvaluationError(
-            f"the model fails on examples of shape {shapes}; correct the data, or set `transform`: {describe_with_location(errors[0])}"
+            f"the model fails on examples of shape {shapes}; correct the data, or set `transform`: "
+            f"{describe_with_location(errors[0])}"
         ) from errors[0]
 
     def _prefer_channels_last(self, x: Any, expected: Prediction) -> None:

@@ -52,7 +52,7 @@ def _is_mean_of_the_classes(value: float, view: View) -> bool:
 def _explanation(job: DatasetJob, entry: MetricEntry, theirs: OwnFigure, view: View | None) -> str | None:
     """Returns a known reason for which the two figures are not of the same thing."""
     if view is None or entry.name == "loss":
-        return "Keras's loss counts the ignored label" if job.ignore_label is not None else None
+        return None
     name = entry.name
     task = view.description
     columns = view.outputs.shape[-1] if view.outputs.ndim > 1 else 1

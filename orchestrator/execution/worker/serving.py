@@ -160,7 +160,8 @@ def _failure(error: BaseException, request: Request, *, in_setup: bool) -> Failu
     if isinstance(error, DoesNotFit):
         return Failure(fault, reason + EXCLUDE_ADVICE)
     if is_expected and not error.__cause__:
-        return Failure(fault, reason, is_refusal=not in_setup and request.job.loads_models)
+        is_refusal = not in_setup and request.job.loads_models
+        return Failure(fault, reason + frameworks.advice_on(reason), is_refusal=is_refusal)
     is_first_try = request.earlier.route is None and fault is not Fault.CRASH
     if is_first_try and frameworks.lacks_keras_backend(reason, request):
         return Failure(Fault.JOB, reason + frameworks.KERAS_ADVICE)

@@ -98,6 +98,7 @@ def _await_expiry(folder: Path) -> LeaseHolder | None:
     began = time.monotonic()
     if holder is None or holder.record.get("is_over") or holder.is_alive_here is False:
         return holder
+    latest: LeaseHolder | None = holder
     while not holder.is_alive_here:
         latest = holder_of(folder)
         if latest != holder:

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from orchestrator.store.connection.writer import Database
 
 _IS_CURRENT = "EXISTS (SELECT 1 FROM _jobs j WHERE j.name = t.job AND j.version = t.version AND j.position NOT NULL)"
-# The checkpoint `c` is still in its run. Unless the parameter (`even_if_trainer_may_delete`) is true, it must also be likely to
-# stay there: a trainer that has deleted or overwritten one checkpoint will do so again.
+# The checkpoint `c` is still in its run. Unless the parameter (`even_if_trainer_may_delete`) is true, it must also
+# be likely to stay there: a trainer that has deleted or overwritten one checkpoint will do so again.
 _HAS_ORIGINAL = """c.present AND (? OR c.run_id NOT IN (
     SELECT DISTINCT run_id FROM _checkpoints WHERE NOT present AND found IS NOT NULL))"""
 

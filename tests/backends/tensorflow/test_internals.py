@@ -110,14 +110,7 @@ def test_sacrebleu_and_dask_have_what_we_call():
 
 
 def test_no_other_module_reaches_into_a_library():
-    allowed = {
-        "keras_internals.py",
-        "tensorflow_internals.py",
-        "torch_internals.py",
-        "pickles.py",
-        "text.py",
-        "cluster.py",
-    }
+    allowed = {"internals.py", "pickles.py", "text.py", "cluster.py"}
     reaching = re.compile(
         r"keras\.src|tensorflow\.(python|core)|(?<!self)(?<!\bos)(?<!\bdb)\._(?!asdict|make|replace|fields|_|natural|may_|home\b)[a-z]"
     )

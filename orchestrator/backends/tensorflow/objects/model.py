@@ -471,4 +471,8 @@ class CallableModel(Model):
         else:
             scored = {"": Output(())}
         batch = (self.packed(staged), targets.y, targets.weights)
-        return evaluate.own_figures(self.object, scored, self.outputs, batch)
+        figures = evaluate.own_figures(self.object, scored, self.outputs, batch)
+        if targets.counted:
+            # Keras's own loss cannot be told to leave ignored labels out.
+            return {key: figure for key, figure in figures.items() if key[1] != "loss"}
+        return figures

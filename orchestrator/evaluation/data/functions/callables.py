@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from inspect import isgenerator
 from pathlib import Path
 from typing import Any
 
@@ -191,6 +192,10 @@ def opener(reference: str, job: DatasetJob, base: Path) -> Opener:
     is_of_examples = torch_data.is_dataset(first)
     if not job.max_examples:
         endless.refuse_endless(first)
+        if isgenerator(first) and (another := call()) is not first:
+            endless.refuse_too_many(another)
+            # Counting has used up random numbers, so the first pass needs a call of its own.
+            unread.clear()
     has_length = endless.has_length(first)
     is_sampled_by_index = job.max_examples is not None and has_length and torch_data.has_indices(first)
     has_frames = False

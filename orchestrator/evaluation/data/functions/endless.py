@@ -1,6 +1,7 @@
 """Notices batches that never end, before they keep a worker for ever."""
 
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
@@ -13,6 +14,8 @@ from orchestrator.runtime.arrays import leaves, values_of
 _ADVICE = "set `max_examples` to the number of examples to score"
 _MOST_ROUNDS = 20
 _FEWEST_VALUES = 64
+_FIRST_SECONDS = 0.3
+_COUNTING_SECONDS = 30.0
 
 
 def has_length(batches: Any) -> bool:
@@ -34,6 +37,20 @@ def refuse_endless(batches: Any) -> None:
         raise JobError(f"the dataset repeats without end; drop its repeat(), or {_ADVICE}")
     if isinstance(batches, itertools.cycle | itertools.count):
         raise JobError(f"its generator never ends; {_ADVICE}")
+
+
+def refuse_too_many(batches: Iterable[Any]) -> None:
+    """Counts a generator's batches, and raises JobError at the limit, long before scoring them would reach it.
+
+    It gives up at once on one that is too slow for that.
+    """
+    began = time.monotonic()
+    for count, _ in enumerate(batches):
+        if count >= limits.BATCHES_OF_UNKNOWN_NUMBER:
+            raise JobError(f"it has not ended after {count} batches; {_ADVICE}")
+        seconds_allowed = _FIRST_SECONDS + _COUNTING_SECONDS * count / limits.BATCHES_OF_UNKNOWN_NUMBER
+        if time.monotonic() - began > seconds_allowed:
+            return
 
 
 def watched(batches: Iterable[Parts]) -> Iterator[Parts]:
