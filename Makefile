@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt --editable
 ON_OLDEST = tests/test_packaging.py tests/checkpoints/test_formats.py tests/backends/tensorflow tests/test_real.py \
-	tests/board tests/cli tests/config tests/core tests/reports tests/store \
-	tests/daemon/test_scheduling.py tests/daemon/test_tensorboard.py tests/evaluation/test_sources.py \
+	tests/board tests/cli tests/config tests/core tests/reports tests/store/test_database.py \
+	tests/daemon/scheduling/test_scheduling.py tests/daemon/actions/test_tensorboard.py \
+	tests/evaluation/data/test_sources.py \
 	$(addprefix tests/evaluation/test_,metrics.py tasks.py combinations.py)
 
 .PHONY: demo test quick oldest lint bench soak
