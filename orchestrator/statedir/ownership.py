@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.checkpoints.copies.pins import copy_pin, pins_in
+from orchestrator.checkpoints.copies.pin_folders import copy_pin, pins_in
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files import own_files, state_files
 from orchestrator.core.paths import StateDir

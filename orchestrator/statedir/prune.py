@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.checkpoints.copies.copying import has_files_of
-from orchestrator.checkpoints.copies.pins import pins_with_originals, remove_pin
+from orchestrator.checkpoints.copies.pin_folders import pins_with_originals, remove_pin
 from orchestrator.core.files import drafts, own_files, state_files
 from orchestrator.core.paths import StateDir, size_of
 from orchestrator.statedir.ownership import require_own_database

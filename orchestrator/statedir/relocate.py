@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.checkpoints.copies.pins import move_pins
+from orchestrator.checkpoints.copies.pin_folders import move_pins
 from orchestrator.checkpoints.runs import is_watched
 from orchestrator.config.schema import Config
 from orchestrator.core.files import state_files

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from orchestrator.checkpoints.copies.pins import move_pins
+from orchestrator.checkpoints.copies.pin_folders import move_pins
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files import own_files
 from orchestrator.core.files.state_files import link_best

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from orchestrator.checkpoints.copies.pins import pins_in, remove_pin
+from orchestrator.checkpoints.copies.pin_folders import pins_in, remove_pin
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files import own_files, state_files
 from orchestrator.core.paths import StateDir, shipped_path

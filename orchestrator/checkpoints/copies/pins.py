@@ -7,12 +7,11 @@ A pin has named holders, and is deleted when the last lets go. A holder may come
 made only just before its turn. Any thread may pin, but only the daemon's own thread holds and lets go.
 """
 
-import re
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
@@ -28,6 +27,7 @@ from orchestrator.checkpoints.copies.copying import (
     names_in_copy,
     until_stopped,
 )
+from orchestrator.checkpoints.copies.pin_folders import PIN_NAME, ensure_file_list, read_pin_record, remove_pin
 from orchestrator.checkpoints.copies.space import NoRoom, Space
 from orchestrator.checkpoints.formats.base import Metadata
 from orchestrator.checkpoints.saved import SavedCheckpoint
@@ -35,7 +35,6 @@ from orchestrator.core.files import drafts, own_files, state_files
 from orchestrator.core.paths import StateDir
 
 _DEFAULT_SHARE_OF_DISK = 0.2
-_KEY = re.compile(r"[0-9a-f]{32}")
 
 
 class Use(Enum):
@@ -124,16 +123,16 @@ class Pins:
         """Takes over the pins that the last daemon left, as unverified arrivals, and deletes drafts and broken pins."""
         drafts.discard_all(self._root)
         for folder in self._root.iterdir():
-            if not _KEY.fullmatch(folder.name):
+            if not PIN_NAME.fullmatch(folder.name):
                 continue
-            if (checkpoint := _read_record(folder)) is None:
+            if (checkpoint := read_pin_record(folder)) is None:
                 remove_pin(folder)
                 continue
             with suppress(OSError):
                 # `move_pins` may have been killed between the record and the name.
                 if folder.name != checkpoint.key:
                     folder.rename(self._root / checkpoint.key)
-                _ensure_file_list(self._root / checkpoint.key, checkpoint)
+                ensure_file_list(self._root / checkpoint.key, checkpoint)
                 self._pins[checkpoint.key] = _Pin(checkpoint, evictable=False, verified=False)
                 self._holders[checkpoint.key][ARRIVAL] += 1
                 self._used += checkpoint.candidate.size
@@ -442,59 +441,3 @@ class Pins:
                 if key in self._pins:
                     self._remove(key)
         return pin.verified
-
-
-def _read_record(pin: Path) -> SavedCheckpoint | None:
-    """Returns the checkpoint that a pin's record describes, or None if the record is missing or damaged."""
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        return SavedCheckpoint.from_json((pin / "found.json").read_text())
-    return None
-
-
-def pins_in(root: Path) -> Iterator[tuple[Path, SavedCheckpoint]]:
-    """Yields each pin's folder, with what it is a copy of."""
-    for record in list(root.glob("*/found.json")):
-        if _KEY.fullmatch(record.parent.name) and (checkpoint := _read_record(record.parent)):
-            yield record.parent, checkpoint
-
-
-def _ensure_file_list(pin: Path, checkpoint: SavedCheckpoint) -> None:
-    """Writes the list of our files for a pin of formats 0001 to 0004, which has none, from the names in its record."""
-    if not own_files.read_list(pin / "files"):
-        own_files.record(pin / "files", names_in_copy(checkpoint.candidate))
-
-
-def copy_pin(pin: Path, checkpoint: SavedCheckpoint, target: Path) -> None:
-    """Makes the same pin in `target`, by links to its files."""
-    _ensure_file_list(pin, checkpoint)
-    own_files.link(pin / "files", target / "files")
-    (target / "found.json").write_text(checkpoint.to_json())
-    if (pin / "whole").exists():
-        (target / "whole").touch()
-
-
-def remove_pin(pin: Path) -> None:
-    """Deletes a pin's folder. The record is deleted first, so that what a crash leaves is no pin."""
-    with suppress(OSError):
-        for name in ("found.json", "whole"):
-            (pin / name).unlink(missing_ok=True)
-        own_files.remove(pin / "files")
-        pin.rmdir()
-
-
-def move_pins(root: Path, moved: dict[str, tuple[str, Path]]) -> None:
-    """Rewrites and renames the pins of runs that have moved.
-
-    It must be called before any `Pins` has them. `moved` gives each run's new name and directory, by its old name.
-    """
-    for pin, checkpoint in pins_in(root):
-        with suppress(OSError, KeyError):
-            name, directory = moved[checkpoint.run]
-            checkpoint = replace(checkpoint, run=name, directory=directory)
-            drafts.write_atomically(pin / "found.json", checkpoint.to_json().encode())
-            pin.rename(root / checkpoint.key)
-
-
-def pins_with_originals(root: Path) -> list[Path]:
-    """Returns the folders of the pins whose originals are still there, unchanged."""
-    return [pin for pin, checkpoint in pins_in(root) if checkpoint.is_unchanged]
