@@ -1,6 +1,6 @@
-"""All that we use of Keras 2 and 3 that they do not make public. `test_internals.py` tries each."""
+"""Wraps everything that we use of the private API of Keras 2 and 3. `test_internals.py` tests each function."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -148,3 +148,14 @@ def weighted_metric_names(model: Any) -> set[str]:
 def function_of(metric: Any) -> Any:
     """Returns the function that a metric takes the mean of, or None."""
     return getattr(metric, "_fn", None)
+
+
+def members_of(module: Any, predicate: Callable[[Any], bool]) -> Iterable[Any]:
+    """Returns the attributes of a `tf.Module` and of its submodules that satisfy the predicate."""
+    return module._flatten(predicate=predicate)
+
+
+def saved_model_metadata(content: bytes) -> list[str]:
+    """Returns the JSON of each layer that Keras 2 put into a SavedModel."""
+    message = import_module("tensorflow.python.keras.protobuf.saved_metadata_pb2").SavedMetadata
+    return [node.metadata for node in message.FromString(content).nodes]

@@ -29,9 +29,7 @@ def all_layers(model: Any) -> list[Any]:
         return internals.layers_within(model)
     if not _is_tensorflows(model, "Module"):
         return []
-    from orchestrator.backends.tensorflow.internals import members_of
-
-    members = members_of(model, lambda member: family(member) is not None)
+    members = internals.members_of(model, lambda member: family(member) is not None)
     by_id = {id(layer): layer for member in members for layer in internals.layers_within(member)}
     return list(by_id.values())
 

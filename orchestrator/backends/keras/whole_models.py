@@ -131,11 +131,9 @@ def load_whole(stored: KerasFile, custom: dict[str, Any], *, trust: bool) -> Any
 
 def load_keras_saved_model(folder: Path, custom: dict[str, Any], *, trust: bool) -> Any:
     """Loads a SavedModel with Keras 2, which alone knows the loss of a model that it saved this way."""
-    from orchestrator.backends.tensorflow.internals import keras_metadata
-
     package = _import_keras_2()
     if not trust:
-        nodes = keras_metadata((folder / "keras_metadata.pb").read_bytes())
+        nodes = internals.saved_model_metadata((folder / "keras_metadata.pb").read_bytes())
         require_no_code(nodes, _known_names(custom, [package]))
     return package.models.load_model(str(folder), custom_objects=custom)
 

@@ -1,6 +1,6 @@
 """Wraps everything that we use of TensorFlow's private API. `test_internals.py` tests each function."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -30,11 +30,6 @@ def slice_info(variable: Any) -> Any:
     return variable._save_slice_info
 
 
-def members_of(module: Any, predicate: Callable[[Any], bool]) -> Iterable[Any]:
-    """Returns the attributes of a `tf.Module` and of its submodules that satisfy the predicate."""
-    return module._flatten(predicate=predicate)
-
-
 def is_trackable(thing: Any) -> bool:
     """Returns whether a `tf.train.Checkpoint` can hold this object."""
     return hasattr(thing, "_trackable_children")
@@ -44,12 +39,6 @@ def frozen_graph(function: Any) -> Any:
     """Returns a concrete function's graph, with its calls inlined and its variables turned into constants."""
     converting = import_module("tensorflow.python.framework.convert_to_constants")
     return converting.convert_variables_to_constants_v2(function, lower_control_flow=False).graph
-
-
-def keras_metadata(content: bytes) -> list[str]:
-    """Returns the JSON of each layer that Keras 2 put into a SavedModel."""
-    message = import_module("tensorflow.python.keras.protobuf.saved_metadata_pb2").SavedMetadata
-    return [node.metadata for node in message.FromString(content).nodes]
 
 
 def debugging(name: str) -> ModuleType:

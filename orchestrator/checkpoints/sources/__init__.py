@@ -1,7 +1,9 @@
 """Reads the places where runs lie. A source lists names, opens files and tells their versions, and never writes."""
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from orchestrator.checkpoints.sources.base import Source, SourcePath, Traits
 from orchestrator.checkpoints.sources.local import LocalSource
@@ -19,11 +21,30 @@ def _bucket_source(directory: Path) -> Source:
     return BucketSource(directory)
 
 
+class _Kind(NamedTuple):
+    """One kind of source: which directories are its own, what it is like, and how to connect to it."""
+
+    claims: Callable[[Path], bool]
+    traits: Traits
+    connect: Callable[[Path], Source]
+
+
+# The first kind that claims a directory reads it.
+_KINDS = (
+    _Kind(is_in_bucket, BUCKET, _bucket_source),
+    _Kind(lambda _: True, DISK, LocalSource),
+)
+
+
+def _kind_of(directory: Path) -> _Kind:
+    return next(kind for kind in _KINDS if kind.claims(directory))
+
+
 def traits_of(directory: Path) -> Traits:
     """Returns what the source of that directory is like, without connecting to it."""
-    return BUCKET if is_in_bucket(directory) else DISK
+    return _kind_of(directory).traits
 
 
 def locate(directory: Path) -> SourcePath:
-    """Returns the directory as a path within its source. This is the one place that chooses a source."""
-    return SourcePath(_bucket_source(directory) if is_in_bucket(directory) else LocalSource(directory))
+    """Returns the directory as a path within its source."""
+    return SourcePath(_kind_of(directory).connect(directory))

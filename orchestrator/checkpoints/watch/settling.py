@@ -19,6 +19,7 @@ from orchestrator.checkpoints.formats import identifying_files
 from orchestrator.checkpoints.saved import SavedCheckpoint
 
 # How long files must stand unchanged where their structure cannot show that the writer is done.
+# A format may ask for longer, through `seconds_to_settle`.
 SETTLE_SECONDS = 2.0
 _SOONEST_RECHECK_SECONDS = 0.05
 # What may not be read is tried less and less often, since each try in a bucket costs money.

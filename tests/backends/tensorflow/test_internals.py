@@ -95,10 +95,10 @@ def test_tensorflow_shows_its_graphs():
     assert of_tensorflow.shape_tuple(tf.zeros((2, 3))) == (2, 3)
     (module := tf.Module()).scale = tf.Variable(2.0)
     assert of_tensorflow.is_trackable(module)
-    assert len(list(of_tensorflow.members_of(module, lambda member: isinstance(member, tf.Variable)))) == 1
+    assert len(list(of_keras.members_of(module, lambda member: isinstance(member, tf.Variable)))) == 1
     frozen = of_tensorflow.frozen_graph(tf.function(lambda x: x * module.scale).get_concrete_function(tf.zeros(1)))
     assert "ReadVariableOp" not in {op.type for op in frozen.get_operations()}
-    assert of_tensorflow.keras_metadata(b"") == []
+    assert of_keras.saved_model_metadata(b"") == []
     assert of_tensorflow.debugging("debug_data").DebugDumpDir
     assert of_tensorflow.debugging("debug_utils").add_debug_tensor_watch
 
