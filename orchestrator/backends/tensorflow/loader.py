@@ -127,8 +127,11 @@ class TensorFlowLoader(GraphLoader):
         is_rough = from_file.has_half_precision or built.has_half_precision
         # Under a softmax of many classes, the outputs' spread is tiny beside their size.
         tolerance, share_of_size = (5e-2, 0.4) if is_rough else (1e-2, 1e-3)
-        pairs = [(first, second) for first, second in zip(*outputs, strict=False) if first.dtype.kind == "f"]
-        is_same = all(agree(first, second, tolerance, share_of_size) for first, second in pairs)
+        is_same = all(
+            # Rounding may tip a whole number, such as a class, so only the shapes of those must match.
+            agree(first, second, tolerance, share_of_size) if first.dtype.kind == "f" else first.shape == second.shape
+            for first, second in zip(*outputs, strict=False)
+        )
         if from_file.is_pure and built.is_pure and not is_same:
             raise EvaluationError(
                 f"the architecture in the file gives other outputs than {self._job.builder} with "

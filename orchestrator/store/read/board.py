@@ -58,16 +58,14 @@ def _nan_if_null(value: float | None) -> float:
 
 def _add_scores(db: Reader, job: JobStatus, run: RunStatus, evaluation_id: int, glance: Glance) -> None:
     """Adds the trend and the best of the metric that ranks the job, or else of the evaluation's first metric."""
+    query = "SELECT dataset, metric FROM _scores WHERE evaluation_id = ? ORDER BY rowid"
+    names = [tuple(row) for row in db.rows(query, evaluation_id)]
+    if not names:
+        return
     ranking = ranking_of(db, job.name)
-    if ranking:
-        dataset = ranking.dataset
-        metric = ranking.metric
-    else:
-        query = "SELECT dataset, metric FROM _scores WHERE evaluation_id = ? ORDER BY rowid LIMIT 1"
-        names = db.rows(query, evaluation_id)
-        if not names:
-            return
-        dataset, metric = names[0]
+    if ranking and (ranking.dataset, ranking.metric) not in names:
+        ranking = None
+    dataset, metric = (ranking.dataset, ranking.metric) if ranking else names[0]
     glance.metric = metric_label(dataset, metric)
     rows = db.rows(
         f"""SELECT s.value FROM (SELECT id, position FROM _evaluations e
