@@ -119,7 +119,7 @@ def test_slices_of_the_other_tasks(tmp_path, task):
 
 @pytest.mark.parametrize("form", ["data.csv", "data.parquet", "own.py:frame", "own.py:batches"])
 @pytest.mark.parametrize("inputs", [["a", "b"], ["a", "age", "b"]], ids=["age only describes", "age is an input too"])
-def test_a_described_column_is_an_input_only_where_the_width_needs_it(tmp_path, form, inputs):
+def test_a_slice_of_numbers_is_an_input_unless_features_leaves_it_out(tmp_path, form, inputs):
     table = pd.DataFrame(
         {"row": np.arange(COUNT) + 7, "a": RANDOM.random(COUNT), "age": RANDOM.integers(3, size=COUNT)}
     )
@@ -135,7 +135,12 @@ def test_a_described_column_is_an_input_only_where_the_width_needs_it(tmp_path, 
             for part in (table[100:], table[:100]):
                 yield {{"x": part[{inputs}].to_numpy(), **part[["y", "row", "plan", "age"]]}}
     """
-    score = Scorer(tmp_path, data=form, source=source, metrics=["mae"], id="row", slices=["plan", "age"])
+    keys = {"data": form, "source": source, "metrics": ["mae"], "id": "row", "slices": ["plan", "age"]}
+    if "age" not in inputs and form != "own.py:batches":
+        with pytest.raises(OrchestratorError, match="list the model's columns in `features`"):
+            Scorer(tmp_path, **keys)("m.keras")
+        keys["features"] = inputs
+    score = Scorer(tmp_path, **keys)
     assert score("m.keras")["mae"] == pytest.approx(errors.mean(), rel=1e-5)
     assert sliced(score)["age=2", "mae"].value == pytest.approx(errors[table["age"] == 2].mean(), rel=1e-5)
     assert sorted(unpack_column(score.result.records["default"].columns["row"])) == list(table["row"])

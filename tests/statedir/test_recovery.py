@@ -85,7 +85,7 @@ def test_a_running_daemon_notices_and_starts_over(project, deed):
         "move a backup in": lambda: backup.rename(database),
         "copy a backup over": lambda: shutil.copy(backup, database),
         "restore": lambda: back_up(backup, database),
-        "clear all": lambda: shutil.rmtree(project.state),
+        "clear all": lambda: shutil.rmtree(project.state, ignore_errors=True),
     }[deed]()
     wait_for(lambda: "started over" in project.output)
     project.save(4)

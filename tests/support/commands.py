@@ -13,6 +13,7 @@ from contextlib import ExitStack, chdir, redirect_stderr, redirect_stdout
 from unittest.mock import patch
 
 from orchestrator import cli
+from orchestrator.checkpoints.sources import stores
 from orchestrator.execution import pool
 from orchestrator.execution.fork_server import ForkServer
 
@@ -47,6 +48,7 @@ def run_here(arguments, folder, environment):
         streams = [stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")) for _ in range(2)]
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             stack.callback(signal.signal, number, signal.getsignal(number))
+        stack.callback(stores.giving_up.clear)
         stack.enter_context(chdir(folder))
         stack.enter_context(patch.dict(os.environ, environment))
         stack.enter_context(patch.object(sys, "argv", ["orchestrator", *arguments]))

@@ -1,5 +1,6 @@
 """All that we use of PyTorch that it does not make public. `test_frameworks.py` tries each."""
 
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -32,6 +33,10 @@ def for_tensors(module: str, name: str) -> Any:
         return torch.UntypedStorage
     value = vars(torch).get(name) if module == "torch" else None
     return value if value is torch.Size or isinstance(value, torch.dtype | torch.qscheme) else None
+
+
+def import_what_optimisers_need() -> None:
+    import_module("torch._dynamo")
 
 
 def uncompiled(module: Any) -> Any:

@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch._dynamo  # noqa: F401  Each policy makes an optimiser, which would import this in every worker.
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from orchestrator.backends.interface import Contents, Log, ModelLoader, SampleInputs
 from orchestrator.backends.model import Model, Output, Prediction
 from orchestrator.backends.shared.builder import Builder
-from orchestrator.backends.torch import backend, restoring
+from orchestrator.backends.torch import backend, internals, restoring
 from orchestrator.backends.torch.files import load_saved
 from orchestrator.backends.torch.sb3.stored import Agent, ObservationStatistics
 from orchestrator.backends.torch.setup import bound_threads, seed_library
@@ -27,6 +26,8 @@ from orchestrator.runtime.arrays import leaves
 _FAR = 10
 # VecNormalize clips the observations that it returns at this size.
 _CLIPPED_AT = 10
+# Each policy makes an optimiser. The fork server does its import once, for all workers.
+internals.import_what_optimisers_need()
 
 
 def _is_inside(observation: Any, space: spaces.Box) -> bool:
