@@ -107,10 +107,8 @@ def deliver(project: Project, files: Iterable[Path], run: str = "run") -> tuple[
     for draft, target in moves:
         os.rename(draft, target)
     await_done(project, before + len(moves))
-    started = project.column("SELECT started_at FROM _evaluations ORDER BY id DESC LIMIT 1")[0]
-    last = project.column(
-        "SELECT max(finished_at) FROM (SELECT * FROM _evaluations ORDER BY id DESC LIMIT ?)", len(moves)
-    )[0]
+    query = "SELECT max(started_at), max(finished_at) FROM (SELECT * FROM _evaluations ORDER BY id DESC LIMIT ?)"
+    started, last = project.rows(query, len(moves))[0]
     return began, epoch_seconds(started), epoch_seconds(last)
 
 

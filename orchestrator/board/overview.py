@@ -160,7 +160,7 @@ def job_remarks(job: JobStatus) -> list[tuple[str, str]]:
     remarks = []
     if job.state == "held":
         remarks.append((f"waiting for {job.waiting_for}", "red"))
-    return remarks + [(note, "yellow") for note in job.notes[:2]]
+    return remarks + [(note, "yellow") for note in job.notes[:3]]
 
 
 def run_remarks(job: JobStatus, run: RunStatus, glance: Glance) -> list[tuple[str, str]]:

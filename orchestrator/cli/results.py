@@ -3,6 +3,7 @@
 import signal
 import sys
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -23,8 +24,10 @@ from orchestrator.config.document import locate_state
 from orchestrator.core.formatting import counted, interval, printable
 from orchestrator.core.paths import StateDir
 from orchestrator.protocol.hyperparameters import differing_names
+from orchestrator.store.connection.lock import daemon_state
 from orchestrator.store.connection.reader import open_database
 from orchestrator.store.read import evaluations, unchecked
+from orchestrator.store.read.backlog import backlog_of, note_on_lost, note_on_unscored
 from orchestrator.store.read.leaderboard import ranked_jobs, require_ranking
 
 if TYPE_CHECKING:
@@ -86,27 +89,34 @@ def _json_rows(board: list["Standing"]) -> list[dict[str, Any]]:
     return rows
 
 
+def _notes_on_ranking(state: StateDir, job: str) -> list[str]:
+    """Returns what a reader of the job's ranking should know: which checkpoints it lacks, and what is unchecked."""
+    with open_database(state) as db:
+        backlog = backlog_of(db, job)
+        notes = note_on_unscored(db, job, backlog, is_alive=daemon_state(state).running) + note_on_lost(backlog)
+        if unchecked.has_unchecked_scores(db, job):
+            notes.append(unchecked.UNCHECKED_NOTE)
+    return [f"{job}: {note}." for note in notes]
+
+
 def leaderboard(
     job: JobName = None, as_json: AsJson = False, config: ConfigFile = CONFIG, state_dir: StateOverride = None
 ) -> None:
     """Rank the runs, with intervals, ties and the hyperparameters that differ."""
     state = locate_state(config, state_dir)
     boards = read_leaderboards(state, job)
-    with open_database(state) as db:
-        notes = {
-            name: f"{name}: {unchecked.UNCHECKED_NOTE}." for name in boards if unchecked.has_unchecked_scores(db, name)
-        }
+    notes = {name: _notes_on_ranking(state, name) for name in boards}
     if as_json:
         print_json([row for board in boards.values() for row in _json_rows(board)])
-        for note in notes.values():
+        for note in chain(*notes.values()):
             say(note)
         return
     for place, (name, board) in enumerate(boards.items()):
         if place > 0:
             print()
         print_leaderboard(name, board)
-        if name in notes:
-            print(printable(notes[name]))
+        for note in notes[name]:
+            print(printable(note))
 
 
 def print_errors(
@@ -171,11 +181,14 @@ def export(
 
     # SIGTERM raises SystemExit, so that the half-made copy is deleted on the way out.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    card = exporting.export(load_config(config, state_dir), evaluation, job, output, test, say)
+    loaded = load_config(config, state_dir)
+    card = exporting.export(loaded, evaluation, job, output, test, say)
     test_scores = card["test"]["scores"] if card["test"] else {}
     rows = []
     for split, scores in (("validation", card["scores"]), ("test", test_scores)):
         for metric, score in scores.items():
             rows.append([split, metric, score["value"], interval(score["low"], score["high"])])
     print_table(["on", "metric", "value", "95% interval"], rows)
+    for note in _notes_on_ranking(loaded.state, card["job"]):
+        say(note)
     say(f"wrote {output / card['checkpoint']} and {output / CARD}, from {card['run']}")

@@ -47,6 +47,7 @@ def _job_as_json(job: JobStatus, reasons: dict[str, list[Any]]) -> dict[str, Any
         "state": job.state,
         "waiting_for": job.waiting_for,
         **job.counts,
+        **job.backlog._asdict(),
         "earlier_results": job.earlier_results,
         "notes": job.notes,
         "task": tasks,

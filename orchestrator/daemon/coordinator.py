@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from orchestrator.checkpoints import sources
@@ -30,18 +31,20 @@ from orchestrator.daemon.results.commit import Committer
 from orchestrator.daemon.results.disk_budget import DiskBudget
 from orchestrator.daemon.results.dispatch import Dispatcher
 from orchestrator.daemon.results.failures import Failures
+from orchestrator.daemon.results.losses import Losses
 from orchestrator.daemon.results.rechecks import Rechecks
 from orchestrator.daemon.scheduling.job_status import JobStatusWriter
 from orchestrator.daemon.scheduling.journal import Journal
 from orchestrator.daemon.scheduling.lineage import Lineage
 from orchestrator.daemon.scheduling.planner import Planner
-from orchestrator.daemon.scheduling.queues import Fetcher, Queues
+from orchestrator.daemon.scheduling.queues import Fetcher, Queues, stored_points
 from orchestrator.daemon.scheduling.state import JobState, Pending
 from orchestrator.daemon.scheduling.ticks import Tick
 from orchestrator.protocol.messages import Report, Request
 from orchestrator.statedir import controls
 from orchestrator.store.connection.writer import Database
 from orchestrator.store.read import evaluations, jobs
+from orchestrator.store.read.backlog import backlog_of, note_on_lost
 from orchestrator.store.read.evaluations import Evaluation
 from orchestrator.store.write import examples
 from orchestrator.store.write.commands import CommandReply
@@ -79,7 +82,7 @@ class Coordinator:
         self._once = once
         state = config.state
         journal = Journal(db, services.say)
-        planner = self.planner = Planner(pins, retry_held_jobs=not once)
+        planner = self.planner = Planner(pins, partial(stored_points, db), retry_held_jobs=not once)
         self._journal = journal
         self.job_status = JobStatusWriter(db, planner, pins, journal)
         self.is_stopping = False
@@ -122,6 +125,7 @@ class Coordinator:
             capacity=services.capacity,
             clock=services.clock,
         )
+        self._losses = Losses(db=db, planner=planner, pins=pins, failures=failures, fetch=services.fetch)
         checks = Checks(
             **shared,
             pins=pins,
@@ -212,6 +216,7 @@ class Coordinator:
                 self._admission.arrived(message)
             case Listed():
                 self._admission.listed(message)
+                self._losses.listed(message)
             case HyperparametersRead():
                 self._admission.described(message)
             case StandingsReady(job, ranking, rows):
@@ -228,6 +233,7 @@ class Coordinator:
                 self._pins.let_go(key, ARRIVAL)
             case Fetched():
                 self._dispatcher.fetched(message)
+                self._losses.fetched(message)
             case Discovered():
                 self.planner.set_runs(message.runs)
                 self.job_status.discovered(message.unmatched, message.notes, is_whole=message.is_whole)
@@ -241,6 +247,7 @@ class Coordinator:
         if not message.is_split:
             self.planner.scan_ended(message.run)
         self._admission.scan_ended(message.run)
+        self._losses.scanned(message)
         self.job_status.scanned(message)
         for action in self._actions:
             action.scanned()
@@ -287,6 +294,8 @@ class Coordinator:
         ]
         problems += self._bucket_problems
         for name, job in self.planner.jobs.items():
+            for note in note_on_lost(backlog_of(self._db, name)):
+                self._journal.say(f"lost  {name}  {note}")
             failed = self._failed_evaluations(job)
             if failed:
                 first = f"{failed[0].run}/{failed[0].checkpoint}: {failed[0].reason}"

@@ -359,7 +359,7 @@ class Daemon:
 
     def _drop_oldest_rows(self) -> None:
         results.drop_oldest_logs(self._db)
-        examples.drop_oldest_answers(self._db)
+        examples.drop_oldest_records(self._db)
 
     def _is_finished(self) -> bool:
         """Returns whether the daemon may end by itself, under `--once` or an idle timeout."""

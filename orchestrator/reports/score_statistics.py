@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import xxhash
 
 from orchestrator.analysis import intervals, paired
 from orchestrator.analysis.examples import Examples, unpack, unpack_column
@@ -48,6 +49,7 @@ class ScoreStatistics:
         self.hyperparameter_file = summary.hyperparameters
         self._columns: dict[tuple[str, str], np.ndarray | None] = {}
         self._groups: dict[tuple[int, str], np.ndarray | None] = {}
+        self._groups_by_set: dict[tuple[str, bytes], np.ndarray | None] = {}
 
     def _column(self, example_set: str, name: str) -> np.ndarray | None:
         if (example_set, name) not in self._columns:
@@ -74,6 +76,14 @@ class ScoreStatistics:
         exact = Sample(value, sample.terms, sample.weights, sample.is_proportion)
         return ScoreSample(evaluation_id, dataset, exact, outcomes)
 
+    def _group_numbers(self, examples: Examples, group: str) -> np.ndarray | None:
+        """Returns each example's group. Evaluations that saw the same examples in the same order share the answer."""
+        order = xxhash.xxh3_128_digest(examples.order.tobytes())
+        key = (examples.example_set, order)
+        if key not in self._groups_by_set:
+            self._groups_by_set[key] = group_numbers(examples, group)
+        return self._groups_by_set[key]
+
     def _grouped(self, sample: Sample, reference: ScoreSample) -> Sample | None:
         """Merges a sample's terms by the job's `group`, if it has one. Returns None if the record lacks that column."""
         if not self.group:
@@ -81,7 +91,7 @@ class ScoreStatistics:
         key = (reference.evaluation_id, reference.dataset)
         if key not in self._groups:
             examples = self.examples(*key)
-            self._groups[key] = group_numbers(examples, self.group) if examples else None
+            self._groups[key] = self._group_numbers(examples, self.group) if examples else None
         groups = self._groups[key]
         return None if groups is None else sample.grouped(groups)
 

@@ -179,6 +179,15 @@ evaluations = Table(
     # An earlier release gave its scores; see `write/rechecks.py`.
     _flag("is_unchecked"),
     Index("_evaluations_unchecked", "track_id", sqlite_where=text("is_unchecked = 1")),
+    Index(
+        "_evaluations_lost",
+        "track_id",
+        "repeat",
+        sqlite_where=text(
+            "state = 'skipped' AND (cause = 'gone' OR cause IS NULL) AND reason NOT GLOB '*this version of the job*'"
+        ),
+    ),
+    Index("_evaluations_again", "track_id", "state", sqlite_where=text("repeat != 0")),
     Index("_evaluations_on_line", "track_id", "state", "position"),
     CheckConstraint(f"state IN {STATES}", name="known_state"),
     CheckConstraint("state IN ('queued', 'running', 'done') OR reason IS NOT NULL", name="has_reason"),

@@ -5,7 +5,11 @@ import os
 import shutil
 import tempfile
 import time
+from collections import Counter
+from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
+from random import Random
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -21,10 +25,13 @@ from orchestrator.config.loading import load_config
 from orchestrator.config.parts import Parts
 from orchestrator.config.versions import Version
 from orchestrator.daemon.coordinator import Coordinator, Services
+from orchestrator.daemon.scheduling import turns
+from orchestrator.daemon.scheduling.state import Aim
 from orchestrator.daemon.scheduling.ticks import Tick
 from orchestrator.protocol.messages import Failure, Fault, Report, Result
 from orchestrator.statedir.recovery import recover
 from orchestrator.store.connection.writer import Database
+from orchestrator.store.read.backlog import backlog_of
 from orchestrator.store.write import checkpoints
 from tests.support import toy
 
@@ -279,3 +286,110 @@ TestExactlyOnce.settings = settings(
     phases=[Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
+
+
+@contextmanager
+def driven(budget=10**6, policy=""):
+    """A machine for a trainer that need not improve."""
+    machine = Machine()
+    machine.set_up(budget, policy)
+    machine.an_improving_run_is_not_told_to_stop = lambda: None
+    try:
+        yield machine
+    finally:
+        machine.db.close()
+        shutil.rmtree(machine.root)
+
+
+def save(machine, value):
+    machine.line.append(value)
+    machine.write(f"ckpt-{len(machine.line) - 1}", -1)
+
+
+def end_of_history(seed):
+    """Plays a seeded history in which scores rise and fall, and returns all that a user could see at its end."""
+    random = Random(seed)
+    with driven(policy=random.choice(["every = 3", "max_evaluations = 4", ""])) as machine:
+        has_resumed = False
+        for deed in random.choices(["train", "work", "resume", "kill", "edit"], [6, 4, 1, 1, 1], k=16):
+            if deed == "train":
+                for _ in range(random.randint(1, 5)):
+                    save(machine, random.randint(0, 6) + len(machine.line) // 3)
+                    if random.random() < 0.2:
+                        machine.write("last", -1)
+            elif deed == "work":
+                machine.catch_up(1)
+            elif deed == "resume":
+                machine.resume_or_restart(random.randint(1, 4))
+                has_resumed = True
+            elif deed == "kill":
+                machine.crash()
+            else:
+                # Which overwritten checkpoints a new version can still get depends on the order, as it must.
+                if has_resumed or (machine.root / "run/last.safetensors").exists():
+                    catch_up_wholly(machine)
+                machine.edit_the_job(random.choice(list(VERSIONS)))
+            machine.scan()
+            while machine.fetches:
+                machine.copy()
+        catch_up_wholly(machine)
+        signal = machine.config.state.signal("run", "plain")
+        queries = (
+            "SELECT job, checkpoint, step, metric, value FROM results",
+            "SELECT job, checkpoint, state FROM evaluations",
+            "SELECT job, checkpoint, value FROM latest",
+            "SELECT job, rank, step, value FROM best",
+        )
+        seen = [Counter(map(tuple, machine.db.rows(query))) for query in queries]
+        order = machine.db.column("SELECT step FROM evaluations WHERE job = 'plain' ORDER BY started_at")
+        return (seen, signal.exists() and json.loads(signal.read_text())["reason"]), order
+
+
+def catch_up_wholly(machine):
+    while machine.daemon.planner.is_busy or machine.fetches:
+        machine.catch_up(1)
+
+
+def oldest_first(job, tracks):
+    return ((Aim.OLDEST, track) for track in tracks)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HISTORIES", 15))))
+def test_the_end_is_the_same_as_when_scoring_in_step_order(seed, monkeypatch):
+    ours, our_order = end_of_history(seed)
+    monkeypatch.setattr(turns, "turns_on_offer", oldest_first)
+    theirs, their_order = end_of_history(seed)
+    assert ours == theirs
+    assert our_order != their_order
+
+
+@pytest.mark.parametrize(("last_value", "is_stopped"), [(0, True), (99, False)])
+def test_early_stop_takes_at_most_twice_the_evaluations_and_spares_a_run_that_has_recovered(last_value, is_stopped):
+    with driven(policy="max_evaluations = 1") as machine:
+        for value in (1, 2, 3, 4, 5, *range(-40, 0), last_value):
+            save(machine, value)
+        machine.scan()
+        # In step order, the sixth score would use up the patience of 1.
+        while machine.db.value("SELECT count(*) FROM results WHERE job = 'plain'") < 12:
+            machine.tick_and_dispatch()
+            machine.finish()
+        signal = machine.config.state.signal("run", "plain")
+        assert signal.exists() == is_stopped
+        assert not is_stopped or "since step 5" in signal.read_text()
+
+
+@pytest.mark.parametrize("kept_by_trainer", [1, 4])
+def test_without_room_for_all_pins_the_survivors_cover_the_run_and_the_lost_are_recorded_at_once(kept_by_trainer):
+    with driven(budget=8 * len(toy.content(1000)), policy="") as machine:
+        for step in range(1, 121):
+            save(machine, 1000 + step)
+            (machine.root / f"run/ckpt-{step - kept_by_trainer}.safetensors").unlink(missing_ok=True)
+            machine.scan()
+            while machine.fetches:
+                machine.copy()
+        waiting = machine.db.column("SELECT step FROM evaluations WHERE job = 'plain' AND state = 'queued' ORDER BY 1")
+        assert 8 <= len(waiting) <= 8 + kept_by_trainer
+        assert max(later - earlier for earlier, later in pairwise([0, *waiting])) <= 2 * 120 / 8
+        assert backlog_of(machine.db, "plain") == (len(waiting), 120 - len(waiting))
+        catch_up_wholly(machine)
+        assert machine.db.column("SELECT step FROM results WHERE job = 'plain' ORDER BY 1") == waiting

@@ -10,6 +10,7 @@ from orchestrator.backends.shared.pipelines import iterate_without_shutdown_wait
 from orchestrator.backends.tensorflow.graphs.sessions import first_cause
 from orchestrator.core.errors import JobError
 from orchestrator.runtime.arrays import Ragged, Sparse
+from orchestrator.runtime.images import require_bearable_size
 
 
 class Feature(NamedTuple):
@@ -35,6 +36,8 @@ def _decode(feature: Feature, value: Any) -> Any:
         return tf.reshape(tf.io.decode_raw(value, tf.uint8), [len(value), *(feature.shape or [-1])]).numpy()
     if feature.kind == "image":
         channels = feature.shape[2] if len(feature.shape) == 3 else 0
+        for item in value.numpy():
+            require_bearable_size(item, "an image")
         images = [tf.io.decode_image(item, channels, "uint8", expand_animations=False) for item in value]
         return tf.stack(images).numpy() / 255
     if isinstance(value, tf.SparseTensor):

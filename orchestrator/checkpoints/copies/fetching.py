@@ -44,7 +44,7 @@ def fetch(pins: Pins, checkpoint: SavedCheckpoint, *, forced: bool) -> Fetched:
             candidate = candidate.identified_like(checkpoint.candidate)
             formats.examine(directory, candidate, accept_foreign=metadata.is_foreign)
         pinned = pins.pin(checkpoint.run, checkpoint.directory, candidate, metadata, live=forced, forced=forced)
-        gone = None if pinned.key == checkpoint.key else _describe_loss(fate)
+        gone = None if pinned.key == checkpoint.key else describe_loss(fate)
         return Fetched(checkpoint, forced, pinned.key, gone=gone)
     except Incomplete as error:
         if failure := directory.source.failure:
@@ -57,8 +57,9 @@ def fetch(pins: Pins, checkpoint: SavedCheckpoint, *, forced: bool) -> Fetched:
         fate = "overwritten or deleted"
     except Exception as error:
         return Fetched(checkpoint, forced, no_room=f"{candidate.name} to be copied ({error})")
-    return Fetched(checkpoint, forced, gone=_describe_loss(fate))
+    return Fetched(checkpoint, forced, gone=describe_loss(fate))
 
 
-def _describe_loss(fate: str) -> str:
+def describe_loss(fate: str) -> str:
+    """Returns the reason of an evaluation whose checkpoint has met that fate."""
     return f"it was {fate} before its turn, and we had no copy of it (see pin_budget)"

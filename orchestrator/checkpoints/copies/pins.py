@@ -9,7 +9,7 @@ made only just before its turn. Any thread may pin, but only the daemon's own th
 
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.checkpoints.candidate import Candidate
+from orchestrator.checkpoints.copies import coverage
 from orchestrator.checkpoints.copies.copying import (
     digest_and_copy,
     digest_of_copy,
@@ -27,6 +28,7 @@ from orchestrator.checkpoints.copies.copying import (
     names_in_copy,
     until_stopped,
 )
+from orchestrator.checkpoints.copies.coverage import Survivor
 from orchestrator.checkpoints.copies.pin_folders import PIN_NAME, ensure_file_list, read_pin_record, remove_pin
 from orchestrator.checkpoints.copies.space import NoRoom, Space
 from orchestrator.checkpoints.formats.base import Metadata
@@ -81,6 +83,16 @@ def _total_size(pins: list[_Pin]) -> int:
     return sum(pin.checkpoint.candidate.size for pin in pins)
 
 
+def _as_survivors(pins: list[_Pin]) -> Iterator[list[Survivor]]:
+    """Yields each run's pins with their places in that run, which only their times tell here."""
+    by_run = defaultdict(list)
+    for pin in pins:
+        by_run[pin.checkpoint.run].append(pin.checkpoint)
+    for checkpoints in by_run.values():
+        places = coverage.places_in_run([(None, each.candidate.modified) for each in checkpoints])
+        yield [Survivor(place, each.key) for place, each in zip(places, checkpoints, strict=True)]
+
+
 @dataclass(frozen=True)
 class PinPolicy:
     """What the pins must ask of the daemon. The defaults are for use without one."""
@@ -109,6 +121,9 @@ class Pins:
         # The bytes of all the pins, and of the copies that are under way.
         self._used = 0
         self._copying = 0
+        # The copy that has borrowed from the trainers' reserve: its draft while it is made, and then its key.
+        self._borrower: Path | str | None = None
+        self._runs_with_evictions: set[str] = set()
         self._root.mkdir(parents=True, exist_ok=True)
         self._adopt_survivors()
         self._default_budget = int((space.free + self._used) * _DEFAULT_SHARE_OF_DISK)
@@ -168,6 +183,26 @@ class Pins:
         pin = self._pins.get(key)
         return pin is not None and pin.verified
 
+    def size_of(self, key: str) -> int:
+        pin = self._pins.get(key)
+        return pin.checkpoint.candidate.size if pin else 0
+
+    def is_borrowed(self, key: str) -> bool:
+        """Returns whether the pin took room that is reserved for the trainers."""
+        return self._borrower == key
+
+    @property
+    def is_loan_in_use(self) -> bool:
+        """Whether a copy has borrowed and is being made or evaluated, so that another must wait for its end."""
+        with self._lock:
+            if not isinstance(self._borrower, str):
+                return self._borrower is not None
+            return any(holder.use in (Use.ARRIVAL, Use.RUNNING) for holder in self._holders.get(self._borrower, ()))
+
+    def is_only_queued(self, key: str) -> bool:
+        with self._lock:
+            return all(holder.use is Use.QUEUED for holder in self._holders.get(key, ()))
+
     def take(self, key: str) -> bool:
         """Claims a pin for use, and returns whether it is ready and its files are still there.
 
@@ -200,6 +235,8 @@ class Pins:
             if not holders:
                 del self._holders[key]
             if key in self._pins and (not holders or self._is_in_the_way(key)):
+                if holders:
+                    self._runs_with_evictions.add(self._pins[key].checkpoint.run)
                 self._remove(key)
 
     def _is_in_the_way(self, key: str) -> bool:
@@ -207,7 +244,7 @@ class Pins:
 
         Such a copy does not stay for a job that is far behind. That job copies it again.
         """
-        is_over_budget = self._pins[key].forced and self._used > self._limit
+        is_over_budget = self.is_borrowed(key) or (self._pins[key].forced and self._used > self._limit)
         is_only_queued = is_over_budget and all(holder.use is Use.QUEUED for holder in self._holders[key])
         return is_only_queued and not self._policy.is_due_soon(key)
 
@@ -225,6 +262,8 @@ class Pins:
         """Deletes a pin. The caller holds the lock."""
         self._used -= self._pins.pop(key).checkpoint.candidate.size
         remove_pin(self._root / key)
+        if self._borrower == key:
+            self._borrower = None
 
     @property
     def _limit(self) -> int:
@@ -263,6 +302,19 @@ class Pins:
             is_in_use = any(holder.use in (Use.RUNNING, Use.KEEP) for holder in holders)
             if self._pins.get(pin.checkpoint.key) is pin and not is_in_use:
                 self._remove(pin.checkpoint.key)
+                self._runs_with_evictions.add(pin.checkpoint.run)
+
+    def evict(self, keys: Iterable[str]) -> None:
+        """Deletes these waiting pins, even if their originals are gone."""
+        for pin in filter(None, map(self._pins.get, keys)):
+            self._evict(pin)
+
+    def pop_runs_with_evictions(self) -> set[str]:
+        """Returns the runs that have lost waiting pins since the last call."""
+        with self._lock:
+            runs = self._runs_with_evictions
+            self._runs_with_evictions = set()
+        return runs
 
     def evict_until(self, is_enough: Callable[[], bool], uses: tuple[Use, ...] = (*_IDLE, Use.UNPUBLISHED)) -> None:
         """Deletes waiting pins whose originals are still there, until `is_enough` returns true.
@@ -307,6 +359,10 @@ class Pins:
         in_budget = self._used + self._copying + needed - self._limit
         return on_disk, in_budget
 
+    def bytes_lacking(self, needed: int) -> int:
+        """Returns how many bytes must be freed before a waiting checkpoint of that size can be pinned."""
+        return max(self._bytes_lacking(needed, forced=False))
+
     def _make_room(self, run: str, needed: int, *, forced: bool) -> None:
         """Deletes waiting pins until a new one of that run fits, or no more may be deleted.
 
@@ -324,17 +380,25 @@ class Pins:
             pin.evictable = False
         # The only copies in the backlog of a held or slower job are deleted last, and only where that makes room.
         behind = [pin for pin in behind if self.has(pin.checkpoint.key)]
-        while 0 < max(self._bytes_lacking(needed, forced=forced)) <= _total_size(behind):
-            self._evict(behind.pop(0))
+        if 0 < max(self._bytes_lacking(needed, forced=forced)) <= _total_size(behind):
+            for key, _ in coverage.least_telling_first(_as_survivors(behind)):
+                self.evict([key])
+                if max(self._bytes_lacking(needed, forced=forced)) <= 0:
+                    return
 
-    def _reserve(self, run: str, needed: int, *, live: bool, forced: bool) -> None:
-        """Sets bytes aside for a copy, making room first if its run is live. Raises NoRoom if it does not fit."""
+    def _reserve(self, run: str, needed: int, draft: Path, *, live: bool, forced: bool) -> None:
+        """Sets bytes aside for a copy, making room first if its run is live. Raises NoRoom if it does not fit.
+
+        One forced copy at a time may borrow from the trainers' reserve.
+        """
         self._root.mkdir(exist_ok=True)
         if live and (forced or needed <= self._limit) and max(self._bytes_lacking(needed, forced=forced)) > 0:
             self._make_room(run, needed, forced=forced)
         with self._lock:
             on_disk, in_budget = self._bytes_lacking(needed, forced=forced)
-            if max(on_disk, in_budget) > 0:
+            if forced and self._borrower is None and 0 < on_disk <= self.space.loan:
+                self._borrower = draft
+            elif max(on_disk, in_budget) > 0:
                 raise NoRoom(self.space.shortage(needed) if on_disk > 0 else "pin_budget is used up")
             self._copying += needed
 
@@ -359,8 +423,8 @@ class Pins:
 
         Raises Changed, Incomplete, or OSError for lack of room.
         """
-        self._reserve(run, candidate.size, live=live, forced=forced)
         draft = drafts.draft_in(self._root)
+        self._reserve(run, candidate.size, draft, live=live, forced=forced)
         try:
             held = self._downloaded_files(run, candidate)
             original = until_stopped(directory, self._policy.is_stopping)
@@ -374,6 +438,8 @@ class Pins:
         finally:
             with self._lock:
                 self._copying -= candidate.size
+                if self._borrower == draft:
+                    self._borrower = None
             drafts.discard(draft)
 
     def digest(self, directory: Path, candidate: Candidate, metadata: Metadata) -> str:
@@ -423,6 +489,8 @@ class Pins:
                 self._used -= earlier.checkpoint.candidate.size
                 pin.evictable = earlier.evictable
                 pin.forced = earlier.forced
+            if self._borrower == draft:
+                self._borrower = key
             self._pins[key] = pin
             self._holders[key][ARRIVAL] += 1
             self._used += pin.checkpoint.candidate.size

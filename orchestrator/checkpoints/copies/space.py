@@ -4,8 +4,9 @@ import math
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import size
 
 SAVES_TO_LEAVE_ROOM_FOR = 3
+# A save may be this much larger than those before it.
+_MARGIN = 1.25
 _LEAST_SHARE_OF_DISK = 0.05
 _LEAST_BYTES = 2_000_000_000
 # A run is live until it has been quiet for this long, and for three times its longest recent pause.
@@ -28,6 +31,43 @@ class NoRoom(OSError):
     """A write would take space that the trainers need."""
 
 
+def _bytes_of(candidate: Candidate) -> int:
+    return candidate.size + sum(file.size for file in candidate.left_out)
+
+
+@dataclass
+class _Trainer:
+    """What the scans of one run have shown of its use of the disk."""
+
+    # The size of each recent save, by its time.
+    saves: dict[float, int] = field(default_factory=dict)
+    # The bytes of all its checkpoints, as they were last seen while the save of that time was the newest.
+    totals: dict[float, int] = field(default_factory=dict)
+    one_save: int = 0
+    reserve: int = 0
+    last_save_at: float = 0.0
+    live_seconds: float = 0.0
+
+    def note(self, new: list[Candidate], total: int) -> None:
+        for each in new:
+            self.saves[each.modified] = max(_bytes_of(each), self.saves.get(each.modified, 0))
+        self.saves = dict(sorted(self.saves.items())[-_SAVES_REMEMBERED:])
+        self.last_save_at = max(self.saves)
+        self.totals[self.last_save_at] = total
+        self.totals = {at: count for at, count in self.totals.items() if at in self.saves}
+        longest_pause = max((later - earlier for earlier, later in pairwise(self.saves)), default=0)
+        self.live_seconds = max(_LIVE_SECONDS, 3 * longest_pause)
+        self.one_save = max(self.saves.values())
+        # A trainer that deletes old saves does so only after it has written the new one.
+        self.reserve = int(_MARGIN * self.one_save) + (SAVES_TO_LEAVE_ROOM_FOR - 1) * self._growth_per_save()
+
+    def _growth_per_save(self) -> int:
+        """Returns the most that the run has lately grown from one scan's saves to the next's, up to one save."""
+        totals = [count for _, count in sorted(self.totals.items())]
+        growth = max((later - earlier for earlier, later in pairwise(totals)), default=self.one_save)
+        return min(max(growth, 0), self.one_save)
+
+
 class Space:
     """Works out how much of the disk we may take, and how much must stay free. Any thread may call it."""
 
@@ -37,8 +77,8 @@ class Space:
         self.configured = configured
         self._clock = clock
         self._lock = threading.Lock()
-        # By run on this disk: the size of each recent save, by its time.
-        self._saves: dict[str, dict[float, int]] = {}
+        # These are by run, for the runs on this disk.
+        self._trainers: dict[str, _Trainer] = {}
         self._reserved: dict[object, int] = {}
         # What an evaluation takes. Copies that only wait leave that much, or none of them could be evaluated.
         self.working_room = 0
@@ -49,44 +89,57 @@ class Space:
         usage = shutil.disk_usage(nearest_existing)
         return usage.total, usage.free
 
-    def note_saves(self, run: str, directory: Path, candidates: list[Candidate]) -> None:
-        """Remembers the times and sizes of a run's latest saves, if the run lies on this disk."""
+    def note_saves(self, run: str, directory: Path, new: list[Candidate], present: Iterable[Candidate]) -> None:
+        """Remembers a run's latest saves, and how much all its checkpoints take, if the run lies on this disk."""
         with suppress(OSError):
-            if candidates and sources.locate(directory).source.shares_disk_with(self._root):
+            if run in self._trainers or (new and sources.locate(directory).source.shares_disk_with(self._root)):
+                total = sum(map(_bytes_of, present))
                 with self._lock:
-                    saves = self._saves.get(run, {})
-                    for each in candidates:
-                        written = each.size + sum(file.size for file in each.left_out)
-                        saves[each.modified] = max(written, saves.get(each.modified, 0))
-                    self._saves[run] = dict(sorted(saves.items())[-_SAVES_REMEMBERED:])
+                    self._trainers.setdefault(run, _Trainer()).note(new, total)
+
+    def _need(self, of_one: Callable[[_Trainer], int]) -> tuple[int, int]:
+        """Returns the sum of the live trainers' needs, and the largest need of a trainer that has saved lately."""
+        now = self._clock()
+        with self._lock:
+            ages = [(trainer, now - trainer.last_save_at) for trainer in self._trainers.values()]
+            live = sum(of_one(trainer) for trainer, age in ages if age < trainer.live_seconds)
+            largest = max((of_one(trainer) for trainer, age in ages if age < _RECENT_SECONDS), default=0)
+        return live, largest
 
     @property
     def one_save_each(self) -> int:
         """The bytes that the trainers on this disk take when each of them saves once."""
-        live = 0
-        largest = 0
-        now = self._clock()
-        with self._lock:
-            for saves in self._saves.values():
-                age = now - max(saves)
-                longest_pause = max((later - earlier for earlier, later in pairwise(saves)), default=0)
-                if age < max(_LIVE_SECONDS, 3 * longest_pause):
-                    live += max(saves.values())
-                if age < _RECENT_SECONDS:
-                    largest = max(largest, *saves.values())
-        return max(live, largest)
+        return max(self._need(lambda trainer: trainer.one_save))
 
     @property
     def free(self) -> int:
         return self._usage()[1]
 
     @property
+    def _least_free(self) -> int:
+        """The bytes that stay free by default whatever the trainers do, for those that we have yet to see."""
+        return math.ceil(min(self._usage()[0] * _LEAST_SHARE_OF_DISK, _LEAST_BYTES))
+
+    @property
     def min_free(self) -> int:
-        """The bytes that must stay free. By default, that leaves room for a few saves of every trainer."""
+        """The bytes that must stay free. By default, that leaves room for the next few saves of every trainer."""
         if self.configured is not None:
             return self.configured
-        least = math.ceil(min(self._usage()[0] * _LEAST_SHARE_OF_DISK, _LEAST_BYTES))
-        return max(least, SAVES_TO_LEAVE_ROOM_FOR * self.one_save_each)
+        live, largest = self._need(lambda trainer: trainer.one_save)
+        reserves = max(self._need(lambda trainer: trainer.reserve))
+        return max(self._least_free, min(reserves + largest, SAVES_TO_LEAVE_ROOM_FOR * max(live, largest)))
+
+    @property
+    def floor(self) -> int:
+        """The bytes that stay free even while an evaluation borrows. A `min_free` that is set lends nothing."""
+        if self.configured is not None:
+            return self.configured
+        return max(self._least_free, int(_MARGIN * self.one_save_each))
+
+    @property
+    def loan(self) -> int:
+        """The bytes of `min_free` that one evaluation at a time may borrow."""
+        return self.min_free - self.floor
 
     @property
     def spare(self) -> int:

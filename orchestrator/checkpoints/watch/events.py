@@ -40,6 +40,8 @@ class Arrived:
     pinned: bool = True
     # It was there when the daemon, or its job, started, so the first tick covers it.
     at_start: bool = False
+    # How many new candidates its scan has found.
+    scan_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Scanned:
     # Some of one scan's arrivals are out and some still settling, so its newest is not known yet.
     is_split: bool = False
     settling: bool = False
+    undecided_names: frozenset[str] = frozenset()
     is_unreadable: bool = False
 
 

@@ -67,6 +67,12 @@ class Settling(Generic[T]):
         return [each for each in self._unfinished.values() if not each.has_failed]
 
     @property
+    def undecided_names(self) -> frozenset[str]:
+        """The names of the candidates that are unfinished or still settling."""
+        unfinished = [each.candidate.name for each in self.waiting]
+        return frozenset(unfinished + [each.checkpoint.name for each in self._copied])
+
+    @property
     def next_to_release(self) -> Copied[T] | None:
         return self._copied[0] if self._copied else None
 

@@ -161,14 +161,14 @@ class RunWatcher:
         # The later groups have not been examined yet, so all of them are taken for checkpoints.
         likely = [candidate for candidate, _ in complete]
         likely += chain.from_iterable(later_groups)
-        self._note_saves(likely)
+        self._note_saves(likely, listing)
         newest = max((candidate.modified for candidate in likely), default=0)
         live = not self.first_scan or time.time() - newest < _LIVE_SECONDS
         # A later group is examined only once those before it have been copied.
         complete_later = chain.from_iterable(self._find_complete(group, seen_at) for group in later_groups)
         for candidate, metadata in chain(complete, complete_later):
             yield live
-            self._admit(candidate, metadata, seen_at, live)
+            self._admit(candidate, metadata, seen_at, live, len(new))
             self._release_settled(seen_at)
         self._release_settled(seen_at)
         self.first_scan = self.at_start = False
@@ -185,12 +185,12 @@ class RunWatcher:
                 listing[name] = candidate.identified_like(earlier)
         return listing
 
-    def _note_saves(self, new: list[Candidate]) -> None:
+    def _note_saves(self, new: list[Candidate], listing: dict[str, Candidate]) -> None:
         """Tells the account of the disk about the trainer's saves, so that room is left for its next ones."""
         saves = [*new, *(unfinished.candidate for unfinished in self._settling.waiting)]
         if self.first_scan:
             saves += self.known.values()
-        self.pins.space.note_saves(self.run, self.directory, saves)
+        self.pins.space.note_saves(self.run, self.directory, saves, listing.values())
 
     def _read_settings(self) -> None:
         """Reads the run's files of hyperparameters, and reports those that are new or changed.
@@ -402,7 +402,7 @@ class RunWatcher:
                 raise
             return without_pin(), False
 
-    def _admit(self, candidate: Candidate, metadata: Metadata, seen_at: float, live: bool) -> None:
+    def _admit(self, candidate: Candidate, metadata: Metadata, seen_at: float, live: bool, scan_size: int) -> None:
         """Copies a complete candidate and queues its arrival, or records why it could not be copied."""
         try:
             checkpoint, pinned = self._copy(candidate, metadata, live)
@@ -417,7 +417,7 @@ class RunWatcher:
         self.known[candidate.name] = candidate
         if not self.first_scan:
             self.last_change = self.clock()
-        arrival = Arrived(checkpoint, seen_at, pinned, self.at_start)
+        arrival = Arrived(checkpoint, seen_at, pinned, self.at_start, scan_size)
         earlier = self._last_whole.get(candidate.name)
         self._settling.copied(checkpoint, arrival, stood_since=seen_at - self._age(candidate), earlier=earlier)
 
@@ -498,5 +498,11 @@ class RunWatcher:
         is_split = copied is not None and copied.ticket.seen_at == self._released_seen_at
         notes = tuple(self._notes(found))
         return Scanned(
-            self.run, problem, notes, undecided=bool(waiting or copied), is_split=is_split, settling=bool(copied)
+            self.run,
+            problem,
+            notes,
+            undecided=bool(waiting or copied),
+            is_split=is_split,
+            settling=bool(copied),
+            undecided_names=self._settling.undecided_names,
         )

@@ -50,5 +50,8 @@ class Action:
     def beat(self) -> None:
         """Is called about twice a second, for periodic work."""
 
+    def went_without(self, track: Track) -> None:
+        """Is called when evaluations have been skipped for any reason, and have left the track's queue."""
+
     def skipped(self, track: Track, evaluation_id: int) -> None:
         """Is called when `select`, `every` or `max_evaluations` skips an evaluation. Its pin is still there."""

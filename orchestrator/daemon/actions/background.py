@@ -13,7 +13,7 @@ class Background(Generic[Item]):
     def __init__(self, work: Callable[[set[Item]], None], pause: float) -> None:
         self._work = work
         # The pause is in seconds. `work` may change it.
-        self.pause = pause
+        self.pause = self._least_pause = pause
         self._changed = threading.Condition()
         self._waiting: set[Item] = set()
         self._is_closed = False
@@ -26,6 +26,10 @@ class Background(Generic[Item]):
             if not self._waiting:
                 self._changed.notify()
             self._waiting.update(items)
+
+    def pause_for_share(self, seconds_of_work: float, share: float) -> None:
+        """Lengthens the pause so that such work takes only that share of the time. Work counts for a second at most."""
+        self.pause = max(self._least_pause, min(seconds_of_work, 1) / share)
 
     def _run(self) -> None:
         is_last_round = False

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -104,18 +104,26 @@ def find_plateau(
 ) -> Plateau | None:
     """Returns the run's plateau if it has used up the patience in every plausible order of its checkpoints.
 
-    It is counted up to the first checkpoint that still waits. NaN is no improvement.
+    It is counted up to the first checkpoint that still waits, as if they were scored in order. A score from beyond
+    that can only call the plateau off. NaN is no improvement.
     """
     merits = {evaluation_id: _merit(value, goal) for evaluation_id, value in values.items()}
+    beyond = {save.id for save in dropwhile(lambda save: save.id not in waiting, history.line)}
+    in_order = {evaluation_id: merit for evaluation_id, merit in merits.items() if evaluation_id not in beyond}
     readings = [history.line]
     if history.shortest_line is not None:
         readings = [history.shortest_line, sorted(history.line, key=lambda save: save.step or 0)]
     # Two series may count in different units, such as steps and epochs, and then only time orders them.
     readings.append(sorted(history.line, key=lambda save: save.modified))
-    began = last_restart(history.line, merits)
+    began = last_restart(history.line, in_order)
     readings = [[save for save in line if save.modified >= began] for line in readings]
-    plateaus = [_plateau_on(line, merits, waiting, rule) for line in readings]
-    return plateaus[0] if all(plateaus) else None
+    plateau, *others = [_plateau_on(line, in_order, beyond, rule) for line in readings]
+    if plateau is None or not all(others):
+        return None
+    to_beat = merits[plateau.best.id] + rule.min_delta if plateau.best else -math.inf
+    has_improved = any(merits[evaluation_id] > to_beat for evaluation_id in beyond & merits.keys())
+    has_restarted = bool(beyond) and last_restart(history.line, merits) > began
+    return None if has_improved or has_restarted else plateau
 
 
 def _write_signal(path: Path, signal: dict[str, Any]) -> None:
@@ -154,6 +162,8 @@ class EarlyStopping(Action):
 
     def reordered(self, track: Track) -> None:
         self._update_signal(track)
+
+    went_without = reordered
 
     def scored(self, event: Scored) -> None:
         if not event.is_repeat:

@@ -61,11 +61,17 @@ class MlflowExport(Action):
     def enrolled(self, track: Track) -> None:
         self._background.add(track.id)
 
+    went_without = enrolled
+
     def described(self, track: Track) -> None:
         self._background.add(track.id)
 
     def scored(self, event: Scored) -> None:
         self._background.add(event.track.id)
+
+    def failed(self, track: Track, evaluation_id: int) -> None:
+        """Marks the track as outdated, since later scores may have waited for this evaluation."""
+        self._background.add(track.id)
 
     def _send(self, mirror: Mirror, outdated: set[int | None]) -> None:
         """Sends the outdated tracks, and removes each from `outdated` once it is sent."""

@@ -137,8 +137,7 @@ class StatisticsUpdater(Action):
         for job in {job for job, _ in outdated}:
             try:
                 self._update_standings(job)
-                seconds = min(time.thread_time() - began, 1)
-                self._background.pause = max(_GATHER_SECONDS, seconds / _SHARE_OF_TIME)
+                self._background.pause_for_share(time.thread_time() - began, _SHARE_OF_TIME)
                 if (job, True) in outdated:
                     self._update_slices(job)
             except Exception as error:

@@ -34,6 +34,8 @@ from orchestrator.store.read.evaluations import Evaluation, saved_images
 from orchestrator.store.read.job_summary import summary_of
 
 _GATHER_SECONDS = 1.0
+# A backlog is scored out of order, so each round writes its files anew. That takes no more of a core than this.
+_SHARE_OF_TIME = 0.05
 _MOST_IMAGES = 20
 _IMAGE_SIDE = 1024
 
@@ -218,6 +220,7 @@ class TensorBoardExport(Action):
         self._background.add(event.track.id)
 
     def _export(self, track_ids: set[int]) -> None:
+        began = time.thread_time()
         for track_id in track_ids:
             problem = None
             try:
@@ -229,6 +232,7 @@ class TensorBoardExport(Action):
             if problem or self._is_failing:
                 self._is_failing = bool(problem)
                 self._post(TensorBoardProblem(problem))
+        self._background.pause_for_share(time.thread_time() - began, _SHARE_OF_TIME)
 
     def close(self) -> None:
         self._background.close()

@@ -131,6 +131,8 @@ class Admission:
         ids, earlier = arrivals.add_arrival(self.db, checkpoint, scan, claims, is_present=is_present)
         seen_at = -math.inf if event.at_start else event.seen_at
         queued = self.queues.enqueue(ids, seen_at)
+        if queued:
+            self.planner.scan_brought_one(checkpoint.run, event.seen_at, event.scan_size)
         self.queues.pin_in_background([pending for pending in queued if pending.is_remote])
         for track in tracks:
             self.lineage.outdate(track)

@@ -46,7 +46,7 @@ class BestCopies(Action):
     def __post_init__(self) -> None:
         # By pin: the tracks and evaluations that wait for it to become a kept copy.
         self._waiting: dict[str, list[tuple[int, Contender]]] = defaultdict(list)
-        # By track: the size of the first that it would keep by default, if there were room.
+        # By track: the size of a checkpoint that it would keep, if there were room.
         self._without_room: dict[int, int] = {}
 
     @property
@@ -168,8 +168,13 @@ class BestCopies(Action):
         others = best.kept_copies(self.db, track.id, goal)
         if not math.isfinite(value):
             return None
-        placed, _ = best.rank_contenders([*others, contender], goal)
+        placed, displaced = best.rank_contenders([*others, contender], goal)
         if contender not in placed:
+            return None
+        # Borrowed room must be given back, so a copy that takes no other's place waits until there is more.
+        if self.pins.is_borrowed(checkpoint.key) and not displaced and checkpoint.is_unchanged:
+            self._without_room[track.id] = checkpoint.candidate.size
+            self.journal.warn(evaluation_id, f"no copy of {checkpoint.name} is kept until the disk has room (min_free)")
             return None
         try:
             path = self._copy(evaluation_id, checkpoint)

@@ -4,7 +4,8 @@ As the disk fills, what can be made again is deleted or ended in this order:
 0. when an evaluation has no room, the best copies that are kept only by default and whose originals are there;
 1. below `min_free`, those too, pins whose originals are there, and evaluations that write more than was reserved;
 2. once the trainers have no room for two more saves, artifacts and runners-up whose originals will stay;
-3. once they have no room for one, also those whose originals the trainer may yet delete.
+3. once they have no room for one, also those whose originals the trainer may yet delete, and the one evaluation that
+   may borrow from `min_free`.
 """
 
 import re
@@ -46,6 +47,8 @@ class _Grant:
     reserved: int
     largest_file: int | None
     room_for_data: int
+    # Some of it is reserved for the trainers.
+    is_borrowed: bool
 
 
 @dataclass(kw_only=True)
@@ -78,24 +81,41 @@ class DiskBudget:
         if space.spare < needed:
             self.pins.free_room_for(needed - space.spare, self.planner.track_of(pending).job, pending.key)
             self.delete_default_copies(needed)
-        # Scoring is the only way to be rid of a pin that has no original, so it may borrow a little for that.
-        loan = space.min_free // SAVES_TO_LEAVE_ROOM_FOR if job.wrote < pin_size else 0
         spare = space.spare
-        if spare < needed and (spare + loan < needed or pending.checkpoint.is_unchanged):
+        is_borrowed = spare < needed
+        loan = self._loan_for(pending) if is_borrowed else 0
+        if spare + loan < needed:
             return f"room on the disk: {space.shortage(needed)}"
         # Only a new worker downloads the data, so a warm one goes on without room for it.
         data_size = bytes_in(job.version.listings)
         room_for_data = data_size if spare >= needed + data_size else 0
         largest_file = None
         if spare < _PLENTY_BYTES:
-            largest_file = max(spare - needed - room_for_data, 0) + job.wrote + _ROWS_BYTES
-        self._grants[pending] = _Grant(draft, needed, largest_file, room_for_data)
+            available = spare + loan if is_borrowed else spare
+            largest_file = max(available - needed - room_for_data, 0) + job.wrote + _ROWS_BYTES
+        self._grants[pending] = _Grant(draft, needed, largest_file, room_for_data, is_borrowed)
         space.reserve(pending, needed + room_for_data)
         if job.wrote < space.working_room <= spare:
             space.working_room = max(needed, space.working_room)
         else:
             space.working_room = needed
         return None
+
+    def _loan_for(self, pending: Pending) -> int:
+        """Returns the bytes of the trainers' reserve that the evaluation may take while it runs."""
+        loan = 0 if any(grant.is_borrowed for grant in self._grants.values()) else self._space.loan
+        # Scoring is the only way to be rid of a pin that has no original, so there is always a little for that.
+        frees_room = self._job_of(pending).wrote < pending.checkpoint.candidate.size
+        if frees_room and not pending.checkpoint.is_unchanged:
+            return max(loan, self._space.min_free // SAVES_TO_LEAVE_ROOM_FOR)
+        return loan
+
+    def _call_in_the_loan(self) -> None:
+        """Cancels the evaluation that has borrowed, if it can be run again later. Its copies are then deleted."""
+        for pending, grant in self._grants.items():
+            has_borrowed = grant.is_borrowed or self.pins.is_borrowed(pending.key)
+            if has_borrowed and pending.checkpoint.is_unchanged:
+                self.cancel(pending.id)
 
     def largest_file(self, pending: Pending) -> int | None:
         """Returns the limit on the size of a file that the evaluation writes, or None if there is plenty of room."""
@@ -148,6 +168,8 @@ class DiskBudget:
         self.pins.evict_until(lambda: space.free >= min_free)
         self.delete_default_copies(0)
         self._cancel_largest_writer()
+        if space.free < space.floor:
+            self._call_in_the_loan()
         self.db.shrink()
         two_saves = min(2 * space.one_save_each, min_free)
         if free < two_saves:
@@ -159,7 +181,8 @@ class DiskBudget:
             delete_reserve(self.state)
         if space.free >= min_free:
             return None
-        return f"the disk has less than min_free ({size(min_free)}) free, so evaluations wait; see `orchestrator prune`"
+        effect = "evaluations wait" if space.free < space.floor else "evaluations run one at a time, if they fit"
+        return f"the disk has less than min_free ({size(min_free)}) free, so {effect}; see `orchestrator prune`"
 
     def _recover_from_shortage(self) -> None:
         """Makes the reserve again, and after a shortage lets the actions make their files again."""

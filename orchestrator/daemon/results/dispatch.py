@@ -15,6 +15,7 @@ from orchestrator.daemon.results.best import BestCopies
 from orchestrator.daemon.results.disk_budget import DiskBudget
 from orchestrator.daemon.results.failures import Failures
 from orchestrator.daemon.scheduling.planner import Fetch, Planner, Start
+from orchestrator.daemon.scheduling.policy import Skip
 from orchestrator.daemon.scheduling.queues import Fetcher
 from orchestrator.daemon.scheduling.state import Pending, Track
 from orchestrator.protocol.messages import Request
@@ -58,7 +59,7 @@ class Dispatcher:
     def start_what_fits(self) -> list[Started]:
         """Hands evaluations to the executor until it is full. Their rows change only with `mark_running`."""
         started = []
-        while step := self.planner.next_step(self.clock(), self.capacity(), self.pins.is_ready):
+        while step := self._next_step():
             if isinstance(step, Start):
                 started_at = timestamp()
                 if self.pins.take(step.pending.key) and self._start(step.pending):
@@ -69,6 +70,10 @@ class Dispatcher:
             else:
                 self.failures.close_queued(step.pendings, "skipped", step.reason, Cause.POLICY)
         return started
+
+    def _next_step(self) -> Start | Fetch | Skip | None:
+        may_fetch = not self.pins.is_loan_in_use
+        return self.planner.next_step(self.clock(), self.capacity(), self.pins.is_ready, may_fetch=may_fetch)
 
     def _start(self, pending: Pending) -> bool:
         """Reserves room for the evaluation and submits it. Returns False if it must wait for room."""

@@ -56,6 +56,10 @@ class Failures:
             self._say(state, pending, reason)
             if state == "failed":
                 self._announce_failure(pending)
+        if state == "skipped":
+            for track in dict.fromkeys(map(self.planner.track_of, pendings)):
+                for action in self.actions:
+                    action.went_without(track)
 
     def _assign_blame(self, pending: Pending, failure: Failure) -> Failure:
         """Returns the failure, with its fault corrected if the checkpoint's framework may be the cause.

@@ -19,7 +19,7 @@ _RECENT = 20
 def _lack_of_room(job: JobState) -> str | None:
     """Returns why the disk has no room for one of the job's next evaluations, if that is so."""
     for track in job.tracks.values():
-        if track.queue and (reason := job.lacks_room or track.queue[0].lacks_room):
+        if track.queue and (reason := job.lacks_room or track.lacks_room):
             return storable(reason)
     return None
 

@@ -5,15 +5,20 @@ from bisect import insort
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from orchestrator.checkpoints.copies.pins import PinHolder, Use
 from orchestrator.checkpoints.runs import Runs
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.jobs import Job
+from orchestrator.config.ranking import Ranking, by_first_metric
 from orchestrator.config.versions import Version
+from orchestrator.daemon.scheduling import policy, turns
+from orchestrator.daemon.scheduling.curve import Curve, Point, merit_of
+from orchestrator.daemon.scheduling.policy import Skip
 from orchestrator.daemon.scheduling.retries import Fate, Verdict
-from orchestrator.daemon.scheduling.state import JobState, Pending, Track
+from orchestrator.daemon.scheduling.state import Aim, JobState, Pending, Track
 from orchestrator.protocol.messages import Failure, Fault, Result
 from orchestrator.protocol.task import Settled
 from orchestrator.store.read.jobs import JobRecord
@@ -25,6 +30,13 @@ _LONG_TURN_EVALUATIONS = 20
 _LONG_TURN_SECONDS = 300.0
 # How long an evaluation stands aside, for want of room or to let another be tried.
 _ASIDE_SECONDS = 2.0
+# A scan brings a backlog oldest first, so its newest is worth waiting for, but not for longer than this.
+_GATHERING_SECONDS = 5.0
+# More could not arrive in that time.
+_MOST_TO_GATHER = 1000
+
+# Reads the points of a track's stored results, with their merits under that ranking.
+StoredPoints = Callable[[Track, Ranking | None], Iterable[Point]]
 
 
 class Holds(Protocol):
@@ -49,36 +61,30 @@ class Fetch:
     pending: Pending
 
 
-@dataclass(frozen=True)
-class Skip:
-    """The decision to skip evaluations, by their job's policy."""
-
-    pendings: list[Pending]
-    reason: str
-
-
 class Planner:
     """Holds the jobs, tracks and queues, and chooses the next step.
 
     Its attributes are for reading. Its methods are the only way to change them, or the records in them.
     """
 
-    def __init__(self, pins: Holds, *, retry_held_jobs: bool = True) -> None:
+    def __init__(self, pins: Holds, stored_points: StoredPoints, *, retry_held_jobs: bool = True) -> None:
         self.jobs: dict[str, JobState] = {}
         self.runs: Runs = {}
         self.tracks: dict[int, Track] = {}
         self.running: dict[int, Pending] = {}
         # Runs whose scan has more to bring, so their newest checkpoint is not known yet.
         self.arriving: set[str] = set()
+        # For those of them that have brought something: until when their backlogs wait for the rest.
+        self._gathering_until: dict[str, float] = {}
         # The evaluations that have failed since this daemon started.
         self.failures: set[int] = set()
         self._pins = pins
+        self._stored_points = stored_points
         self._retry_held_jobs = retry_held_jobs
         # The evaluations whose checkpoints are copied because their turn has come.
         self._staged: set[Pending] = set()
         # While the queues are rebuilt, this has what was in them, so that each evaluation keeps its history.
         self._earlier: dict[int, Pending] = {}
-        self._turn = 0
         self._service_now = 0.0
 
     def job_of(self, track: Track) -> JobState:
@@ -116,9 +122,10 @@ class Planner:
     def note_edit(self, name: str, now: float) -> None:
         self.jobs[name].edited_at = now
 
-    def load_job(self, name: str, record: JobRecord) -> None:
+    def load_job(self, name: str, record: JobRecord, ranking: Ranking | None) -> None:
         """Takes over what the database has stored of the job."""
         job = self.jobs[name]
+        job.ranking = ranking
         job.paused = record.paused
         job.settled = record.settled
         job.inherited = record.inherited
@@ -153,8 +160,14 @@ class Planner:
     def scan_began(self, run: str) -> None:
         self.arriving.add(run)
 
+    def scan_brought_one(self, run: str, began_at: float, scan_size: int) -> None:
+        """Notes that a scan has brought a checkpoint, and may bring newer ones."""
+        if 1 < scan_size <= _MOST_TO_GATHER:
+            self._gathering_until[run] = began_at + _GATHERING_SECONDS
+
     def scan_ended(self, run: str) -> None:
         self.arriving.discard(run)
+        self._gathering_until.pop(run, None)
 
     # Tracks and their queues.
 
@@ -173,15 +186,18 @@ class Planner:
         self._earlier = {}
         for track in self.tracks.values():
             if old := tracks.get(track.id):
-                track.served = old.served
+                track.last_turns = old.last_turns
                 track.enrolled = old.enrolled and keep_enrolment
 
     def add_track(self, track: Track, newest_done: Pending | None = None) -> None:
         self.tracks[track.id] = self.job_of(track).tracks[track.run] = track
+        track.curve = Curve(partial(self._read_points, track))
         if newest_done:
-            track.done_step = newest_done.step
-            track.done_order = newest_done.order
+            track.newest = Point(newest_done.order, newest_done.step)
             self._repeat_from(track, newest_done.key)
+
+    def _read_points(self, track: Track) -> Iterable[Point]:
+        return self._stored_points(track, self.job_of(track).ranking) if track.done else ()
 
     def enrol(self, track: Track) -> None:
         """Notes that the track has a row for each checkpoint of its run."""
@@ -265,10 +281,20 @@ class Planner:
         watched = self.runs.get(run) if run else None
         return able.intersection(watched.jobs) if watched else able
 
+    def is_staged(self, key: str) -> bool:
+        """Returns whether the checkpoint is copied because its turn has come."""
+        return any(pending.key == key for pending in self._staged)
+
     def is_due_soon(self, key: str) -> bool:
-        """Returns whether the checkpoint is next for a job that can run."""
-        is_next = any(track.queue and track.queue[0].key == key for track in self._active_tracks())
-        return is_next or any(pending.key == key for pending in self._staged)
+        """Returns whether the checkpoint is about to be evaluated by a job that can run."""
+        if self.is_staged(key):
+            return True
+        for job in self.jobs.values():
+            if not job.paused and not job.held:
+                choice = next(self._choices(job, math.inf), None)
+                if isinstance(choice, Pending) and choice.key == key:
+                    return True
+        return False
 
     def stage(self, pending: Pending) -> None:
         """Notes that the evaluation's checkpoint is being copied for its turn."""
@@ -280,7 +306,7 @@ class Planner:
         waiting = [pending for pending in self.queued() if pending.key == key]
         for pending in waiting:
             pending.fetching = False
-            pending.lacks_room = no_room
+            pending.lacks_room = self.track_of(pending).lacks_room = no_room
             if no_room:
                 pending.not_before = now + _ASIDE_SECONDS
         return waiting
@@ -294,8 +320,8 @@ class Planner:
         track = self.track_of(pending)
         job = self.job_of(track)
         job.lacks_room = None
-        self._turn += 1
-        track.served = self._turn
+        track.lacks_room = None
+        turns.take_turn(job, track, pending.aim)
         # A job that was idle has saved up nothing.
         self._service_now = max(self._service_now, job.service)
         job.service = self._service_now + _LEAST_CHARGE_SECONDS
@@ -348,14 +374,26 @@ class Planner:
         if pending.completes:
             return
         track.done += 1
-        self._repeat_from(track, pending.key)
-        if pending.order > track.done_order:
-            track.done_step = pending.step
-            track.done_order = pending.order
+        point = Point(pending.order, pending.step)
+        if not pending.repeat:
+            job.ranking = job.ranking or by_first_metric(result.scores)
+            value = result.scores.get((job.ranking.dataset, job.ranking.metric)) if job.ranking else None
+            track.curve.add(point._replace(merit=merit_of(value, job.ranking)))
+        if track.newest is None or point.order > track.newest.order:
+            track.newest = point
+            self._repeat_from(track, pending.key)
 
     def let_go(self, pending: Pending) -> None:
-        """Releases the pin of an evaluation that has finished."""
+        """Releases the pin of an evaluation whose outcome is stored, and its track's curve if nothing waits."""
         self._pins.let_go(pending.key, PinHolder(Use.RUNNING, pending.id))
+        track = self.tracks.get(pending.track_id)
+        if track and not track.queue:
+            track.curve.forget()
+        # Its pin's room may now serve those that had none.
+        for waiting in (queued for each in self.tracks.values() if each.lacks_room for queued in each.queue):
+            if waiting.lacks_room:
+                waiting.lacks_room = None
+                waiting.not_before = -math.inf
 
     def apply_verdict(self, pending: Pending, failure: Failure, verdict: Verdict, now: float) -> None:
         """Counts a finished evaluation's failure, and queues it again unless it has failed for good."""
@@ -390,12 +428,14 @@ class Planner:
 
     def is_finished(self, track: Track) -> bool:
         """Returns whether the track has reached its job's `max_evaluations`."""
-        return track.done >= (self.jobs[track.job].config.max_evaluations or math.inf)
+        return policy.scores_left(self.job_of(track).config, track) <= 0
 
-    def next_step(self, now: float, capacity: int, is_pinned: Callable[[str], bool]) -> Start | Fetch | Skip | None:
+    def next_step(
+        self, now: float, capacity: int, is_pinned: Callable[[str], bool], *, may_fetch: bool = True
+    ) -> Start | Fetch | Skip | None:
         """Returns what to do next, or None if nothing can be done yet.
 
-        A job that has a long turn comes first, and then the one that has had the least time. Its tracks take turns.
+        A job that has a long turn comes first, and then the one that has had the least time.
         """
         if len(self.running) >= capacity:
             return None
@@ -404,19 +444,45 @@ class Planner:
         for job in sorted(self.jobs.values(), key=lambda job: (not self._has_long_turn(job), job.service)):
             if not self._may_run(job, now):
                 continue
-            waiting_tracks = (track for track in job.tracks.values() if track.queue)
-            for track in sorted(waiting_tracks, key=lambda track: track.served):
-                choice = self._next_in(job, track, now)
+            for choice in self._choices(job, now):
                 if isinstance(choice, Skip):
                     return choice
-                if choice is None or choice.fetching:
+                if choice.fetching:
                     continue
                 if is_pinned(choice.key):
                     return Start(choice)
                 staged_alike = sum(other.is_remote == choice.is_remote for other in self._staged - {choice})
-                if staged_alike < capacity:
+                if may_fetch and staged_alike < capacity:
                     return Fetch(choice)
         return None
+
+    def _choices(self, job: JobState, now: float) -> Iterator[Pending | Skip]:
+        """Yields one choice from each of the job's tracks, the most wanted first. A track may first have to skip."""
+        tracks = [track for track in job.tracks.values() if track.queue]
+        gathering = {track for track in tracks if now < self._gathering_until.get(track.run, -math.inf)}
+        passed = set(gathering)
+        for aim, track in turns.turns_on_offer(job, tracks):
+            # A run that is still arriving has yet to get its newest scored, which comes before any backlog.
+            if track in passed or (gathering and aim is not Aim.NEWEST):
+                continue
+            eligible = self._eligible(track, now)
+            if isinstance(eligible, Skip):
+                yield eligible
+            elif not eligible:
+                passed.add(track)
+            elif choice := self._choose(aim, track, eligible):
+                passed.add(track)
+                yield choice
+
+    def _choose(self, aim: Aim, track: Track, eligible: list[Pending]) -> Pending | None:
+        """Returns the track's evaluation for that aim. One whose checkpoint is copied for its turn stays the choice."""
+        for pending in self._staged:
+            if pending in eligible:
+                return pending
+        choice = turns.choose(aim, track, eligible, self.running_in(track))
+        if choice:
+            choice.aim = aim
+        return choice
 
     def _is_running(self, job: JobState) -> bool:
         return any(self.running_in(track) for track in job.tracks.values())
@@ -430,52 +496,30 @@ class Planner:
         track = self.tracks.get(pending.track_id)
         if track is None or pending not in track.queue or not self._may_run(self.jobs[track.job], now):
             return False
-        return pending.fetching or self._next_in(self.jobs[track.job], track, now) is pending
+        if pending.fetching:
+            return True
+        eligible = self._eligible(track, now)
+        return not isinstance(eligible, Skip) and pending in eligible
 
     def _may_run(self, job: JobState, now: float) -> bool:
         # A held job gets one trial at a time.
         on_trial = job.held and self._is_running(job)
         return not job.paused and now >= max(job.held_until, job.no_room_until) and not on_trial
 
-    def _is_released(self, job: JobState, pending: Pending) -> bool:
-        """Returns whether the evaluation waits neither for a tick nor for its job's rechecks."""
-        if job.is_being_rechecked:
-            return pending.is_recheck
-        return not job.config.interval or pending.seen_at <= job.released_until
-
-    def _next_in(self, job: JobState, track: Track, now: float) -> Pending | Skip | None:
-        """Returns the track's next evaluation, or those that its job's policy skips first, or None if it must wait."""
-        config = job.config
-        running = self.running_in(track)
-        ready = (
-            queued
-            for queued in track.queue
-            if self._is_released(job, queued) and queued.not_before <= now and queued.id not in self.running
+    def _eligible(self, track: Track, now: float) -> list[Pending] | Skip:
+        """Returns the track's evaluations that may start now, or those that its job's policy skips first."""
+        eligible = policy.eligible(
+            self.job_of(track),
+            track,
+            self.running_in(track),
+            now,
+            is_arriving=track.run in self.arriving,
+            is_downloading=any(pending.is_remote and pending.track_id == track.id for pending in self._staged),
         )
-        pending = next(ready, None)
-        if pending is None or pending.requested:
-            return pending
-        if self.is_finished(track):
-            reason = f"the job had finished (max_evaluations = {config.max_evaluations})"
-            return Skip([queued for queued in track.queue if not queued.requested], reason)
-        if track.done + len(running) >= (config.max_evaluations or math.inf):
-            return None
-        # Downloads may take longer than the trainer's pauses, and then no newest would ever be scored.
-        if config.select == "latest" and not (pending.is_remote and pending in self._staged):
-            if track.run in self.arriving:
-                return None
-            *older, newest = (
-                queued for queued in track.queue if self._is_released(job, queued) and not queued.requested
-            )
-            if older:
-                return Skip(older, f'select = "latest" took {newest.checkpoint.name}')
-        if config.every and pending.step is not None and not pending.repeat:
-            if track.done_step is not None and abs(pending.step - track.done_step) < config.every:
-                return Skip([pending], f"every = {config.every}: too near step {track.done_step}")
-            # One that still runs may fail, and then this one is wanted.
-            if any(other.step is not None and abs(pending.step - other.step) < config.every for other in running):
-                return None
-        return pending
+        if isinstance(eligible, Skip):
+            return eligible
+        # An attempt that was abandoned may still run under the same id.
+        return [pending for pending in eligible if pending.id not in self.running]
 
     def worth_a_download(self, pendings: list[Pending]) -> list[Pending]:
         """Returns the evaluations whose checkpoints are worth copying before their turn.
@@ -483,25 +527,12 @@ class Planner:
         Those on a disk always are. Those in a bucket are, unless they are likely to be skipped.
         """
         tracks = {pending.track_id for pending in pendings if pending.is_remote}
-        likely = {each.id for track_id in tracks for each in self._likely_to_run(self.tracks[track_id])}
+        likely = {each.id for track_id in tracks for each in self.likely_to_run(self.tracks[track_id])}
         return [pending for pending in pendings if not pending.is_remote or pending.id in likely]
 
-    def _likely_to_run(self, track: Track) -> list[Pending]:
-        """Returns the track's open evaluations that its job's policy will probably not skip."""
-        config = self.job_of(track).config
-        if config.select == "latest":
-            return []
-        likely = []
-        last_step = track.done_step
-        for pending in (*self.running_in(track), *track.queue):
-            if pending.step is None:
-                likely.append(pending)
-            elif last_step is None or abs(pending.step - last_step) >= (config.every or 0):
-                likely.append(pending)
-                last_step = pending.step
-        if config.max_evaluations is None:
-            return likely
-        return likely[: max(0, config.max_evaluations - track.done)]
+    def likely_to_run(self, track: Track) -> list[Pending]:
+        """Returns the track's queued evaluations that its job's policy will probably not skip, oldest first."""
+        return policy.likely_to_run(self.job_of(track).config, track, self.running_in(track))
 
     def has_work(self) -> bool:
         """Returns whether anything runs, or would in time without someone's help. Endless repeats do not count."""
@@ -512,6 +543,10 @@ class Planner:
                 return pending.is_recheck
             return not pending.repeat or (track is not None and bool(self.job_of(track).config.max_evaluations))
 
+        def hopeful(track: Track) -> list[Pending]:
+            # Those that are to be skipped wait for those that are picked, and so lack room too.
+            return self.likely_to_run(track) if track.lacks_room else track.queue
+
         tracks = (track for track in self._active_tracks() if not self.job_of(track).lacks_room)
-        waiting = (pending for track in tracks for pending in track.queue if not pending.lacks_room)
+        waiting = (pending for track in tracks for pending in hopeful(track) if not pending.lacks_room)
         return any(map(counts, self.running.values())) or any(map(counts, waiting))

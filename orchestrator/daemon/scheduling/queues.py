@@ -7,10 +7,12 @@ from orchestrator.checkpoints.copies.pins import Pins
 from orchestrator.checkpoints.listing import wants
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.checkpoints.steps import resolve_step
+from orchestrator.config.ranking import Ranking
+from orchestrator.daemon.scheduling.curve import Point, merit_of
 from orchestrator.daemon.scheduling.planner import Planner
 from orchestrator.daemon.scheduling.state import Pending, Track
 from orchestrator.store.connection.writer import Database
-from orchestrator.store.read import jobs
+from orchestrator.store.read import jobs, leaderboard
 from orchestrator.store.read.jobs import TrackRecord
 from orchestrator.store.write import checkpoints, queue, registration
 from orchestrator.store.write.arrivals import Claim
@@ -35,6 +37,11 @@ def _to_pending(entry: QueueEntry, seen_at: float = -math.inf) -> Pending:
         completes=entry.completes,
         is_recheck=entry.is_recheck,
     )
+
+
+def stored_points(db: Database, track: Track, ranking: Ranking | None) -> list[Point]:
+    """Returns the points of a track's curve that the database has."""
+    return [Point(each.order, each.step, merit_of(each.value, ranking)) for each in queue.scored(db, track.id, ranking)]
 
 
 class Queues:
@@ -70,7 +77,7 @@ class Queues:
         self.pin_in_background([pending for pending in planner.queued() if pending.id not in was_queued])
 
     def _load_job(self, name: str) -> None:
-        self._planner.load_job(name, jobs.job_record(self._db, name))
+        self._planner.load_job(name, jobs.job_record(self._db, name), leaderboard.ranking_of(self._db, name))
         for track in jobs.current_tracks(self._db, job=name):
             self._load_track(track)
             for entry in queue.queued(self._db, track.id):

@@ -1,13 +1,27 @@
 """The planner's records of jobs, tracks and evaluations. Anyone may read them, but only the planner changes them."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from orchestrator.checkpoints import sources
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.config.jobs import Job
+from orchestrator.config.ranking import Ranking
 from orchestrator.config.versions import Version
+from orchestrator.daemon.scheduling.curve import Curve, Point
 from orchestrator.protocol.task import Settled
+from orchestrator.store.write.queue import Order
+
+
+class Aim(Enum):
+    """What a job's turn is to find out. `turns.py` says how they follow each other."""
+
+    NEWEST = auto()
+    GAP = auto()  # The middle of the longest stretch without a score.
+    BEST = auto()  # A checkpoint next to a leading run's best.
+    OLDEST = auto()
 
 
 @dataclass(eq=False)
@@ -19,7 +33,7 @@ class Pending:
     # The key of its checkpoint's pin.
     key: str
     checkpoint: SavedCheckpoint
-    order: tuple[int, int, float, int]
+    order: Order
     step: int | None
     repeat: int = 0
     attempts: int = 0
@@ -34,6 +48,8 @@ class Pending:
     # How many scores its job had when this last failed in a way that looked like the job's fault.
     blamed_job_at: int | None = None
     not_before: float = -math.inf
+    # Why it was last chosen.
+    aim: Aim = Aim.NEWEST
     fetching: bool = False
     lacks_room: str | None = None
     # It was cancelled or superseded while it ran, so whatever its worker still says is ignored.
@@ -52,15 +68,18 @@ class Track:
     job: str
     run: str
     done: int = 0
-    # These describe the newest checkpoint that is done. With several workers it need not be the last to finish.
-    done_step: int | None = None
-    done_order: tuple = ()
+    # The newest checkpoint that is done, which need not be the last to have finished.
+    newest: Point | None = None
+    curve: Curve = field(default_factory=Curve)
+    # It is sorted from the oldest to the newest.
     queue: list[Pending] = field(default_factory=list)
-    # The planner's turn at which it last started an evaluation.
-    served: int = 0
+    # For each aim, the number of the job's turn in which this track last served it.
+    last_turns: Counter[Aim] = field(default_factory=Counter)
     # It has a row for each checkpoint of its run.
     enrolled: bool = False
     failed_last: bool = False
+    # Why the last checkpoint whose turn came could not be copied.
+    lacks_room: str | None = None
     # The pin that is held for its repeats.
     repeat_key: str | None = None
 
@@ -73,6 +92,7 @@ class JobState:
     version: Version
     paused: bool = False
     settled: Settled = field(default_factory=Settled)
+    ranking: Ranking | None = None
     # Only its rechecks run meanwhile, since new scores might not stand beside the older ones.
     is_being_rechecked: bool = False
     inherited: Settled = field(default_factory=Settled)
@@ -92,6 +112,12 @@ class JobState:
     released_until: float = -math.inf
     # The seconds that it has been charged for. The job with the fewest runs next.
     service: float = 0.0
+    # How many turns it has had, and how many of them were for its backlog.
+    turns: int = 0
+    backlog_turns: int = 0
+    # After this turn, each track may have one turn for its newest checkpoint.
+    round_began: int = 0
+    last_aim: Aim | None = None
     # What is left of a turn of several evaluations in a row, in their number and in seconds.
     turn_evaluations: int = 0
     turn_seconds: float = 0.0

@@ -87,6 +87,7 @@ class Dataset:
         self._job = job
         self._preparer: Preparer | None = None
         self._keeps_order = False
+        self._most_rows: int | None = None
         self._transform = load_callable(job.transform, base) if job.transform else None
         self._base = base
         self.is_function = is_reference(text)
@@ -142,12 +143,18 @@ class Dataset:
         with self.blamed():
             source = self._open(needs)
         keeps_order = needs.keeps_order and self._job.max_examples is not None
-        is_prepared_alike = needs.preparer == self._preparer and keeps_order == self._keeps_order
+        most_rows = None if source.has_own_batches else needs.most_rows
+        is_prepared_alike = (needs.preparer, keeps_order, most_rows) == (
+            self._preparer,
+            self._keeps_order,
+            self._most_rows,
+        )
         if self._source is None or source.plan != self._source.plan or not is_prepared_alike:
             self._source = None
             self._needs = None
             self._preparer = needs.preparer
             self._keeps_order = keeps_order
+            self._most_rows = most_rows
             with self._noting_opened_files():
                 self._load(source, budget)
             self._source = source
@@ -205,7 +212,8 @@ class Dataset:
                 seed_everything(self._job.seed)
                 seed_libraries(self._job.seed)
             size = None if self._keeps_order else source.size
-            for batch in sampling.within_limit(self._batches_of(source), size, self._job):
+            sample = sampling.within_limit(self._batches_of(source), size, self._job)
+            for batch in (piece for whole in sample for piece in whole.in_pieces(self._most_rows)):
                 if self._transform:
                     x = self._transformed(batch.x)
                     y = x if source.labels_are_inputs else batch.y

@@ -150,6 +150,15 @@ class Batch:
 
         return self if count >= self.size else self.remembered("head", count, first_rows)
 
+    def in_pieces(self, most_rows: int | None) -> Iterator["Batch"]:
+        """Yields this batch, or its pieces if it has more examples than that."""
+        if most_rows is None or self.size <= most_rows:
+            yield self
+            return
+        for start in range(0, self.size, most_rows):
+            *parts, columns = sliced((self.x, self.y, self.weights, self.columns), slice(start, start + most_rows))
+            yield Batch.of(*parts).with_columns(columns)
+
     def with_columns(self, columns: dict[str, np.ndarray]) -> "Batch":
         """Sets this batch's columns and returns it. Raises JobError if one has another length."""
         require_equal_lengths({"x": self.size, **{name: len(values) for name, values in columns.items()}})

@@ -17,6 +17,8 @@ _SPARE_COLUMNS = 64
 _SPARE_CELLS = 4_000_000
 _LONGEST_SPARE_TEXT = 80
 _LONGEST_TEXT = 500
+# So many rows show whether a column has more values than a slice may.
+TELLING_ROWS = 2 * limits.SLICES_PER_COLUMN
 
 
 def room_for_spare_columns(rows: int | None) -> int:
@@ -46,11 +48,13 @@ def as_column(values: Any) -> np.ndarray | None:
 
 def from_cells(cells: Sequence[str]) -> np.ndarray:
     """Returns cells as integers if all are and that keeps how they read, unlike 007. Otherwise they stay text."""
-    is_whole = all(len(cell) < 19 and cell.removeprefix("-").isdecimal() and str(int(cell)) == cell for cell in cells)
+    is_whole = all(
+        len(cell) < 19 and cell.removeprefix("-").isdecimal() and str(int(cell)) == cell for cell in set(cells)
+    )
     return np.array(list(map(int, cells)), np.int64) if is_whole else np.array(cells, object)
 
 
-def _may_be_wanted(values: np.ndarray) -> bool:
+def may_be_wanted(values: np.ndarray) -> bool:
     """Returns whether a column that the job does not name could serve as an id, a slice or a group."""
     if values.dtype.kind == "f":
         return bool((values == np.round(values)).all()) or len(np.unique(values)) <= limits.SLICES_PER_COLUMN
@@ -67,6 +71,6 @@ def chosen(job: DatasetJob, offered: dict[str, Any]) -> dict[str, np.ndarray]:
             raise JobError(
                 f"{name!r} has shape {np.shape(values)}; `id`, `slices` and `group` need one value for each example"
             )
-        if column is not None and (is_named or _may_be_wanted(column)):
+        if column is not None and (is_named or may_be_wanted(column)):
             kept[name] = column
     return kept

@@ -15,6 +15,7 @@ Parts = tuple[Any, ...]
 DOWNLOADED: dict[str, str] = {}
 _DEFAULT_BATCH_SIZE = 512
 _DEFAULT_BATCH_VALUES = 4_000_000
+_MOST_OUTPUT_VALUES = 8_000_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class ModelNeeds:
     preparer: Preparer | None = None
     # Whether each batch carries on from the one before, so that no example may be left out between them.
     keeps_order: bool = False
+    # The most examples in a batch, where the model's outputs call for fewer than the data would.
+    most_rows: int | None = None
 
     @property
     def batch_size(self) -> int | None:
@@ -76,6 +79,14 @@ def batch_size(job: DatasetJob, values_per_example: int, usual: int | None = Non
     while size > 1 and size * values_per_example > _DEFAULT_BATCH_VALUES:
         size //= 2
     return job.batch_size or size
+
+
+def rows_for_outputs(values_per_example: int) -> int | None:
+    """Returns the usual batch size, halved until its outputs are small enough, or None if they are already."""
+    rows = _DEFAULT_BATCH_SIZE
+    while rows > 1 and rows * values_per_example > _MOST_OUTPUT_VALUES:
+        rows //= 2
+    return rows if rows < _DEFAULT_BATCH_SIZE else None
 
 
 def output_names(job: DatasetJob, needs: ModelNeeds) -> list[str]:

@@ -20,25 +20,45 @@ from orchestrator.runtime.attempt import Attempt
 
 _STDOUT_TAIL_BYTES = 4_000_000
 _STDERR_TAIL_BYTES = 2_000
+_DECODER = json.JSONDecoder()
+_FIRST_WINDOW = 256
+# The error in a word that a window cuts, such as `-Infinity` or an escape, is put at that word's start.
+_LONGEST_WORD = 16
+
+
+def _parse_object_at(text: str, start: int) -> tuple[dict[str, Any] | None, int]:
+    """Returns the JSON object that starts there, or None if there is none, and the position where parsing ended.
+
+    An error takes as long to make as the text is long, so it parses a window, which is widened while it is too short.
+    """
+    length = _FIRST_WINDOW
+    while True:
+        window = text[start : start + length]
+        try:
+            found, end = _DECODER.raw_decode(window)
+            return found, start + end
+        except json.JSONDecodeError as error:
+            may_be_cut = error.pos > length - _LONGEST_WORD or error.msg.startswith("Unterminated string")
+            if not may_be_cut or start + length >= len(text):
+                return None, start + error.pos
+        length *= 4
 
 
 def last_json_object(text: str) -> dict[str, Any] | None:
     """Returns the last JSON object in the text, or None if there is none or it is cut short."""
-    decoder = json.JSONDecoder()
+    end_of_text = len(text.rstrip())
     last = None
     position = 0
     for opening in re.finditer(r'\{\s*["}]', text):
         if opening.start() < position:
             continue
         try:
-            last, position = decoder.raw_decode(text, opening.start())
-        except json.JSONDecodeError as error:
-            position = error.pos
-            # An object that was cut short must not let an earlier one pass for the result.
-            if error.pos >= len(text.rstrip()):
-                last = None
+            found, position = _parse_object_at(text, opening.start())
         except RecursionError:
             return None
+        # An object that was cut short must not let an earlier one pass for the result.
+        if found is not None or position >= end_of_text:
+            last = found
     return last
 
 

@@ -21,7 +21,7 @@ from orchestrator.evaluation.advice import likely_mistakes, may_be_unscaled
 from orchestrator.evaluation.data import Dataset, Datasets
 from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
 from orchestrator.evaluation.data.identity import identity_of
-from orchestrator.evaluation.data.source import ModelNeeds
+from orchestrator.evaluation.data.source import ModelNeeds, rows_for_outputs
 from orchestrator.evaluation.kinds import Evaluator
 from orchestrator.evaluation.metrics import MetricSet
 from orchestrator.evaluation.metrics.view import View
@@ -38,6 +38,8 @@ from orchestrator.runtime.labels import Labelling
 
 # This much data is looked at before the task is settled, and the rest must bear it out.
 _EVIDENCE_BYTES = 64_000_000
+# One alone can be very slow, as `onednn.py` explains.
+_EXAMPLES_TO_MEASURE = 2
 
 
 @dataclass(frozen=True)
@@ -66,14 +68,21 @@ class _Scorer:
         # The readings of the last model, which hold for as long as its weights are all that changes.
         self._readings: dict[str, Reading] = {}
         self._read_for: tuple[object, Settled] | None = None
+        # By run, the most examples in a batch that its model's outputs allow; and that for the present checkpoint.
+        self._most_rows_by_run: dict[str, int | None] = {}
+        self._most_rows: int | None = None
 
     def _fit_data(self, model: Model | None) -> Any:
         """Fits the data to what the model needs, and returns a few inputs."""
-        needs = ModelNeeds()
+        needs = ModelNeeds(most_rows=self._most_rows)
         if model:
             outputs = tuple(name for output in model.outputs for name in output.names)
             needs = ModelNeeds(
-                tuple(model.inputs), outputs, preparer=model.preparer, keeps_order=model.carries_batches_over
+                tuple(model.inputs),
+                outputs,
+                preparer=model.preparer,
+                keeps_order=model.carries_batches_over,
+                most_rows=self._most_rows,
             )
         self._datasets.fit(needs)
         return self._datasets.first.first.head(FIXED_BATCH_SIZE).x
@@ -88,6 +97,31 @@ class _Scorer:
         with attempt.phase("data"):
             self._fit_data(model)
         model.labelling = lambda output: self._labelling(model, output)
+        return model
+
+    def _measure_outputs(self, model: Model) -> int | None:
+        """Runs the model on a few examples, and returns the most that a batch may have, or None for no bound."""
+        with suppress(Exception):  # The evaluation itself will report whatever is wrong.
+            few = self._datasets.first.first.head(_EXAMPLES_TO_MEASURE)
+            outputs = model.all_outputs(model.stage(few.x))
+            return rows_for_outputs(sum(array.size for array in outputs) // few.size)
+        return None
+
+    def _restore_and_size_batches(self, attempt: Attempt) -> Model:
+        """Restores the checkpoint. A run's first is also measured, since large outputs call for smaller batches."""
+        run = attempt.request.run
+        self._most_rows = self._most_rows_by_run.get(run, self._most_rows)
+        model = self._restore(attempt)
+        if run in self._most_rows_by_run:
+            return model
+        is_ours_to_size = any(routes.is_batched_by_default(self._job, model, dataset) for dataset in self._datasets)
+        is_sized_by_the_model = model.carries_batches_over or (model.preparer and model.preparer.batch_size)
+        is_measured = is_ours_to_size and not is_sized_by_the_model
+        self._most_rows = self._most_rows_by_run[run] = self._measure_outputs(model) if is_measured else None
+        if is_measured and not model.is_pure:
+            return self._restore(attempt)  # Running it may have changed it.
+        with attempt.phase("data"):
+            self._fit_data(model)
         return model
 
     def _check_data(self, model: Model, attempt: Attempt) -> list[str]:
@@ -111,7 +145,7 @@ class _Scorer:
         with attempt.phase("data"):
             for dataset in self._datasets:
                 dataset.reopen_if_files_changed()
-        model = self._restore(attempt)
+        model = self._restore_and_size_batches(attempt)
         columns = self._check_data(model, attempt)
         route = None if request.trial else request.earlier.route
         needs_second_opinion = route is None

@@ -113,7 +113,7 @@ class _Trial:
         return False
 
 
-def _is_batched_by_default(job: DatasetJob, model: Model, dataset: Dataset) -> bool:
+def is_batched_by_default(job: DatasetJob, model: Model, dataset: Dataset) -> bool:
     """Returns whether we chose the batch size, and not the job, the data or the model."""
     is_fixed_by_the_model = any(port.shape and port.shape[0] for port in model.inputs)
     return not (job.batch_size or dataset.source.has_own_batches or is_fixed_by_the_model)
@@ -143,7 +143,7 @@ def _route_for(job: DatasetJob, trial: _Trial) -> Route:
         route = "fast" if are_same(in_order, fast, tolerance) else "plain"
         depends_on_batching = not are_same(in_order, plain, _MARGIN_BEFORE_A_HOLD * tolerance)
         plain = in_order
-    if not _is_batched_by_default(job, model, trial.dataset):
+    if not is_batched_by_default(job, model, trial.dataset):
         return route
     if not depends_on_batching and _can_be_halved(job, sample[0]):
         depends_on_batching = trial.depends_on_its_batch(plain[0]) and not trial.is_random()

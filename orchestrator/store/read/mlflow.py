@@ -1,12 +1,15 @@
 """Reads what MLflow is told of a track."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import hyperparameters, jobs
 from orchestrator.store.read.job_summary import summary_of
+
+_FIRST_OPEN = "SELECT min(id) FROM _evaluations WHERE track_id = ? AND state IN ('queued', 'running') AND repeat >= 0"
 
 
 class Score(NamedTuple):
@@ -62,13 +65,18 @@ def tracked(db: Reader, track_id: int) -> Tracked | None:
     track = tracks[0]
     query = """SELECT x.evaluation_id, x.dataset, x.metric, e.step, x.value, e.finished_at
             FROM _evaluations e JOIN _scores x ON x.evaluation_id = e.id WHERE e.track_id = ? ORDER BY e.id"""
+    scores = [Score(*row) for row in db.rows(query, track_id)]
+    if all(score.step is None for score in scores):
+        # These are numbered in order, and MLflow takes no number back, so they wait for those before them.
+        first_open = db.value(_FIRST_OPEN, track_id) or math.inf
+        scores = [score for score in scores if score.evaluation_id < first_open]
     settings = hyperparameters.of_run(db, track.run, summary_of(db, track.job).hyperparameters)
     return Tracked(
         job=track.job,
         run=track.run,
         since=db.value("SELECT min(created_at) FROM _versions WHERE job = ?", track.job),
         family=db.value("SELECT family FROM _versions WHERE job = ? AND version = ?", track.job, track.version),
-        scores=[Score(*row) for row in db.rows(query, track_id)],
+        scores=scores,
         hyperparameters=settings.shown() if settings else {},
         track_id=track_id,
         every_score=_every_score(db, track.job, track.run),

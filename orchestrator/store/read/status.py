@@ -13,6 +13,7 @@ from orchestrator.protocol.task import Settled
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.fragments import CURRENT_VERSION, EVALUATIONS, NEWEST_FIRST
 from orchestrator.store.read import unchecked
+from orchestrator.store.read.backlog import Backlog, backlog_of, note_on_lost, note_on_unscored
 from orchestrator.store.read.job_summary import JobSummary
 from orchestrator.store.read.jobs import job_record
 
@@ -45,6 +46,7 @@ class JobStatus:
     next_tick_in: float | None = None
     earlier_results: int = 0
     settled: Settled = field(default_factory=Settled)
+    backlog: Backlog = field(default_factory=Backlog)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -139,6 +141,13 @@ def _natural_order(run: RunStatus) -> list[str]:
     return [part.zfill(20) if part.isdecimal() else part for part in parts]
 
 
+def _is_behind(job: JobStatus) -> bool:
+    """Returns whether more waits than the work at hand, which is what a tick will release or one for each run."""
+    if job.state == "queued" and job.next_tick_in is not None:
+        return False
+    return job.backlog.unscored > (len(job.runs) if job.state in ("running", "queued") else 0)
+
+
 def _job_status(db: Reader, row: sqlite3.Row, is_alive: bool, is_any_running: bool) -> JobStatus:
     summary = JobSummary.from_json(row["summary"])
     notes = json.loads(row["notes"] or "[]")
@@ -159,6 +168,10 @@ def _job_status(db: Reader, row: sqlite3.Row, is_alive: bool, is_any_running: bo
     if is_alive and row["next_tick_at"]:
         job.next_tick_in = max(0.0, epoch_seconds(row["next_tick_at"]) - time.time())
     job.state, job.waiting_for = _state_and_wait(job, row, is_alive, is_any_running)
+    job.backlog = backlog_of(db, job.name)
+    job.notes[:0] = note_on_lost(job.backlog)
+    if _is_behind(job):
+        job.notes[:0] = note_on_unscored(db, job.name, job.backlog, is_alive=is_alive)
     return job
 
 

@@ -33,6 +33,11 @@ class Contender(NamedTuple):
     # Whether a copy of it was kept for this very setting of `best`.
     is_for_goal: bool = False
 
+    @property
+    def earliest(self) -> int:
+        """The earliest evaluation of its weights. A newcomer may be earlier than those that were scored before it."""
+        return min(self.first, self.evaluation_id)
+
 
 class Place(NamedTuple):
     """What is stored of a kept copy that has a rank."""
@@ -95,7 +100,7 @@ def rank_contenders(contenders: Iterable[Contender], goal: Goal) -> tuple[list[C
     by_weights: dict[int, Contender] = {}
     for contender in by_preference:
         by_weights.setdefault(contender.first, contender)
-    ranked = sorted(by_weights.values(), key=lambda contender: (-goal.merit(contender.value), contender.first))
+    ranked = sorted(by_weights.values(), key=lambda contender: (-goal.merit(contender.value), contender.earliest))
     top = ranked[: goal.keep]
     rest = [contender for contender in by_preference if contender not in top]
     return top, rest

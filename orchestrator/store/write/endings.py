@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from orchestrator.protocol.messages import Report, Result
 from orchestrator.store.connection.writer import Database, atomic
 from orchestrator.store.tables import Cause
-from orchestrator.store.write import best, examples, identity, queue, results, versions
+from orchestrator.store.write import best, examples, identity, lineage, queue, results, versions
 from orchestrator.store.write.best import RankChange, Ranks
 
 
@@ -22,7 +22,7 @@ class Finished:
     report: Report
     result: Result
     finished_at: str
-    # The first evaluation of the same weights, if there was an earlier one.
+    # The evaluation that the same weights go by, if they have been scored before.
     same_as: int | None
     rank_change: RankChange | None
 
@@ -39,9 +39,10 @@ def commit_result(db: Database, finished: Finished) -> Ranks | None:
             replace(finished.report, evaluation_id=evaluation_id),
             result,
             ranked_in=finished.track_id,
-            same_as=finished.same_as,
             finished_at=finished.finished_at,
         )
+        if finished.same_as:
+            lineage.note_same_weights(db, evaluation_id, finished.same_as)
         for dataset, record in result.records.items():
             examples.add_record(db, evaluation_id, finished.version, dataset, record)
         if result.settled:

@@ -87,23 +87,32 @@ def add_test(db: Database, evaluation_id: int, identity: str, data: str, scores:
     db.transaction(lambda: db.change(change, values | {"at": timestamp()}), durable=True)
 
 
-def drop_oldest_answers(db: Database, most: int = limits.RECORD_BYTES) -> None:
-    """Deletes the oldest answers until the rest fit in `most` bytes.
+@atomic
+def drop_oldest_records(db: Database, most: int = limits.RECORD_BYTES) -> None:
+    """Deletes what the oldest evaluations have stored of each example, until the rest fits in `most` bytes.
 
-    The answers of kept checkpoints and of each run's best stay.
+    That of kept checkpoints and of each run's best stays.
     """
-    if db.value("PRAGMA page_count") * db.value("PRAGMA page_size") <= most:
+    if (db.value("PRAGMA page_count") - db.value("PRAGMA freelist_count")) * db.value("PRAGMA page_size") <= most:
         return
-    db.change(
-        """DELETE FROM _answers WHERE record_id IN (
-            SELECT record_id FROM (
-                SELECT record_id, sum(length(packed)) OVER (ORDER BY record_id DESC) AS newer FROM _answers
-            ) JOIN _records x ON x.id = record_id WHERE newer > :most AND x.evaluation_id NOT IN (
-                SELECT evaluation_id FROM _kept UNION SELECT evaluation_id FROM _standings
+    query = """SELECT evaluation_id FROM (
+            SELECT evaluation_id, is_spared, sum(bytes) OVER (ORDER BY is_spared DESC, evaluation_id DESC) AS total
+            FROM (
+                SELECT evaluation_id, sum(bytes) AS bytes, evaluation_id IN (
+                    SELECT evaluation_id FROM _kept UNION SELECT evaluation_id FROM _standings
+                ) AS is_spared FROM (
+                    SELECT evaluation_id, length(packed) AS bytes FROM _answers JOIN _records x ON x.id = record_id
+                    UNION ALL SELECT evaluation_id, length(packed) + coalesce(length(weights), 0) FROM _outcomes
+                    UNION ALL SELECT evaluation_id, length(packed) + coalesce(length(weights), 0) FROM _earlier_scores
+                    WHERE packed IS NOT NULL
+                ) GROUP BY evaluation_id
             )
-        )""",
-        {"most": most},
-    )
+        ) WHERE total > ? AND NOT is_spared"""
+    oldest = {"ids": json.dumps(db.column(query, most))}
+    among_them = "evaluation_id IN (SELECT value FROM json_each(:ids))"
+    db.change(f"DELETE FROM _answers WHERE record_id IN (SELECT id FROM _records WHERE {among_them})", oldest)
+    db.change(f"DELETE FROM _outcomes WHERE {among_them}", oldest)
+    db.change(f"UPDATE _earlier_scores SET packed = NULL, weights = NULL WHERE {among_them}", oldest)
 
 
 @atomic

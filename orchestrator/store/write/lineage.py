@@ -76,6 +76,16 @@ def first_with_same_weights(db: Database, evaluation_id: int, scores: Scores, we
     return _first_with_same_scores(db, evaluation, scores, weights)
 
 
+def note_same_weights(db: Database, evaluation_id: int, first: int) -> None:
+    """Joins an evaluation to those of the same weights. They all go by the earliest, whichever was scored first."""
+    if first < evaluation_id:
+        db.change("UPDATE _evaluations SET same_as = :first WHERE id = :id", {"id": evaluation_id, "first": first})
+        return
+    query = """UPDATE _evaluations SET same_as = :id WHERE (id = :first OR same_as = :first) AND id != :id
+        AND state = 'done' AND track_id = (SELECT track_id FROM _evaluations WHERE id = :id)"""
+    db.change(query, {"id": evaluation_id, "first": first})
+
+
 def _first_with_same_digest(db: Database, evaluation: sqlite3.Row, *, at_any_step: bool) -> int | None:
     """Searches for an evaluation whose checkpoint has the same digest as this one's."""
     query = f"{_SELECT} WHERE c.run_id = ?4 AND c.digest = ?5 AND {_OTHERS} AND (?6 OR {_SAME_MOMENT}) LIMIT 1"

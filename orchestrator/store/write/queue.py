@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, delete, insert, select, update
 
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.checkpoints.steps import Step
+from orchestrator.config.ranking import Ranking
 from orchestrator.core.formatting import storable, timestamp
 from orchestrator.store.connection.writer import Database, atomic
 from orchestrator.store.fragments import COMPLETION, EVALUATIONS, NEWEST_FIRST, RECHECK
@@ -21,6 +22,16 @@ _COMPLETES = """iif(e.repeat < 0,
 _ADD = insert(evaluations)
 
 
+class Order(NamedTuple):
+    """The key that sorts a run's evaluations from the oldest to the newest."""
+
+    scan: int
+    # This is -1 for a checkpoint without a step.
+    step: int
+    modified: float
+    id: int
+
+
 @dataclass(frozen=True)
 class QueueEntry:
     """An evaluation with what it takes to run it."""
@@ -28,8 +39,7 @@ class QueueEntry:
     id: int
     track_id: int
     checkpoint: SavedCheckpoint
-    # This key sorts entries from the oldest to the newest.
-    order: tuple[int, int, float, int]
+    order: Order
     step: Step
     repeat: int
     attempts: int
@@ -48,13 +58,25 @@ class RowState(NamedTuple):
     is_partial: bool
 
 
-def _entry_from(row: sqlite3.Row) -> QueueEntry:
+class ScoredEntry(NamedTuple):
+    """A done evaluation's place in its run, with its score for one metric."""
+
+    order: Order
+    step: int | None
+    value: float | None
+
+
+def _order_of(row: sqlite3.Row) -> Order:
     step_order = -1 if row["step"] is None else row["step"]
+    return Order(row["scan"], step_order, row["modified"], row["id"])
+
+
+def _entry_from(row: sqlite3.Row) -> QueueEntry:
     return QueueEntry(
         id=row["id"],
         track_id=row["track_id"],
         checkpoint=SavedCheckpoint.from_json(row["found"]),
-        order=(row["scan"], step_order, row["modified"], row["id"]),
+        order=_order_of(row),
         step=Step(row["step"], row["step_source"]),
         repeat=max(row["repeat"], 0),
         attempts=row["attempts"],
@@ -81,6 +103,22 @@ def queued(db: Database, track_id: int) -> list[QueueEntry]:
 def newest_done(db: Database, track_id: int) -> QueueEntry | None:
     clauses = f"WHERE e.track_id = ? AND e.state = 'done' ORDER BY {NEWEST_FIRST} LIMIT 1"
     return next(iter(_entries(db, clauses, track_id)), None)
+
+
+def scored(db: Database, track_id: int, ranking: Ranking | None) -> list[ScoredEntry]:
+    """Returns the track's done evaluations, without repeats, each with its score for the ranking if it has one."""
+    query = """SELECT e.id, e.scan, e.step, e.modified, s.value FROM _evaluations e
+        LEFT JOIN _scores s ON s.evaluation_id = e.id AND s.dataset = ? AND s.metric = ?
+        WHERE e.track_id = ? AND e.state = 'done' AND e.repeat = 0"""
+    dataset, metric, _ = ranking or (None, None, None)
+    return [ScoredEntry(_order_of(row), row["step"], row["value"]) for row in db.rows(query, dataset, metric, track_id)]
+
+
+def without_originals(db: Database, track_id: int) -> set[int]:
+    """Returns the ids of the track's queued evaluations whose checkpoints the trainer no longer has."""
+    query = """SELECT e.id FROM _evaluations e JOIN _checkpoints c ON c.id = e.checkpoint_id
+        WHERE e.track_id = ? AND e.state = 'queued' AND NOT c.present"""
+    return set(db.column(query, track_id))
 
 
 def row_state(db: Database, track_id: int, checkpoint_id: int, repeat: int = 0) -> RowState | None:

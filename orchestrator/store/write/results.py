@@ -107,9 +107,7 @@ def clear_partial_result(db: Database, evaluation_id: int, attempt_id: int) -> N
 
 
 @atomic
-def add_result(
-    db: Database, report: Report, result: Result, *, ranked_in: int | None, same_as: int | None, finished_at: str
-) -> None:
+def add_result(db: Database, report: Report, result: Result, *, ranked_in: int | None, finished_at: str) -> None:
     """Stores a result's scores, outcomes, episodes, artifacts and variables, and marks the evaluation as done."""
     began = time.perf_counter()
     evaluation_id = report.evaluation_id
@@ -141,7 +139,7 @@ def add_result(
     _add_rows(db, tables.variables, evaluation_id, map(vars, result.variables))
     ending = {"state": "done", "reason": None, "finished_at": finished_at, "is_partial": False, "is_unchecked": False}
     saving_seconds = time.perf_counter() - began
-    add_usage(db, report, saving_seconds, weights=result.weights, same_as=same_as, **ending)
+    add_usage(db, report, saving_seconds, weights=result.weights, same_as=None, **ending)
 
 
 @atomic

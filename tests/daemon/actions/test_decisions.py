@@ -116,8 +116,10 @@ def test_hooks_reach_a_command_and_a_webhook(project):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/hook"
         project.toy_config(f'retries = 0\n{BEST}\non = {{ best = "{url}", failure = {RECORD} }}')
-        for step, value in enumerate([1, 0, 2]):
-            project.save(step, value)
+        project.save(0, 1)
+        project.once()
+        project.save(1, 0)
+        project.save(2, 2)
         project.save(3, do="1 / 0")
         project.once(status=1)
         server.shutdown()
@@ -213,7 +215,7 @@ def test_a_message_that_is_turned_away_is_sent_again_once_the_server_allows(proj
             project.save(step)
         project.once()
         server.shutdown()
-    assert (taken, any(early)) == ([0, 1, 2], False)
+    assert (taken, any(early)) == ([2, 0, 1], False)
 
 
 @pytest.mark.parametrize(

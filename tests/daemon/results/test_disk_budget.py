@@ -3,6 +3,7 @@ import shutil
 import signal
 import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -52,7 +53,8 @@ def test_min_free_is_three_saves_of_every_live_run(tmp_path):
 
     def note(run, size, *ages):
         files = (FileState("f", size, int((now - age) * giga), 0, 0) for age in ages)
-        space.note_saves(run, tmp_path, [Candidate("f", "file", (file,)) for file in files])
+        saves = [Candidate("f", "file", (file,)) for file in files]
+        space.note_saves(run, tmp_path, saves, saves)
 
     note("finished", 100 * giga, 10**6)
     assert space.min_free == pytest.approx(min(shutil.disk_usage(tmp_path).total / 20, 2 * giga))
@@ -61,6 +63,39 @@ def test_min_free_is_three_saves_of_every_live_run(tmp_path):
     assert space.min_free == 9 * giga
     note("saved once", 5 * giga, 7200)
     assert space.min_free == 15 * giga
+
+
+def test_a_trainer_that_deletes_its_old_saves_needs_less_of_a_reserve(tmp_path):
+    now, space, giga = time.time(), Space(tmp_path), 10**9
+    saves = [Candidate("f", "file", (FileState("f", giga, int((now - age) * giga), 0, 0),)) for age in (3, 2, 1)]
+    for count, run in product((1, 2, 3), range(20)):
+        space.note_saves(f"rotates{run}", tmp_path, [saves[count - 1]], [saves[count - 1]])
+    # It is each run's next save with a margin, and room for the one copy that is being scored.
+    assert (space.min_free, space.floor) == (26 * giga, 25 * giga)
+    for count in (1, 2, 3):
+        space.note_saves("grows", tmp_path, [saves[count - 1]], saves[:count])
+    assert space.min_free == 29.25 * giga
+
+
+def test_one_copy_at_a_time_borrows_from_the_reserve_of_many_live_runs(small):
+    small.toy_config(BEST, watch="runs/*")
+    for run in range(10):
+        small.save(1, run=f"runs/{run}", size=3 * MB)
+    assert "no copy of ckpt-1.safetensors is kept until" in small.once().stdout
+    assert (small.job()["done"], free(small) > 60 * MB) == (10, True)
+
+
+def test_a_borrowed_copy_is_given_back_before_the_trainer_needs_its_room(small):
+    small.toy_config()
+    small.save(1, size=20 * MB, until="go")
+    fill(small, leaving=72 * MB)
+    small.start()
+    wait_for(lambda: small.column("SELECT progress_done FROM _evaluations") == [1])
+    for step in (2, 3, 4):
+        wait_for(lambda: free(small) > 21 * MB)
+        small.save(step, size=20 * MB)
+    small.await_count(4, "queued")
+    assert small.pins() == []
 
 
 def test_without_room_nothing_is_written_and_status_says_so(project):
@@ -84,11 +119,12 @@ def test_what_a_job_last_wrote_is_reserved_across_restarts(small):
         True,
         [2],
     )
+    waiting = small.column("SELECT step FROM evaluations WHERE state = 'queued' ORDER BY 1")
     assert "artifacts" in small.run("prune", "--dry-run").stdout
     assert free(small) < 40 * MB
     small.run("prune", "--yes")
     small.once()
-    assert small.column("SELECT step FROM artifacts") == [3, 4]
+    assert small.column("SELECT step FROM artifacts ORDER BY 1") == waiting
     assert small.column("SELECT count(*) FROM results") == [4]
 
 

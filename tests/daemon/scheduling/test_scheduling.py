@@ -13,14 +13,14 @@ from tests.support.project import wait_for
 pytestmark = pytest.mark.slow
 
 
-def test_checkpoints_on_disk_go_in_step_order_and_only_once(project):
+def test_checkpoints_on_disk_go_newest_first_and_only_once(project):
     project.toy_config('interval = "1h"', watch="run[1] é")
     for step in (10, 9, 100):
         project.save(step, run="run[1] é")
     project.once()
     project.once()
     assert project.rows("SELECT run, step, step_source FROM evaluations ORDER BY started_at") == [
-        ("run[1] é", n, "name") for n in (9, 10, 100)
+        ("run[1] é", n, "name") for n in (100, 9, 10)
     ]
     assert project.rows("SELECT step, value FROM latest") == [(100, 100)]
     assert project.column("SELECT phase FROM phases WHERE evaluation_id = 1 AND peak_rss_mb > 0 ORDER BY 1") == [
@@ -218,4 +218,25 @@ def test_scoring_goes_on_while_a_long_backlog_is_taken_in(project):
     project.start()
     wait_for(lambda: len(project.rows("SELECT 1 FROM results")) >= 50)
     assert len(project.rows("SELECT 1 FROM evaluations")) < 3000
-    assert project.column("SELECT step FROM results ORDER BY evaluation_id LIMIT 50") == list(range(50))
+    assert project.column("SELECT step FROM evaluations ORDER BY id LIMIT 50") == list(range(50))
+
+
+def test_each_command_says_how_many_checkpoints_are_unscored_or_lost(project):
+    project.toy_config(settings="pin_budget = 0", keys='best = { metric = "score", mode = "max" }')
+    project.save(1)
+    project.start()
+    project.await_count(1)
+    project.run("pause", "toy")
+    paths = [project.save(step) for step in range(2, 7)]
+    project.await_count(5, "queued")
+    paths[0].unlink(), paths[1].unlink()
+    project.await_count(2, "skipped")
+    project.run("stop")
+    for command in (["status"], ["board"], ["leaderboard"], ["export", "best", "-o", "ship"]):
+        done = project.run(*command)
+        said = " ".join((done.stdout + done.stderr).split())
+        assert "3 checkpoints unscored" in said and "2 checkpoints lost" in said, said
+    assert (project.job()["unscored"], project.job()["lost"]) == (3, 2)
+    project.run("resume", "toy")
+    assert "2 checkpoints lost" in project.once().stdout
+    assert "unscored," not in project.run("leaderboard").stdout

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from orchestrator.backends.shared.preparing import Piece, Preparer
 from orchestrator.core.errors import EvaluationError, JobError, short_list
 from orchestrator.runtime.arrays import is_text
+from orchestrator.runtime.images import require_bearable_size
 
 SETTINGS = "preprocessor_config.json"
 _USUAL_COLUMNS = ("pixel_values", "image", "img", "path", "file", "file_name", "filename")
@@ -51,7 +52,9 @@ class ImagePreparer(Preparer):
                 pixels = pixels[..., 0]
             image = Image.fromarray(pixels.astype(np.uint8))
         else:
-            source = io.BytesIO(given) if isinstance(given, bytes) else self.base / given
+            stored = given if isinstance(given, bytes) else self.base / given
+            require_bearable_size(stored, "an image" if isinstance(given, bytes) else stored)
+            source = io.BytesIO(stored) if isinstance(stored, bytes) else stored
             try:
                 with Image.open(source) as opened:
                     image = ImageOps.exif_transpose(opened)

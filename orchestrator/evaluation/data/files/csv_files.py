@@ -13,9 +13,10 @@ from orchestrator.config.metric_names import TEXT
 from orchestrator.core.errors import JobError
 from orchestrator.core.files.textfiles import ENCODING_ADVICE, unicode_encoding
 from orchestrator.core.usercode import is_reference
-from orchestrator.evaluation.data.columns import from_cells
+from orchestrator.evaluation.data.columns import from_cells, may_be_wanted
 from orchestrator.evaluation.data.files.csv_layout import (
     Layout,
+    NotPlain,
     Numbers,
     Row,
     find_layout,
@@ -23,9 +24,12 @@ from orchestrator.evaluation.data.files.csv_layout import (
     is_numeric,
     read_rows,
 )
-from orchestrator.evaluation.data.files.tables import Column, Table, table_source
+from orchestrator.evaluation.data.files.tables import Column, Table, in_batches, table_source
 from orchestrator.evaluation.data.source import DependsOnModel, Opener
 from orchestrator.runtime.arrays import leaves
+
+_FEW_ROWS = 100
+_MOSTLY_DISTINCT = 0.9
 
 
 def _is_row_number(layout: Layout) -> bool:
@@ -50,7 +54,7 @@ class CsvTable(Table):
         self._path = path
         self._job = job
         self._layout = find_layout(path, job.encoding, _known_name(job))
-        self._is_encoding_guessed = not (job.encoding or unicode_encoding(path))
+        self._encoding = unicode_encoding(path) or job.encoding
         # The name of a class only has to match, and fails by itself if it is misread.
         self._scores_labels_as_text = any(e.name in TEXT or is_reference(e.name) for e in job.metric_entries)
         self.names = self._layout.header
@@ -58,6 +62,10 @@ class CsvTable(Table):
         self.index_columns = {0} if _is_row_number(self._layout) else set()
         # By the columns of numbers that were looked at: how they are written, and how many rows there are.
         self._surveys: dict[frozenset[int], tuple[Numbers, int]] = {}
+        # By the columns that were looked at: the count of rows, or None if PyArrow cannot read them.
+        self._plain_rows: dict[frozenset[Column], int | None] = {}
+        # What the counting has read of a file that fits the cache, so that its first reading need not parse it again.
+        self._counted: dict[frozenset[Column], list[dict[Column, np.ndarray]]] = {}
 
     def is_text(self, index: int) -> bool:
         """Returns whether most of the column's sampled cells are words, or any is the name of a class.
@@ -104,13 +112,48 @@ class CsvTable(Table):
             self._surveys[numeric] = numbers, count
         return self._surveys[numeric]
 
+    def _blocks(self, types: dict[int, str]) -> Iterator[dict[int, np.ndarray]]:
+        """Yields these columns as PyArrow reads them. Raises NotPlain for a file that needs more care."""
+        # Arrow takes time and memory to load, which other jobs are spared.
+        from orchestrator.evaluation.data.files import csv_arrow
+
+        if not self._encoding or self._layout.is_padded:
+            raise NotPlain
+        return csv_arrow.blocks(self._path, self._layout, self._encoding, types)
+
+    def _plain_blocks(self, columns: frozenset[Column]) -> Iterator[dict[Column, np.ndarray]]:
+        """Yields the columns' values in large blocks. Raises NotPlain at a gap, or at anything else that is odd."""
+        types = {column.index: _arrow_type(column) for column in columns}
+        if any(types[column.index] != _arrow_type(column) for column in columns):
+            raise NotPlain
+        for block in self._blocks(types):
+            yield {column: _plain_values(block[column.index], column) for column in columns}
+
+    def _count_plain_rows(self, columns: frozenset[Column]) -> int | None:
+        """Returns the number of rows if PyArrow can read all of these columns, and otherwise None."""
+        if columns not in self._plain_rows:
+            may_be_kept = self._path.stat().st_size <= self._job.cache
+            blocks = []
+            count = 0
+            try:
+                for block in self._plain_blocks(columns):
+                    count += len(next(iter(block.values())))
+                    if may_be_kept:
+                        blocks.append(block)
+            except NotPlain:
+                self._plain_rows[columns] = None
+            else:
+                self._plain_rows[columns] = count
+                self._counted = {columns: blocks}
+        return self._plain_rows[columns]
+
     def count_rows(self, columns: frozenset[Column]) -> int:
-        return self._survey(columns)[1]
+        return self._count_plain_rows(columns) or self._survey(columns)[1]
 
     def _value(self, line: int, cell: str, column: Column, numbers: Numbers) -> Any:
         """Returns one cell as text or a number, or NaN for an allowed gap. Raises JobError for any other."""
         is_spelling_scored = column.is_text and (column.may_have_gaps or self._scores_labels_as_text)
-        if self._is_encoding_guessed and is_spelling_scored and not cell.isascii():
+        if not self._encoding and is_spelling_scored and not cell.isascii():
             raise DependsOnModel(f"it is not Unicode, and line {line} has letters beyond ASCII; {ENCODING_ADVICE}")
         if column.is_text and column.may_have_gaps:
             return cell
@@ -135,6 +178,12 @@ class CsvTable(Table):
             ) from None
 
     def read(self, columns: frozenset[Column], rows: int) -> Iterator[dict[Column, Any]]:
+        if self._count_plain_rows(columns):
+            return in_batches(self._counted.pop(columns, []) or self._plain_blocks(columns), rows)
+        return self._read_cell_by_cell(columns, rows)
+
+    def _read_cell_by_cell(self, columns: frozenset[Column], rows: int) -> Iterator[dict[Column, Any]]:
+        """Reads a file with decimal commas, padding or the like, or finds the line that is to blame."""
         numbers, _ = self._survey(columns)
         remaining = self._rows()
         while chunk := list(islice(remaining, rows)):
@@ -146,9 +195,43 @@ class CsvTable(Table):
                 for column in sorted(columns, key=lambda column: column.index)
             }
 
+    def may_describe_examples(self, index: int) -> bool:
+        cells = [cells[index].strip() for _, cells in self._layout.sample if len(cells) > index]
+        are_fractions = not self.is_text(index) and any(mark in cell for cell in cells for mark in ".,")
+        # The sample is too short to count the values, so it must have hardly any twice.
+        if are_fractions and len(cells) > _FEW_ROWS and len(set(cells)) > _MOSTLY_DISTINCT * len(cells):
+            return False
+        return may_be_wanted(np.array(cells, str))
+
     def read_as_they_are(self, indices: list[int]) -> list[np.ndarray]:
-        rows = [[cells[index].strip() for index in indices] for _, cells in self._rows()]
-        return [from_cells([row[place] for row in rows]) for place in range(len(indices))]
+        try:
+            blocks = list(self._blocks(dict.fromkeys(indices, "string")))
+            columns = [[cell.strip() for block in blocks for cell in block[index]] for index in indices]
+        except NotPlain:
+            columns = []
+        # A row of nothing but delimiters is no row, and only a reading cell by cell tells.
+        if not columns or not all(map(any, zip(*columns, strict=True))):
+            rows = [[cells[index].strip() for index in indices] for _, cells in self._rows()]
+            columns = [[row[place] for row in rows] for place in range(len(indices))]
+        return [from_cells(cells) for cells in columns]
+
+
+def _arrow_type(column: Column) -> str:
+    if column.is_text:
+        return "string"
+    return "int64" if column.is_integer else "float64"
+
+
+def _plain_values(values: np.ndarray, column: Column) -> np.ndarray:
+    """Returns a block of a column as `read` gives it. Raises NotPlain if it has a gap or a cell that needs care."""
+    if not column.is_text:
+        if np.isnan(values).any():
+            raise NotPlain
+        return values
+    stripped = [cell.strip() for cell in values]
+    if not all(stripped) or any("\r" in cell or "\0" in cell for cell in values):
+        raise NotPlain
+    return values if column.may_have_gaps else np.array(stripped, object)
 
 
 def _encoding_error() -> JobError:

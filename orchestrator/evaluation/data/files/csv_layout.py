@@ -23,6 +23,10 @@ _GAPS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 _WORDS = {"true": 1.0, "false": 0.0}
 
 
+class NotPlain(Exception):
+    """The file has something that only a reading cell by cell can make sense of, or find the line of."""
+
+
 def is_gap(cell: str) -> bool:
     return cell.lower() in _GAPS
 
@@ -196,7 +200,7 @@ def _first_data_row(rows: list[Row], width: int, known_name: str | None) -> int:
 
 
 class Numbers:
-    """Learns from all_rows cell whether a comma is a decimal mark, then reads them."""
+    """Learns from every cell whether a comma is a decimal mark, and then reads the cells."""
 
     def __init__(self) -> None:
         # For each mark, the first line and cell that show it to be the decimal mark.

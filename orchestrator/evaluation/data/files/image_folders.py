@@ -18,6 +18,7 @@ from orchestrator.evaluation.data.files import pillow_images
 from orchestrator.evaluation.data.sampling import chosen_rows
 from orchestrator.evaluation.data.source import DataSource, DependsOnModel, ModelNeeds, Opener, Parts, batch_size
 from orchestrator.protocol.records import IMAGE_PATH
+from orchestrator.runtime.images import require_bearable_size
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png")
 # Keras passes these over, and torchvision reads them.
@@ -98,6 +99,8 @@ def _opener(folder: Path, job: DatasetJob, suffixes: tuple[str, ...]) -> Opener:
     names = short_list((path.relative_to(folder) for path in left_out), 3)
     warning = f"{counted(len(left_out), 'image')} of another type or outside the classes' folders left out: {names}"
     examples = [examples[row] for row in chosen_rows(len(examples), job)]
+    for path, _ in examples:
+        require_bearable_size(path, path)
     paths = [str(path) for path, _ in examples]
     labels = np.array([name for _, name in examples], object)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,15 @@ import pyarrow.parquet as pq
 
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError, describe
-from orchestrator.evaluation.data.files.tables import Column, Table, table_source
+from orchestrator.evaluation.data.columns import TELLING_ROWS, as_column, may_be_wanted
+from orchestrator.evaluation.data.files.tables import Column, Table, in_batches, table_source
 from orchestrator.evaluation.data.source import Opener
 from orchestrator.runtime.arrays import Ragged, starts_of
+
+_CELLS_AT_ONCE = 1_000_000
+_BUFFER_BYTES = 1_000_000
+_ROWS_IN_A_LOOK = 50
+_LONGEST_CELL_BYTES = 1_000
 
 
 def _is_list(kind: Any) -> bool:
@@ -48,11 +55,14 @@ def _as_array(cells: Any, as_text: bool) -> Any:
     return cells.to_numpy(zero_copy_only=False)
 
 
-def _from_values(cells: list[Any]) -> np.ndarray:
-    """Returns an array of numbers if all cells are numbers, and otherwise one of objects."""
-    if all(isinstance(cell, int | float) for cell in cells):
-        return np.array(cells)
-    return np.fromiter(cells, object)
+def _as_it_is(cells: Any) -> np.ndarray:
+    """Converts an Arrow column to an array of numbers if all cells are numbers, and otherwise to one of objects."""
+    if not cells.null_count and (pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type)):
+        return cells.to_numpy()
+    values = cells.to_pylist()
+    if all(isinstance(value, int | float) for value in values):
+        return np.array(values)
+    return np.fromiter(values, object)
 
 
 class ParquetTable(Table):
@@ -101,22 +111,41 @@ class ParquetTable(Table):
                 if missing := set(names) - set(file.schema_arrow.names):
                     raise JobError(f"{path.name} has no column {min(missing)!r}, which {self._paths[0].name} has")
                 first_row = 0
-                for chunk in file.iter_batches(rows, columns=names, use_threads=False):
-                    yield {
+                # Converting costs much for each call, so columns of single numbers are taken several batches at once.
+                are_numbers = not any(column.is_text or self.holds_lists(column.index) for column in columns)
+                step = rows * max(1, _CELLS_AT_ONCE // (rows * len(columns))) if are_numbers else rows
+                for chunk in file.iter_batches(step, columns=names, use_threads=False):
+                    arrays = {
                         column: self._column(chunk[self.names[column.index]], column, path, first_row)
                         for column in columns
                     }
+                    yield from in_batches([arrays], rows) if are_numbers else [arrays]
                     first_row += chunk.num_rows
+
+    def may_describe_examples(self, index: int) -> bool:
+        kind = self._schema.types[index]
+        if pa.types.is_nested(kind):
+            return False
+        # It is read in small pieces, since each cell may hold a whole recording or image.
+        with pq.ParquetFile(self._paths[0], buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
+            pieces = file.iter_batches(_ROWS_IN_A_LOOK, columns=[self.names[index]], use_threads=False)
+            first_rows = []
+            for piece in islice(pieces, TELLING_ROWS // _ROWS_IN_A_LOOK):
+                first_rows.append(piece[0])
+                if piece.nbytes > _ROWS_IN_A_LOOK * _LONGEST_CELL_BYTES:
+                    return False
+        column = as_column(_as_it_is(pa.chunked_array(first_rows, kind)))
+        return column is not None and may_be_wanted(column)
 
     def read_as_they_are(self, indices: list[int]) -> list[np.ndarray]:
         names = [self.names[index] for index in indices]
-        columns: list[list[Any]] = [[] for _ in names]
+        columns: list[list[np.ndarray]] = [[] for _ in names]
         for path in self._paths:
             with pq.ParquetFile(path) as file:
                 table = file.read(sorted(set(names) & set(file.schema_arrow.names)), use_threads=False)
-            for name, cells in zip(names, columns, strict=True):
-                cells.extend(table[name].to_pylist() if name in table.column_names else [None] * table.num_rows)
-        return [_from_values(cells) for cells in columns]
+            for name, parts in zip(names, columns, strict=True):
+                parts.append(_as_it_is(table[name]) if name in table.column_names else np.full(table.num_rows, None))
+        return [np.concatenate(parts) for parts in columns]
 
 
 def opener(paths: list[Path], job: DatasetJob) -> Opener:

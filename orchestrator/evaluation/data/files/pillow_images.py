@@ -22,7 +22,7 @@ def _decoded(path: str, shape: ImageShape) -> np.ndarray:
             if shape.size and shape.is_antialiased:
                 image = image.resize(shape.size[::-1], Image.Resampling.BILINEAR)
             return np.atleast_3d(np.asarray(image, np.float32))
-    except (OSError, Image.DecompressionBombError):
+    except OSError:
         raise JobError(f"{path} is damaged, or no BMP, GIF, JPEG or PNG image; remove or convert it") from None
 
 

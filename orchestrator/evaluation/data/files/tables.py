@@ -3,9 +3,10 @@
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError, did_you_mean, short_list
 from orchestrator.evaluation.data.columns import room_for_spare_columns
 from orchestrator.evaluation.data.source import DataSource, DependsOnModel, ModelNeeds, Parts, batch_size, output_names
-from orchestrator.runtime.arrays import leaves, mapped
+from orchestrator.runtime.arrays import joined, leaves, mapped, sliced
 
 
 def plain_name(name: str) -> str:
@@ -63,6 +64,10 @@ class Table(ABC):
     def read_as_they_are(self, indices: list[int]) -> list[np.ndarray]:
         """Returns whole columns without checking them, so that no gap or odd cell can fail."""
 
+    @abstractmethod
+    def may_describe_examples(self, index: int) -> bool:
+        """Returns whether a column's first rows look like those of an id, a slice or a group."""
+
     def title(self, index: int) -> str:
         """Returns the column as a message names it."""
         return f"column {self.names[index]!r}" if self.names else f"column {index}"
@@ -88,6 +93,20 @@ class Table(ABC):
         if not -self.width <= int(wanted) < self.width:
             raise JobError(f"`{key}` is column {wanted}, but the columns are 0 to {self.width - 1}")
         return int(wanted) % self.width
+
+
+def in_batches(blocks: Iterable[dict[Column, np.ndarray]], rows: int) -> Iterator[dict[Column, np.ndarray]]:
+    """Regroups blocks of any length into batches of `rows` rows. Only the last may be shorter."""
+    rest = None
+    for block in blocks:
+        arrays = joined([rest, block]) if rest else block
+        length = len(next(iter(arrays.values())))
+        whole = length - length % rows
+        for start in range(0, whole, rows):
+            yield {column: array[start : start + rows] for column, array in arrays.items()}
+        rest = sliced(arrays, slice(whole, None)) if whole < length else None
+    if rest:
+        yield rest
 
 
 @dataclass(frozen=True)
@@ -268,10 +287,10 @@ def table_source(table: Table, job: DatasetJob, needs: ModelNeeds) -> DataSource
         named = _example_columns(table, job)
         names = table.names or []
         inputs = {column.index for column in _columns_in(x)}
-        spare = [index for index in range(len(names)) if not table.holds_lists(index)]
         # The inputs come last, so they are the first to be left out if there is too little room.
-        spare.sort(key=lambda index: index in inputs)
-        wanted = {names[index]: index for index in spare[: room_for_spare_columns(size)]} | named
+        in_turn = sorted(range(len(names)), key=lambda index: index in inputs)
+        spare = islice(filter(table.may_describe_examples, in_turn), room_for_spare_columns(size))
+        wanted = {names[index]: index for index in spare} | named
         if not wanted:
             return {}
         return dict(zip(wanted, table.read_as_they_are(list(wanted.values())), strict=True))
