@@ -59,7 +59,7 @@ def cnn(folder: Path) -> Iterator[Row]:
 
 
 def mlp(folder: Path) -> Iterator[Row]:
-    return _per_checkpoint(folder, "mlp", (3, 1))
+    return _per_checkpoint(folder, "mlp", (3, 1.3))
 
 
 def lstm(folder: Path) -> Iterator[Row]:

@@ -49,13 +49,13 @@ def idle(folder: Path) -> Iterator[Row]:
         time.sleep(_IDLE_SECONDS)
         share, read = (sum(daemon.cpu_times()[:2]) - busy) / _IDLE_SECONDS, daemon.io_counters().read_chars - read
         megabytes = daemon.memory_info().rss / 1e6
-    met = share < 0.01 and megabytes < 150 and read < (folder / "agent.keras").stat().st_size
+    met = share < 0.005 and megabytes < 150 and read < (folder / "agent.keras").stat().st_size
     yield Row(
         "idle, with 100 runs of 100 checkpoints",
         f"{share:.2%} of a core, {megabytes:.0f} MB",
         "",
         f"{read} bytes read",
-        "1%, 150 MB",
+        "0.5%, 150 MB",
         met,
     )
 

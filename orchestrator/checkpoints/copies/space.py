@@ -85,8 +85,10 @@ class Space:
 
     def _usage(self) -> tuple[int, int]:
         """Returns the disk's size and its free bytes."""
-        nearest_existing = next(path for path in (self._root, *self._root.parents) if path.exists())
-        usage = shutil.disk_usage(nearest_existing)
+        try:
+            usage = shutil.disk_usage(self._root)
+        except OSError:
+            usage = shutil.disk_usage(next(path for path in self._root.parents if path.exists()))
         return usage.total, usage.free
 
     def note_saves(self, run: str, directory: Path, new: list[Candidate], present: Iterable[Candidate]) -> None:

@@ -31,6 +31,8 @@ def drafts_in(folder: Path) -> list[Path]:
 def discard(draft: Path) -> None:
     """Deletes a draft with all that is in it. No other function deletes a folder without checking its files."""
     assert is_draft(draft.name), draft
+    if not os.path.lexists(draft):
+        return
     shutil.rmtree(draft, ignore_errors=True)
     with suppress(OSError):
         draft.unlink()

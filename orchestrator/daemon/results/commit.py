@@ -108,7 +108,8 @@ class Committer:
         self.journal.say_of_checkpoint("done", track, pending.checkpoint.name, pending.step, detail)
         if rank_change and ranks:
             self.best_copies.publish(track, rank_change.goal, ranks)
-        if same_as:
+        # The line of training knows equal files already, but not equal weights in other files.
+        if same_as and not lineage.have_same_files(self.db, evaluation_id, same_as):
             self.lineage.outdate(track)
             self.lineage.update(track)
         is_new_best = ranks is not None and ranks.first == evaluation_id and not same_as and not pending.completes

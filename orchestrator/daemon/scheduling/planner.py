@@ -463,7 +463,9 @@ class Planner:
         passed = set(gathering)
         for aim, track in turns.turns_on_offer(job, tracks):
             # A run that is still arriving has yet to get its newest scored, which comes before any backlog.
-            if track in passed or (gathering and aim is not Aim.NEWEST):
+            if len(passed) == len(tracks) or (gathering and aim not in (Aim.NEWEST, Aim.OLDEST)):
+                return
+            if track in passed:
                 continue
             eligible = self._eligible(track, now)
             if isinstance(eligible, Skip):

@@ -90,6 +90,10 @@ def eligible(
 ) -> list[Pending] | Skip:
     """Returns the track's evaluations that may start now, oldest first, or those that must first be skipped."""
     config = job.config
+    # Downloads may take longer than the trainer's pauses, and then no newest would ever be scored.
+    takes_the_latest = config.select == "latest" and not is_downloading
+    if takes_the_latest and is_arriving:
+        return []
     released = [queued for queued in track.queue if is_released(job, queued)]
     ready = [queued for queued in released if queued.not_before <= now]
     if not config.skips_some:
@@ -100,9 +104,8 @@ def eligible(
     if scores_left(config, track) <= 0:
         reason = f"the job had finished (max_evaluations = {config.max_evaluations})"
         return Skip([queued for queued in track.queue if not queued.requested], reason)
-    # Downloads may take longer than the trainer's pauses, and then no newest would ever be scored.
-    if config.select == "latest" and not is_downloading:
-        if is_arriving or scores_left(config, track) <= len(running):
+    if takes_the_latest:
+        if scores_left(config, track) <= len(running):
             return requested
         *older, newest = (queued for queued in released if not queued.requested)
         if older:

@@ -1,6 +1,6 @@
 """Opens a job's data. Each source yields `(x, y, weights)` in batches, as often as it is asked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import deepcopy
 from pathlib import Path
@@ -144,32 +144,39 @@ class Dataset:
             source = self._open(needs)
         keeps_order = needs.keeps_order and self._job.max_examples is not None
         most_rows = None if source.has_own_batches else needs.most_rows
-        is_prepared_alike = (needs.preparer, keeps_order, most_rows) == (
-            self._preparer,
+        has_same_rows = self._source is not None and (source.plan, keeps_order, most_rows) == (
+            self._source.plan,
             self._keeps_order,
             self._most_rows,
         )
-        if self._source is None or source.plan != self._source.plan or not is_prepared_alike:
+        if not has_same_rows or needs.preparer != self._preparer:
+            # A table's batches are the same for any preparer that leaves their size alone.
+            is_reusable = has_same_rows and source.columns and not self._preparer and not needs.batch_size
+            unprepared = self._cached if is_reusable else None
             self._source = None
             self._needs = None
             self._preparer = needs.preparer
             self._keeps_order = keeps_order
             self._most_rows = most_rows
             with self._noting_opened_files():
-                self._load(source, budget)
+                self._load(source, budget, unprepared)
             self._source = source
         self._needs = needs
 
-    def _load(self, source: DataSource, budget: int) -> None:
-        """Reads the first batch, and caches all batches unless they would exceed the budget."""
+    def _load(self, source: DataSource, budget: int, unprepared: list[Batch] | None) -> None:
+        """Reads the first batch, and caches all batches unless they would exceed the budget.
+
+        If `unprepared` is given, it has the source's batches, which then need only be prepared.
+        """
         self.size = source.size
         if source.size and self._job.max_examples:
             self.size = min(source.size, self._job.max_examples)
         self._cached = []
         self.bytes = 0
-        with self.blamed():
-            self._columns = columns.chosen(self._job, source.read_columns())
-        for batch in self._read(source):
+        if not unprepared:
+            with self.blamed():
+                self._columns = columns.chosen(self._job, source.read_columns())
+        for batch in self._prepared(unprepared or self._read(source)):
             if not self._cached:
                 self.first = batch
             self._cached.append(batch)
@@ -206,7 +213,7 @@ class Dataset:
             raise JobError("it holds no examples")
 
     def _read(self, source: DataSource) -> Iterator[Batch]:
-        """Yields the batches as the model takes them: sampled, transformed and prepared."""
+        """Yields the source's batches, sampled and transformed."""
         with self.blamed():
             if self._transform:
                 seed_everything(self._job.seed)
@@ -218,10 +225,14 @@ class Dataset:
                     x = self._transformed(batch.x)
                     y = x if source.labels_are_inputs else batch.y
                     batch = Batch.of(x, y, batch.weights).with_columns(batch.columns)
-                if self._preparer:
-                    yield from batch.prepared(self._preparer)
-                else:
-                    yield batch
+                yield batch
+
+    def _prepared(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Yields the batches as the model takes them."""
+        for batch in batches:
+            with self.blamed():
+                pieces = list(batch.prepared(self._preparer)) if self._preparer else [batch]
+            yield from pieces
 
     def packed_columns(self, key: str, arrays: dict[str, Any], pack: Callable[[Any], bytes]) -> dict[str, bytes]:
         """Returns the columns packed for a record. They are packed again only if the key or their names change."""
@@ -230,7 +241,7 @@ class Dataset:
         return self._packed[1]
 
     def batches(self) -> Iterator[Batch]:
-        return iter(self._cached) if self._cached else self._read(self.source)
+        return iter(self._cached) if self._cached else self._prepared(self._read(self.source))
 
 
 class Datasets:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, func, insert, select, update
 
 from orchestrator.checkpoints.saved import SavedCheckpoint
 from orchestrator.core.formatting import storable, timestamp
@@ -11,6 +11,8 @@ from orchestrator.store.connection.writer import Database, atomic
 from orchestrator.store.fragments import CURRENT_VERSION, EVALUATIONS, FORMAT
 from orchestrator.store.tables import Cause, checkpoints, evaluations, runs
 from orchestrator.store.write.registration import ensure_run
+
+_ADD = insert(checkpoints)
 
 
 @dataclass(frozen=True)
@@ -116,11 +118,10 @@ def _drop_damage_reports(db: Database, run: str, name: str, *, but: str = "") ->
 
     Such a checkpoint is a new question once it changes.
     """
-    failed = select(evaluations.c.id).where(
-        evaluations.c.checkpoint_id == checkpoints.c.id, evaluations.c.state == "failed"
-    )
-    unread = checkpoints.c.found.is_(None) & (checkpoints.c.digest != but) & failed.exists()
-    db.execute(delete(checkpoints).where(_named(run, name), unread))
+    change = """DELETE FROM _checkpoints AS c WHERE run_id = (SELECT id FROM _runs WHERE name = :run) AND name = :name
+        AND found IS NULL AND digest != :but
+        AND EXISTS (SELECT 1 FROM _evaluations WHERE checkpoint_id = c.id AND +state = 'failed')"""
+    db.change(change, {"run": storable(run), "name": storable(name), "but": but})
 
 
 @atomic
@@ -137,13 +138,13 @@ def _write(
 ) -> tuple[CheckpointRecord, CheckpointRecord | None]:
     """Inserts or updates a checkpoint's row. Returns its record, and its earlier record if it is not new."""
     run_id = ensure_run(db, run)
-    namesakes = _named(run, name)
-    before = db.execute(select(checkpoints).where(namesakes, checkpoints.c.digest == digest)).mappings().first()
+    query = "SELECT * FROM _checkpoints WHERE run_id = ? AND name = ? AND digest = ?"
+    before = next(iter(db.rows(query, run_id, storable(name), digest)), None)
     if before is None:
         values |= {"run_id": run_id, "name": storable(name), "digest": digest, "discovered_at": timestamp()}
-        checkpoint_id = db.execute(insert(checkpoints), values).lastrowid
+        checkpoint_id = db.execute(_ADD, values).lastrowid
         return _by_id(db, checkpoint_id), None
-    newest_scan = db.execute(select(func.max(checkpoints.c.scan)).where(namesakes)).scalar()
+    newest_scan = db.execute(select(func.max(checkpoints.c.scan)).where(_named(run, name))).scalar()
     if before["scan"] == newest_scan or not values["present"]:
         # It was merely touched, and keeps its place. Had other content stood in between, it would be the newest again.
         rewritten = values["modified"] if values["modified"] > before["modified"] else None

@@ -76,6 +76,13 @@ def first_with_same_weights(db: Database, evaluation_id: int, scores: Scores, we
     return _first_with_same_scores(db, evaluation, scores, weights)
 
 
+def have_same_files(db: Database, first: int, second: int) -> bool:
+    """Returns whether two evaluations' checkpoints have the same digest."""
+    query = """SELECT count(DISTINCT c.digest) FROM _evaluations e JOIN _checkpoints c ON c.id = e.checkpoint_id
+        WHERE e.id IN (?, ?)"""
+    return db.value(query, first, second) == 1
+
+
 def note_same_weights(db: Database, evaluation_id: int, first: int) -> None:
     """Joins an evaluation to those of the same weights. They all go by the earliest, whichever was scored first."""
     if first < evaluation_id:

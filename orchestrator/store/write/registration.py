@@ -42,7 +42,7 @@ def _ensure(db: Database, table: Table, **identity: Any) -> int:
 @atomic
 def ensure_run(db: Database, run: str) -> int:
     """Returns the run's id, and adds the run if it is new."""
-    return _ensure(db, runs, name=run)
+    return db.value("SELECT id FROM _runs WHERE name = ?", run) or _ensure(db, runs, name=run)
 
 
 @atomic

@@ -1,6 +1,7 @@
 """The back end for Stable-Baselines3. It builds only the policy, and plays its likeliest action."""
 
 import inspect
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +31,23 @@ _CLIPPED_AT = 10
 internals.import_what_optimisers_need()
 
 
+def _possible_bounds(space: spaces.Box) -> Iterator[np.ndarray]:
+    """Yields the space's lower and upper bounds, and what they would be if it is a stack of frames.
+
+    VecFrameStack repeats each bound in place, though it puts whole frames one after another.
+    """
+    bounds = np.stack([space.low, space.high])
+    yield bounds
+    width = bounds.shape[-1]
+    for frames in (count for count in range(2, width + 1) if width % count == 0):
+        of_one_frame = bounds[..., ::frames]
+        if np.array_equal(np.repeat(of_one_frame, frames, axis=-1), bounds):
+            yield np.tile(of_one_frame, frames)
+
+
 def _is_inside(observation: Any, space: spaces.Box) -> bool:
-    return bool(((observation >= space.low - 1e-4) & (observation <= space.high + 1e-4)).all())
+    bounds = _possible_bounds(space)
+    return any(((observation >= low - 1e-4) & (observation <= high + 1e-4)).all() for low, high in bounds)
 
 
 def _shows_normalising(seen: Any, original: Any, space: Any) -> bool:
