@@ -16,7 +16,6 @@ COMPLETION = -1
 # The `repeat` of a row that scores a checkpoint again after an upgrade. It is compared, and then deleted.
 RECHECK = -2
 # An evaluation whose checkpoint was gone before its turn. One without a cause was gone before it could be read.
-# One that only an earlier version of its job could have scored does not count.
-LOST = "state = 'skipped' AND (cause = 'gone' OR cause IS NULL) AND reason NOT GLOB '*this version of the job*'"
+LOST = "state = 'skipped' AND (cause = 'gone' OR cause IS NULL)"
 # The name of the format of the checkpoint `c`. The first release stored it by position.
 FORMAT = "coalesce(json_extract(c.found, '$.format'), json_extract(c.found, '$[3].format'))"

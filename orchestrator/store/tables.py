@@ -29,6 +29,8 @@ class Cause(StrEnum):
     POLICY = "policy"
     # It is reopened if the checkpoint comes back.
     GONE = "gone"
+    # The same, for a checkpoint that was gone before the job's version began, and so is no loss of that version's.
+    GONE_EARLIER = "gone_earlier"
     # It is reopened if its job version comes back.
     SUPERSEDED = "superseded"
     # A user asked for it with `retry`, so no policy skips it.
@@ -183,9 +185,7 @@ evaluations = Table(
         "_evaluations_lost",
         "track_id",
         "repeat",
-        sqlite_where=text(
-            "state = 'skipped' AND (cause = 'gone' OR cause IS NULL) AND reason NOT GLOB '*this version of the job*'"
-        ),
+        sqlite_where=text("state = 'skipped' AND (cause = 'gone' OR cause IS NULL)"),
     ),
     Index("_evaluations_again", "track_id", "state", sqlite_where=text("repeat != 0")),
     Index("_evaluations_on_line", "track_id", "state", "position"),

@@ -378,6 +378,19 @@ def test_early_stop_takes_at_most_twice_the_evaluations_and_spares_a_run_that_ha
         assert not is_stopped or "since step 5" in signal.read_text()
 
 
+def test_a_skip_that_comes_before_a_result_is_stored_gives_no_signal():
+    rules = 'every = 2\nbest = { metric = "score", mode = "max" }\nearly_stop = { patience = 2 }'
+    with driven(policy=rules) as machine:
+        for value in (8, 0, 7, 0, 9, 0, 7.5):
+            save(machine, value + len(machine.line) / 1000)
+        machine.scan()
+        signals = []
+        machine.daemon._journal.say = lambda line: line.startswith("early stop  picky") and signals.append(line)
+        catch_up_wholly(machine)
+        assert machine.db.column("SELECT step FROM results WHERE job = 'picky' ORDER BY 1") == [1, 3, 5, 7]
+        assert signals == []
+
+
 @pytest.mark.parametrize("kept_by_trainer", [1, 4])
 def test_without_room_for_all_pins_the_survivors_cover_the_run_and_the_lost_are_recorded_at_once(kept_by_trainer):
     with driven(budget=8 * len(toy.content(1000)), policy="") as machine:

@@ -46,13 +46,13 @@ def test_a_plain_csv_is_not_read_cell_by_cell_and_gives_pandas_values(tmp_path, 
     monkeypatch.setattr(csv_files.CsvTable, "_rows", None)
     monkeypatch.setattr("orchestrator.evaluation.data.files.csv_arrow._BLOCK_BYTES", 20_000)
     table = pd.DataFrame(RANDOM.normal(size=(3000, 3)), columns=["a", "b", "y"])
-    table["note"] = ["two\nlines, é", "plain"] * 1500
+    table["note"] = ["\ntwo\nlines, é", "plain"] * 1500
     table.to_csv(tmp_path / "data.csv", index=False, **options)
     model = save(tmp_path, (2,), keras.layers.Dense(1))
     errors = np.abs(model.predict(table[["a", "b"]].to_numpy(), verbose=0)[:, 0] - table["y"])
     score = Scorer(tmp_path, data="data.csv", metrics=["mae"], features=["a", "b"])
     assert score("m.keras")["mae"] == pytest.approx(errors.mean(), rel=1e-5)
-    assert list(score.result.records["default"].columns) == ["note"]
+    assert list(score.result.records["default"].columns) == ["note", ":label"]
 
 
 @pytest.mark.parametrize("side", [10_000, 20_000])
@@ -72,7 +72,7 @@ def test_a_commands_last_object_is_found_wherever_its_parts_fall(length):
 
 
 def test_the_oldest_outcomes_go_once_the_database_is_over_its_bound_but_not_the_bests(project):
-    project.toy_config('best = { metric = "reward_mean" }')
+    project.toy_config('best = { metric = "reward_mean", keep = 1 }')
     for step in range(1, 7):
         project.save(step, do=f"[ctx.episode(seed / 7 - {step}, 1, seed=seed) for seed in range(500)]")
     project.once()

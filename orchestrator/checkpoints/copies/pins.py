@@ -326,7 +326,9 @@ class Pins:
         for pin in waiting:
             if is_enough():
                 return
-            if pin.checkpoint.is_unchanged:
+            key = pin.checkpoint.key
+            awaits_its_turn = self.is_borrowed(key) and self.is_only_queued(key) and self.space.free >= self.space.floor
+            if not awaits_its_turn and pin.checkpoint.is_unchanged:
                 self._evict(pin)
 
     def free_room_for(self, count: int, job: str, key: str) -> None:
@@ -396,7 +398,7 @@ class Pins:
             self._make_room(run, needed, forced=forced)
         with self._lock:
             on_disk, in_budget = self._bytes_lacking(needed, forced=forced)
-            if forced and self._borrower is None and 0 < on_disk <= self.space.loan:
+            if forced and self._borrower is None and 0 < on_disk <= self.space.loan - self.space.room_to_evaluate:
                 self._borrower = draft
             elif max(on_disk, in_budget) > 0:
                 raise NoRoom(self.space.shortage(needed) if on_disk > 0 else "pin_budget is used up")

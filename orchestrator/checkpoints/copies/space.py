@@ -4,7 +4,7 @@ import math
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -48,16 +48,18 @@ class _Trainer:
     last_save_at: float = 0.0
     live_seconds: float = 0.0
 
-    def note(self, new: list[Candidate], total: int) -> None:
+    def note(self, new: list[Candidate], unfinished: Sequence[Candidate], total: int) -> None:
+        """Takes in a scan. A save that is being written has a new time at each scan, so it is not remembered."""
         for each in new:
             self.saves[each.modified] = max(_bytes_of(each), self.saves.get(each.modified, 0))
         self.saves = dict(sorted(self.saves.items())[-_SAVES_REMEMBERED:])
-        self.last_save_at = max(self.saves)
-        self.totals[self.last_save_at] = total
+        if self.saves:
+            self.totals[max(self.saves)] = total
         self.totals = {at: count for at, count in self.totals.items() if at in self.saves}
+        self.last_save_at = max([self.last_save_at, *self.saves, *(each.modified for each in unfinished)])
         longest_pause = max((later - earlier for earlier, later in pairwise(self.saves)), default=0)
         self.live_seconds = max(_LIVE_SECONDS, 3 * longest_pause)
-        self.one_save = max(self.saves.values())
+        self.one_save = max([*self.saves.values(), *map(_bytes_of, unfinished)], default=self.one_save)
         # A trainer that deletes old saves does so only after it has written the new one.
         self.reserve = int(_MARGIN * self.one_save) + (SAVES_TO_LEAVE_ROOM_FOR - 1) * self._growth_per_save()
 
@@ -82,6 +84,8 @@ class Space:
         self._reserved: dict[object, int] = {}
         # What an evaluation takes. Copies that only wait leave that much, or none of them could be evaluated.
         self.working_room = 0
+        # What the evaluation takes whose checkpoint is copied for its turn. A loan must cover that too.
+        self.room_to_evaluate = 0
 
     def _usage(self) -> tuple[int, int]:
         """Returns the disk's size and its free bytes."""
@@ -91,13 +95,22 @@ class Space:
             usage = shutil.disk_usage(next(path for path in self._root.parents if path.exists()))
         return usage.total, usage.free
 
-    def note_saves(self, run: str, directory: Path, new: list[Candidate], present: Iterable[Candidate]) -> None:
+    def note_saves(
+        self,
+        run: str,
+        directory: Path,
+        new: list[Candidate],
+        present: Iterable[Candidate],
+        unfinished: Sequence[Candidate] = (),
+    ) -> None:
         """Remembers a run's latest saves, and how much all its checkpoints take, if the run lies on this disk."""
         with suppress(OSError):
-            if run in self._trainers or (new and sources.locate(directory).source.shares_disk_with(self._root)):
-                total = sum(map(_bytes_of, present))
+            if run in self._trainers or (
+                (new or unfinished) and sources.locate(directory).source.shares_disk_with(self._root)
+            ):
+                total = sum(map(_bytes_of, present)) - sum(map(_bytes_of, unfinished))
                 with self._lock:
-                    self._trainers.setdefault(run, _Trainer()).note(new, total)
+                    self._trainers.setdefault(run, _Trainer()).note(new, unfinished, total)
 
     def _need(self, of_one: Callable[[_Trainer], int]) -> tuple[int, int]:
         """Returns the sum of the live trainers' needs, and the largest need of a trainer that has saved lately."""

@@ -187,10 +187,9 @@ class RunWatcher:
 
     def _note_saves(self, new: list[Candidate], listing: dict[str, Candidate]) -> None:
         """Tells the account of the disk about the trainer's saves, so that room is left for its next ones."""
-        saves = [*new, *(unfinished.candidate for unfinished in self._settling.waiting)]
-        if self.first_scan:
-            saves += self.known.values()
-        self.pins.space.note_saves(self.run, self.directory, saves, listing.values())
+        saves = [*new, *self.known.values()] if self.first_scan else new
+        unfinished = [each.candidate for each in self._settling.waiting]
+        self.pins.space.note_saves(self.run, self.directory, saves, listing.values(), unfinished)
 
     def _read_settings(self) -> None:
         """Reads the run's files of hyperparameters, and reports those that are new or changed.

@@ -194,7 +194,7 @@ class EarlyStopping(Action):
             if earlier:
                 self._withdraw(track)
             return
-        still_open = [pending for pending in (*track.queue, *self.planner.running_in(track)) if not pending.repeat]
+        still_open = [pending for pending in self.planner.open_in(track) if not pending.repeat]
         # An old run may have got better again further on, so its backlog is judged only as a whole.
         has_backlog = any(self._is_old(track, pending.checkpoint) for pending in still_open)
         if has_backlog and not earlier:

@@ -66,7 +66,7 @@ class HookCalls(Action):
             return None
         if not is_known_to_earlier_versions(db, event.evaluation_id):
             return event.evaluation_id if event.is_new_best else None
-        still_open = (*track.queue, *self._planner.running_in(track))
+        still_open = self._planner.open_in(track)
         if any(is_known_to_earlier_versions(db, pending.id) for pending in still_open):
             return None
         first = first_of(db, track.id)

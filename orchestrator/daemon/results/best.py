@@ -116,8 +116,13 @@ class BestCopies(Action):
         for contender in best.missing_copies(self.db, track.id, goal):
             checkpoint = checkpoints.of_evaluation(self.db, contender.evaluation_id).saved
             assert checkpoint is not None
-            if self._keeps_by_default(track) and not self._has_ample_room(checkpoint.candidate.size):
-                self._without_room[track.id] = checkpoint.candidate.size
+            size = checkpoint.candidate.size
+            # Nothing is borrowed from the trainers' reserve just to keep a copy.
+            is_asked_for = not self._keeps_by_default(track) and (
+                size <= self.pins.space.spare or self.pins.has(checkpoint.key)
+            )
+            if not is_asked_for and not self._has_ample_room(size):
+                self._without_room[track.id] = size
                 continue
             self._waiting[checkpoint.key].append((track.id, contender))
             self.pins.hold(checkpoint.key, PinHolder(Use.KEEP, contender.evaluation_id))
@@ -168,13 +173,8 @@ class BestCopies(Action):
         others = best.kept_copies(self.db, track.id, goal)
         if not math.isfinite(value):
             return None
-        placed, displaced = best.rank_contenders([*others, contender], goal)
+        placed, _ = best.rank_contenders([*others, contender], goal)
         if contender not in placed:
-            return None
-        # Borrowed room must be given back, so a copy that takes no other's place waits until there is more.
-        if self.pins.is_borrowed(checkpoint.key) and not displaced and checkpoint.is_unchanged:
-            self._without_room[track.id] = checkpoint.candidate.size
-            self.journal.warn(evaluation_id, f"no copy of {checkpoint.name} is kept until the disk has room (min_free)")
             return None
         try:
             path = self._copy(evaluation_id, checkpoint)

@@ -74,6 +74,7 @@ class Committer:
                 self.rechecks.end(pending)
             else:
                 event = self._store(pending, report, result, finished_at)
+                self.planner.note_stored(pending)
                 for action in self.actions:
                     action.scored(event)
             self.dispatcher.mark_running(started)

@@ -67,17 +67,23 @@ class DiskBudget:
         self._space = self.pins.space
         self._grants: dict[Pending, _Grant] = {}
         self._was_short = False
+        # The evaluations whose pins took borrowed room, and so do their kept copies.
+        self._scored_on_loan: set[int] = set()
 
     def _job_of(self, pending: Pending) -> JobState:
         return self.planner.job_of(self.planner.track_of(pending))
+
+    def need_of(self, pending: Pending) -> int:
+        """Returns the bytes that the evaluation takes besides its pin."""
+        job = self._job_of(pending)
+        private_copy_size = 0 if job.config.loads_models else pending.checkpoint.candidate.size
+        return _ROWS_BYTES + job.wrote + private_copy_size
 
     def reserve(self, pending: Pending, draft: Path) -> str | None:
         """Reserves room for the evaluation, and frees some if it must. Returns why it has to wait, or else None."""
         job = self._job_of(pending)
         space = self._space
-        pin_size = pending.checkpoint.candidate.size
-        private_copy_size = 0 if job.config.loads_models else pin_size
-        needed = _ROWS_BYTES + job.wrote + private_copy_size
+        needed = self.need_of(pending)
         if space.spare < needed:
             self.pins.free_room_for(needed - space.spare, self.planner.track_of(pending).job, pending.key)
             self.delete_default_copies(needed)
@@ -140,6 +146,8 @@ class DiskBudget:
         """Ends the evaluation's reservation. Returns whether the disk, and not the job, cut it short."""
         grant = self._grants.pop(pending)
         self._space.release(pending)
+        if self.pins.is_borrowed(pending.key):
+            self._scored_on_loan.add(pending.id)
         if outcome is None:
             return False
         job = self._job_of(pending)
@@ -186,6 +194,7 @@ class DiskBudget:
 
     def _recover_from_shortage(self) -> None:
         """Makes the reserve again, and after a shortage lets the actions make their files again."""
+        self._scored_on_loan.clear()
         if not self.state.reserve.exists() and self._space.spare > RESERVE_BYTES:
             create_reserve(self.state)
         if self._was_short and self._space.spare > self._space.one_save_each:
@@ -227,18 +236,22 @@ class DiskBudget:
     def delete_default_copies(self, needed: int) -> bool:
         """Deletes best copies of jobs without `best`, until `needed` bytes are spare. Returns whether it deleted any.
 
-        Nobody asked for these copies, so they must not hold a score up. Only those whose originals are there are
-        deleted.
+        Nobody asked for these copies, so they must not hold a score up. Other jobs' copies that took borrowed room are
+        deleted too, once not even a loan gives those bytes. Only copies whose originals are there are deleted.
         """
-        jobs = [name for name, job in self.planner.jobs.items() if job.config.best is None]
+        space = self._space
+        jobs = sorted(self.planner.jobs.items(), key=lambda item: item[1].config.best is not None)
         deleted = []
-        for even_if_trainer_may_delete, job in product((False, True), jobs):
-            if self._space.spare >= needed:
-                break
+        for even_if_trainer_may_delete, (name, job) in product((False, True), jobs):
+            is_asked_for = job.config.best is not None
+            wanted = needed - space.loan if is_asked_for else needed
+            if space.spare >= wanted or (is_asked_for and not self._scored_on_loan):
+                continue
             for evaluation_id in files.firsts_that_can_be_made_again(
-                self.db, job, even_if_trainer_may_delete=even_if_trainer_may_delete
+                self.db, name, even_if_trainer_may_delete=even_if_trainer_may_delete
             ):
-                if self._space.spare < needed and self._has_original(evaluation_id):
+                may_go = not is_asked_for or evaluation_id in self._scored_on_loan
+                if may_go and space.spare < wanted and self._has_original(evaluation_id):
                     own_files.remove(self.state.kept / str(evaluation_id))
                     best.drop_kept_copies(self.db, [evaluation_id])
                     deleted.append(evaluation_id)

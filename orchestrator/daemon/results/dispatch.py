@@ -66,6 +66,7 @@ class Dispatcher:
                     started.append(Started(step.pending.id, started_at, step.pending.attempts > 1))
             elif isinstance(step, Fetch):
                 self.planner.stage(step.pending)
+                self.pins.space.room_to_evaluate = self.disk_budget.need_of(step.pending)
                 self.fetch(step.pending.checkpoint, True)
             else:
                 self.failures.close_queued(step.pendings, "skipped", step.reason, Cause.POLICY)
@@ -142,7 +143,8 @@ class Dispatcher:
         key = event.checkpoint.key
         no_room = event.no_room
         blocks_a_score = no_room and any(pending.key == key for pending in self.planner.queued())
-        if blocks_a_score and self.disk_budget.delete_default_copies(event.checkpoint.candidate.size):
+        needed = event.checkpoint.candidate.size + self.pins.space.room_to_evaluate
+        if blocks_a_score and self.disk_budget.delete_default_copies(needed):
             no_room = None
         waiting = self.planner.fetch_ended(key, no_room, self.clock())
         if event.damaged:

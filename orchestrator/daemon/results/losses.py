@@ -77,14 +77,17 @@ class Losses:
             if not undecided:
                 self._to_check.discard(run)
             for track in self._tracks_of(run):
-                # Those that the job's keys would skip anyway are no loss.
-                wanted = self.planner.likely_to_run(track)
-                unpinned = [pending for pending in wanted if not self.pins.has(pending.key) and not pending.fetching]
-                absent = queue.without_originals(self.db, track.id) if unpinned else set()
-                gone = [each for each in unpinned if each.id in absent and each.checkpoint.name not in undecided]
-                if gone:
+                # With `every`, a loss makes the next checkpoint wanted, which may be gone too.
+                while gone := self._gone_in(track, undecided):
                     self._losing.add(run)
                     self.failures.close_queued(gone, "skipped", describe_loss("deleted or overwritten"), Cause.GONE)
+
+    def _gone_in(self, track: Track, undecided: frozenset[str]) -> list[Pending]:
+        """Returns the queued evaluations that are lost. Those that the job's keys would skip anyway are no loss."""
+        wanted = self.planner.likely_to_run(track)
+        unpinned = [pending for pending in wanted if not self.pins.has(pending.key) and not pending.fetching]
+        absent = queue.without_originals(self.db, track.id) if unpinned else set()
+        return [each for each in unpinned if each.id in absent and each.checkpoint.name not in undecided]
 
     def _cover_of(self, track: Track) -> _Cover:
         scored = track.curve.around(track.queue[0].order, track.queue[-1].order)

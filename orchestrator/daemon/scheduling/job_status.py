@@ -1,6 +1,7 @@
 """Tells the database what each job and run is waiting for, since readers see nothing else."""
 
 import math
+import time
 
 from orchestrator.checkpoints.copies.pins import Pins
 from orchestrator.checkpoints.watch.events import Scanned
@@ -14,6 +15,8 @@ from orchestrator.store.write.registration import JobNews
 
 _NOTES_PER_JOB = 5
 _RECENT = 20
+# A checkpoint that was found at the start may be a live trainer's if it is younger than this.
+_LIVE_SECONDS = 600.0
 
 
 def _lack_of_room(job: JobState) -> str | None:
@@ -110,8 +113,9 @@ class JobStatusWriter:
     def _count_unpinned(self, job: JobState) -> int:
         """Counts the unpinned among each run's newest checkpoints, which a live trainer is about to delete."""
         recent = (pending for track in job.tracks.values() for pending in track.queue[-_RECENT:])
+        lately = time.time() - _LIVE_SECONDS
         return sum(
-            pending.seen_at > -math.inf
+            (pending.seen_at > -math.inf or pending.order.modified > lately)
             and not self._pins.has(pending.key)
             and not (pending.is_remote and job.config.skips_some)
             for pending in recent

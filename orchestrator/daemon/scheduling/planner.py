@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Protocol
 
 from orchestrator.checkpoints.copies.pins import PinHolder, Use
@@ -85,6 +86,8 @@ class Planner:
         self._staged: set[Pending] = set()
         # While the queues are rebuilt, this has what was in them, so that each evaluation keeps its history.
         self._earlier: dict[int, Pending] = {}
+        # The evaluations whose results have come, and are not stored yet.
+        self._unstored: set[Pending] = set()
         self._service_now = 0.0
 
     def job_of(self, track: Track) -> JobState:
@@ -357,7 +360,11 @@ class Planner:
         job.turn_evaluations = max(0, job.turn_evaluations - 1) if goes_on else 0
         track.failed_last = result is None
         if result is not None:
+            self._unstored.add(pending)
             self._note_result(job, track, pending, result)
+
+    def note_stored(self, pending: Pending) -> None:
+        self._unstored.discard(pending)
 
     def _note_result(self, job: JobState, track: Track, pending: Pending, result: Result) -> None:
         """Ends any hold on the job, and updates the job and the track with what the result shows."""
@@ -385,15 +392,18 @@ class Planner:
 
     def let_go(self, pending: Pending) -> None:
         """Releases the pin of an evaluation whose outcome is stored, and its track's curve if nothing waits."""
+        self.note_stored(pending)
         self._pins.let_go(pending.key, PinHolder(Use.RUNNING, pending.id))
         track = self.tracks.get(pending.track_id)
         if track and not track.queue:
             track.curve.forget()
         # Its pin's room may now serve those that had none.
-        for waiting in (queued for each in self.tracks.values() if each.lacks_room for queued in each.queue):
-            if waiting.lacks_room:
-                waiting.lacks_room = None
-                waiting.not_before = -math.inf
+        for other in self.tracks.values():
+            if other.lacks_room:
+                other.lacks_room = None
+                for waiting in (queued for queued in other.queue if queued.lacks_room):
+                    waiting.lacks_room = None
+                    waiting.not_before = -math.inf
 
     def apply_verdict(self, pending: Pending, failure: Failure, verdict: Verdict, now: float) -> None:
         """Counts a finished evaluation's failure, and queues it again unless it has failed for good."""
@@ -425,6 +435,11 @@ class Planner:
     def running_in(self, track: Track) -> list[Pending]:
         """Returns the track's running evaluations, without those that were abandoned."""
         return [pending for pending in self.running.values() if pending.track_id == track.id and not pending.abandoned]
+
+    def open_in(self, track: Track) -> list[Pending]:
+        """Returns the track's evaluations that are queued or running, or whose results are not stored yet."""
+        unstored = (pending for pending in self._unstored if pending.track_id == track.id)
+        return [*track.queue, *self.running_in(track), *unstored]
 
     def is_finished(self, track: Track) -> bool:
         """Returns whether the track has reached its job's `max_evaluations`."""
@@ -461,9 +476,10 @@ class Planner:
         tracks = [track for track in job.tracks.values() if track.queue]
         gathering = {track for track in tracks if now < self._gathering_until.get(track.run, -math.inf)}
         passed = set(gathering)
+        # A first look at each run comes before any backlog.
+        awaits_a_first_score = any(not track.done for track in gathering)
         for aim, track in turns.turns_on_offer(job, tracks):
-            # A run that is still arriving has yet to get its newest scored, which comes before any backlog.
-            if len(passed) == len(tracks) or (gathering and aim not in (Aim.NEWEST, Aim.OLDEST)):
+            if len(passed) == len(tracks) or (awaits_a_first_score and aim not in (Aim.NEWEST, Aim.OLDEST)):
                 return
             if track in passed:
                 continue
@@ -551,4 +567,5 @@ class Planner:
 
         tracks = (track for track in self._active_tracks() if not self.job_of(track).lacks_room)
         waiting = (pending for track in tracks for pending in hopeful(track) if not pending.lacks_room)
-        return any(map(counts, self.running.values())) or any(map(counts, waiting))
+        being_copied = (pending for pending in self._staged if pending.fetching and not pending.lacks_room)
+        return any(map(counts, chain(self.running.values(), being_copied, waiting)))

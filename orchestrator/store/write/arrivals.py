@@ -43,7 +43,7 @@ def _admit(db: Database, claim: Claim, record: CheckpointRecord, *, has_changed:
         if not known.is_partial:
             return None
         return queue.add_completion(db, claim.track_id, record, claim.step)
-    if known.cause in (Cause.GONE, Cause.SUPERSEDED) or (has_changed and known.state == "failed"):
+    if known.cause in (Cause.GONE, Cause.GONE_EARLIER, Cause.SUPERSEDED) or (has_changed and known.state == "failed"):
         queue.reopen(db, [known.id])
         return known.id
     return None
@@ -60,7 +60,7 @@ def admit_departed(db: Database, claim: Claim, record: CheckpointRecord) -> None
     """Gives a checkpoint that is gone, and that only earlier versions saw, a row that says so."""
     if queue.row_state(db, claim.track_id, record.id) is None:
         added = queue.add(db, claim.track_id, record, claim.step)
-        queue.close(db, [added], "skipped", _GONE_BEFORE_THIS_VERSION, Cause.GONE)
+        queue.close(db, [added], "skipped", _GONE_BEFORE_THIS_VERSION, Cause.GONE_EARLIER)
 
 
 @atomic

@@ -70,9 +70,10 @@ def needing_evaluation(db: Database, track_id: int) -> list[CheckpointRecord]:
     """Returns the present checkpoints of the track's run for which it has no row, or one that is not final."""
     query = """SELECT c.* FROM _checkpoints c JOIN _tracks t ON t.run_id = c.run_id
         LEFT JOIN _evaluations e ON e.checkpoint_id = c.id AND e.track_id = t.id AND e.repeat = 0
-        WHERE t.id = ? AND c.present = 1 AND c.found IS NOT NULL AND (e.id IS NULL OR e.cause IN (?, ?) OR e.is_partial)
+        WHERE t.id = ? AND c.present = 1 AND c.found IS NOT NULL
+        AND (e.id IS NULL OR e.cause IN (?, ?, ?) OR e.is_partial)
         ORDER BY c.scan, c.id"""
-    return list(map(_record, db.rows(query, track_id, Cause.GONE, Cause.SUPERSEDED)))
+    return list(map(_record, db.rows(query, track_id, Cause.GONE, Cause.GONE_EARLIER, Cause.SUPERSEDED)))
 
 
 def departed_before(db: Database, track_id: int) -> list[Departed]:

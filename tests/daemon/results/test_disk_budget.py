@@ -77,12 +77,24 @@ def test_a_trainer_that_deletes_its_old_saves_needs_less_of_a_reserve(tmp_path):
     assert space.min_free == 29.25 * giga
 
 
+def test_a_save_that_is_seen_growing_counts_once(tmp_path):
+    now, space, giga = time.time(), Space(tmp_path), 10**9
+    saves = []
+    for number, tenths in product(range(3), range(1, 11)):
+        save = Candidate("f", "file", (FileState("f", tenths * giga, int((now + 10 * number + tenths) * giga), 0, 0),))
+        new, unfinished = ([save], []) if tenths == 10 else ([], [save])
+        space.note_saves("run", tmp_path, new, [*saves, save], unfinished)
+        saves += new
+    assert space.min_free == 30 * giga
+
+
 def test_one_copy_at_a_time_borrows_from_the_reserve_of_many_live_runs(small):
     small.toy_config(BEST, watch="runs/*")
     for run in range(10):
-        small.save(1, run=f"runs/{run}", size=3 * MB)
-    assert "no copy of ckpt-1.safetensors is kept until" in small.once().stdout
-    assert (small.job()["done"], free(small) > 60 * MB) == (10, True)
+        small.save(1, value=run, run=f"runs/{run}", size=3 * MB)
+    small.once()
+    assert (small.job()["done"], free(small) > 10 * 3 * MB * 1.25) == (10, True)
+    assert 0 < len(small.rows("SELECT run FROM best")) < 10
 
 
 def test_a_borrowed_copy_is_given_back_before_the_trainer_needs_its_room(small):

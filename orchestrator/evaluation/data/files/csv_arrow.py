@@ -18,14 +18,11 @@ def blocks(path: Path, layout: Layout, encoding: str, types: Mapping[int, str]) 
 
     `types` has Arrow's name for each column's type. An empty cell among numbers becomes NaN.
     """
-    # A row's number is that of its last line.
-    _, first_cells = layout.sample[0]
-    lines_above = layout.first_line - 1 - sum(cell.count("\n") for cell in first_cells)
     names = {index: str(index) for index in types}
     options: dict[str, Any] = {
         "read_options": pyarrow.csv.ReadOptions(
             column_names=[str(index) for index in range(layout.width)],
-            skip_rows=lines_above,
+            skip_rows=layout.lines_above,
             block_size=_BLOCK_BYTES,
             encoding=encoding,
         ),

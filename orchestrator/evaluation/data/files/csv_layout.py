@@ -115,6 +115,8 @@ class Layout:
     width: int
     header: list[str] | None
     first_line: int
+    # How many lines the header and any title take.
+    lines_above: int
     sample: list[Row]
     # Whether spaces stand around its cells for the eye's sake, and so are no part of a text.
     is_padded: bool
@@ -168,8 +170,9 @@ def find_layout(path: Path, code_page: str | None, known_name: str | None) -> La
     if header and header[0] == "#" and delimiter == " ":
         del header[0]
     first_line = rows[start][0]
+    lines_above = rows[start - 1][0] if start else 0
     is_padded = _is_padded(lines, delimiter, first_line)
-    return Layout(delimiter, len(header) if header else width, header, first_line, rows[start:], is_padded)
+    return Layout(delimiter, len(header) if header else width, header, first_line, lines_above, rows[start:], is_padded)
 
 
 def _first_data_row(rows: list[Row], width: int, known_name: str | None) -> int:
