@@ -125,11 +125,12 @@ def test_each_overwrite_is_scored_as_itself_and_the_newer_write_is_latest(projec
 
 def test_over_the_budget_what_is_gone_by_its_turn_is_skipped_with_the_reason(project):
     project.toy_config(settings="pin_budget = 0")
-    paths = [project.save(1, until="go"), project.save(2), project.save(3)]
+    paths = [project.save(1), project.save(2), project.save(3, until="go")]
     project.start()
-    wait_for(lambda: project.states() == {1: "running", 2: "queued", 3: "queued"})
-    paths[0].unlink()
+    wait_for(lambda: project.states() == {1: "queued", 2: "queued", 3: "running"})
+    paths[2].unlink()
     paths[1].unlink()
+    project.await_count(1, "skipped")
     project.write("go", "")
     project.await_count(2)
     assert project.states() == {1: "done", 2: "skipped", 3: "done"}

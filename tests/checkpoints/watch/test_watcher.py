@@ -123,14 +123,14 @@ def test_a_live_run_pushes_out_a_finished_one(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("free", "pinned"), [(3900, False), (4900, True)])
-def test_pinning_leaves_room_for_three_more_saves(tmp_path, monkeypatch, free, pinned):
+@pytest.mark.parametrize(("free", "pinned", "fetched"), [(2300, False, False), (3900, False, True), (4900, True, True)])
+def test_pinning_leaves_room_for_three_more_saves_and_a_turn_for_one(tmp_path, monkeypatch, free, pinned, fetched):
     rig = Rig(tmp_path, budget=10**9)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "total free")(10_000, free))
     rig.save(1, size=1000)
     (arrival,) = rig.scan()
     assert arrival.pinned is pinned
-    assert bool(fetch(rig.pins, arrival.checkpoint, forced=True).no_room) is not pinned
+    assert bool(fetch(rig.pins, arrival.checkpoint, forced=True).no_room) is not fetched
 
 
 def test_a_pin_that_a_power_cut_damaged_is_not_used(rig, tmp_path):
