@@ -115,17 +115,17 @@ def test_detach_returns_once_the_daemon_is_up_or_with_its_error(project):
 
 def test_pause_cancel_retry_and_follow(project):
     project.toy_config()
-    project.save(1, until="go", do="print('went')")
-    project.save(2)
+    project.save(1)
+    project.save(2, until="go", do="print('went')")
     project.start()
     follower = project.spawn(*COMMAND, "logs", "--follow", log="followed")
-    wait_for(lambda: project.states() == {1: "running", 2: "queued"})
+    wait_for(lambda: project.states() == {1: "queued", 2: "running"})
     project.run("pause", "toy")
-    project.run("cancel", "1")
-    assert (project.states(), project.job()["state"]) == ({1: "cancelled", 2: "queued"}, "paused")
+    project.run("cancel", "2")
+    assert (project.states(), project.job()["state"]) == ({1: "queued", 2: "cancelled"}, "paused")
     project.run("resume", "toy")
     project.await_count(1)
-    assert "is done" in project.run("cancel", "2", status=1).stderr
+    assert "is done" in project.run("cancel", "1", status=1).stderr
     project.write("go", "")
     project.run("retry", "toy")
     wait_for(lambda: "went" in (project.root / "followed").read_text())

@@ -124,14 +124,17 @@ def test_missing_copies_are_made_again_or_said_to_be_gone(project, is_running):
     wait_for(lambda: link.exists() and list(project.state.glob("tensorboard/run/toy/default/events*")))
     assert link.read_bytes() == best(project)[1].read_bytes() == toy.content(1, do=ARTIFACT)
     assert "gone, and so are their originals: run/ckpt-2" in project.job()["notes"][0]
-    assert (project.rows("SELECT * FROM artifacts"), project.column("SELECT value FROM results")) == ([], [1, 2])
+    assert (project.rows("SELECT * FROM artifacts"), sorted(project.column("SELECT value FROM results"))) == (
+        [],
+        [1, 2],
+    )
 
 
 def test_pins_that_are_deleted_are_made_again(project):
     project.toy_config()
-    project.save(1, until="go"), project.save(2)
+    project.save(1), project.save(2, until="go")
     project.start()
-    wait_for(lambda: project.states() == {1: "running", 2: "queued"})
+    wait_for(lambda: project.states() == {1: "queued", 2: "running"})
     shutil.rmtree(project.state / "pins")
     project.write("go", "")
     project.await_count(2)

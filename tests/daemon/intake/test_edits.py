@@ -80,7 +80,7 @@ def test_scores_outlive_more_metrics_and_sets_and_come_back_with_an_undo(project
     assert project.column("SELECT max(started_at) FROM evaluations") == attempts
     assert sorted(project.rows("SELECT DISTINCT step, evaluation_id FROM results")) == sorted(ids)
     assert project.column("SELECT count(*) FROM all_results GROUP BY job_version ORDER BY 1") == [3, 5, 5]
-    assert (hook_calls(project), project.pins()) == ([1, 2], [])
+    assert (hook_calls(project), project.pins()) == ([3, 2], [])
 
     # With a second set, the slip shares the track and the name of the ranking.
     for slip in ("ten", "zero"):
@@ -127,7 +127,7 @@ def test_a_new_version_fires_the_best_hook_only_if_it_ends_on_another_checkpoint
     project.toy_config(f'best = {{ metric = "score", mode = "max" }}\non = {{ best = {HOOK} }}')
     for step in (1, 2, 3):
         project.save(step)
-    for factor, calls in ((1, [1, 2, 3]), (2, [1, 2, 3]), (-1, [1, 2, 3, 1])):
+    for factor, calls in ((1, [3]), (2, [3]), (-1, [3, 1])):
         project.write("toy_job.py", toy.JOB.replace('content["value"]', f'{factor} * content["value"]'))
         project.once()
         assert hook_calls(project) == calls

@@ -67,7 +67,7 @@ def test_a_damaged_copy_is_never_shipped_and_is_made_again(project):
 
 def test_a_new_first_is_synced_before_the_last_one_goes(project):
     project.toy_config()
-    save_accuracies(project, 0.7, 0.9)
+    save_accuracies(project, 0.9, 0.7)
     script = """
 import os, sys
 sync = os.fsync
@@ -78,7 +78,7 @@ main()
 """
     command = [COMMAND[0], "-u", "-c", script, "start", "--once"]
     lines = subprocess.run(command, cwd=project.root, capture_output=True, text=True, check=True).stdout
-    assert 0 <= lines.find(f"synced {project.state}/kept/2/ckpt-2") < lines.find(f"removed {project.state}/kept/1/ckpt")
+    assert 0 <= lines.find(f"synced {project.state}/kept/1/ckpt-1") < lines.find(f"removed {project.state}/kept/2/ckpt")
 
 
 @pytest.mark.parametrize(
