@@ -144,9 +144,9 @@ SLIPS = {
 @pytest.mark.parametrize("restarts", [False, True])
 def test_a_slip_that_is_undone_drops_no_waiting_checkpoint(project, slip, restarts):
     good = project.toy_config("retries = 0").read_text()
-    paths = [project.save(1, until="go"), project.save(2, do="assert ctx.seed != 1")]
+    paths = [project.save(1, do="assert ctx.seed != 1"), project.save(2, until="go")]
     project.start()
-    wait_for(lambda: project.states() == {1: "running", 2: "queued"})
+    wait_for(lambda: project.states() == {1: "queued", 2: "running"})
     for path in paths:
         path.unlink()
     project.config(good.replace(*slip))

@@ -28,7 +28,7 @@ from orchestrator.evaluation.data.files.tables import Column, Table, in_batches,
 from orchestrator.evaluation.data.source import DependsOnModel, Opener
 from orchestrator.runtime.arrays import leaves
 
-_FEW_ROWS = 100
+_FEW_ROWS = 80
 _MOSTLY_DISTINCT = 0.9
 
 
