@@ -121,6 +121,9 @@ def own_figures(
             is_for_output = name == "loss" if wants_total else bool(prefix) or len(others) == 1
             if not is_for_output or getattr(value, "ndim", 0) != 0:
                 continue
+            # Whether an output's own figure includes its weight depends on the version of Keras.
+            if prefix and name.endswith("loss") and internals.has_loss_weights(model):
+                continue
             metric = metrics.get(name)
             figure = _as_figure(name, value, metric, weighted_names)
             for our_name in _our_names(name.removeprefix(prefix).removeprefix("weighted_"), metric):
