@@ -385,9 +385,8 @@ def test_each_head_has_its_own_labels_task_and_loss(run, as_dict):
 def test_the_heads_of_an_export(run):
     model, price, kind = two_heads(as_dict=True)
     found = run(model, X, {"kind": THREE, "price": X[:, 1]}, {"price": ["mae"], "kind": ["brier"]}, export=True)
-    assert found == near(
-        {"price/mae": sk.mean_absolute_error(X[:, 1], price), "kind/brier": sk.brier_score_loss(THREE, kind)}
-    )
+    brier = np.square(kind - np.eye(3)[THREE]).sum(1).mean()
+    assert found == near({"price/mae": sk.mean_absolute_error(X[:, 1], price), "kind/brier": brier})
 
 
 def test_outputs_that_share_a_name_go_by_position(run):

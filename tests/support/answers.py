@@ -99,6 +99,8 @@ def by_scikit_learn(case, true, outputs, weights):
     averaged = options | {"average": "binary" if is_binary else "macro", "zero_division": 0}
     marks, scores = (true, p[:, 1]) if is_binary else (np.eye(len(classes))[true], p)
     entropy = sk.log_loss(true, p, labels=classes, **options)
+    # The oldest scikit-learn has Brier's score for two classes only.
+    squared_errors = np.square(p - np.eye(len(classes))[true]).sum(1)
     return {
         "accuracy": sk.accuracy_score(true, chosen, **options),
         "BinaryAccuracy" if case.columns == 1 else "SparseCategoricalAccuracy": sk.accuracy_score(
@@ -114,7 +116,9 @@ def by_scikit_learn(case, true, outputs, weights):
         "average_precision": sk.average_precision_score(marks, scores, **options),
         "cross_entropy": entropy,
         "perplexity": math.exp(entropy),
-        "brier": sk.brier_score_loss(true, p, labels=classes, **options),
+        "brier": np.average(
+            squared_errors / 2 if len(classes) == 2 else squared_errors, weights=options.get("sample_weight")
+        ),
     }
 
 

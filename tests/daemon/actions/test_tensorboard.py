@@ -74,9 +74,10 @@ def test_named_sets_overlay_in_a_real_tensorboard_and_broken_weights_are_named(p
     assert positive.Tags() == negative.Tags()
     assert (len(positive.Tags()["images"]), positive.Tags()["graph"]) == (10, True)
     assert positive.Scalars("learning_rate")[0].value == 0.25
-    assert positive.Scalars("weights/net/d/kernel/norm")[0].value == pytest.approx(norm)
-    assert project.rows("SELECT evaluation_id, name FROM variables WHERE non_finite") == [(2, "net/d/bias")]
-    assert "NaN or infinite weights in net/d/bias" in project.run("board").stdout
+    kernel, bias = (weight.path for weight in keras.models.load_model(project.root / "run/ckpt-5.keras").weights)
+    assert positive.Scalars(f"weights/{kernel}/norm")[0].value == pytest.approx(norm)
+    assert project.rows("SELECT evaluation_id, name FROM variables WHERE non_finite") == [(2, bias)]
+    assert f"NaN or infinite weights in {bias}" in project.run("board").stdout
     assert project.run("tensors", "2", "--non-finite").stdout.startswith("d is the first")
     assert "(12, 1)" in project.run("tensors", "run@5").stdout
     project.run("tensors", "1", "d", "-o", "d.npy")
