@@ -4,7 +4,7 @@ INSTALL = $(BIN)/pip install --quiet --constraint constraints.txt --editable
 ON_OLDEST = tests/test_packaging.py tests/checkpoints/test_formats.py tests/backends/tensorflow tests/test_real.py \
 	tests/board tests/cli tests/config tests/core tests/reports tests/store/test_database.py \
 	tests/daemon/scheduling/test_scheduling.py tests/daemon/actions/test_tensorboard.py \
-	tests/evaluation/data/test_sources.py \
+	tests/evaluation/data/test_sources.py tests/checkpoints/logs/test_reading.py \
 	$(addprefix tests/evaluation/test_,metrics.py tasks.py combinations.py)
 
 .PHONY: demo test quick oldest lint bench soak
@@ -52,5 +52,5 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv/oldest
 	$(PYTHON) tests/oldest.py > .venv/oldest/lowest.txt
 	.venv/oldest/bin/pip install --quiet --requirement .venv/oldest/lowest.txt --editable '.[keras2,text,dask]' \
-		build hatchling hypothesis pandas pytest pytest-timeout pytest-xdist
+		build hatchling hypothesis jsonschema pandas pytest pytest-timeout pytest-xdist
 	touch $@

@@ -183,6 +183,7 @@ def queryable(tmp_path_factory):
             project.save(
                 step, do="scores.update(accuracy=1 / ctx.step, loss=1); [ctx.episode(s, 1, seed=s) for s in (1, 2)]"
             )
+        project.write("run/metrics.csv", "step,val_loss\n1,1\n2,1\n")
         project.once(status=1)
         yield project
 

@@ -66,7 +66,10 @@ def home(tmp_path_factory):
 def test_the_demo_and_other_peoples_checkpoints(project, home):
     printed = home.shell(project, "orchestrator demo")
     assert project.processes() == []
-    assert all(part in printed for part in ("digits: 4 runs", "cartpole: 1 run", "The worst examples", "stroke=thin"))
+    assert all(
+        part in printed
+        for part in ("digits: 5 runs", "typo: worsening", "cartpole: 1 run", "The worst examples", "stroke=thin")
+    )
     assert (project.root / ".orchestrator/demo/report.html").read_text().count("<img") == 24
     suggested = next(line for line in printed.splitlines() if "orchestrator query" in line)
     assert "digits" in home.shell(project, suggested)

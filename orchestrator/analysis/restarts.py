@@ -20,7 +20,7 @@ _SHARE_OF_SCORE = 0.1
 _LEAST_SHARE_OF_SCORE = 0.02
 
 
-def _usual_pause(saves: list[Save]) -> float:
+def usual_pause(saves: list[Save]) -> float:
     """Returns the median seconds between saves, or infinity if there are too few.
 
     It measures within each series, so that the files of one save, such as `last` and a numbered one, count as one.
@@ -53,7 +53,7 @@ def last_restart(line: Iterable[Save], merits: Mapping[int, float]) -> float:
     early stop off, so the bounds are generous.
     """
     saves = sorted(line, key=lambda save: save.modified)
-    usual = _usual_pause(saves)
+    usual = usual_pause(saves)
     long_pause = max(_LEAST_PAUSE_SECONDS, usual + min(usual, _DOWNTIME_SECONDS))
     began = -math.inf
     best = -math.inf

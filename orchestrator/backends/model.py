@@ -13,6 +13,7 @@ import xxhash
 from orchestrator.backends.shared.inputs import Port
 from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.core.errors import EvaluationError, JobError, short_list
+from orchestrator.protocol.messages import BROKEN_WEIGHTS
 from orchestrator.protocol.task import Label
 from orchestrator.runtime.labels import Labelling
 
@@ -87,14 +88,24 @@ def choose(what: str, wanted: str | None, candidates: Sequence[str], key: str) -
     raise EvaluationError(f"{problem}; {advice} one of: {short_list(candidates, 12) or '(none were found)'}")
 
 
+def _is_broken(array: np.ndarray) -> bool:
+    """Returns whether an array holds NaN or infinity. Masks hold -inf on purpose, and a lone number may be a marker."""
+    return array.size > 1 and "float" in array.dtype.name and not array.max() < np.inf
+
+
 def digest_of(weights: Iterable[np.ndarray]) -> str | None:
-    """Returns a digest of the arrays' bytes, or None if there are no arrays."""
+    """Returns a digest of the arrays' bytes, which also tells whether they are broken, or None without arrays."""
     digest = xxhash.xxh3_128()
     has_weights = False
-    for array in weights:
-        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    is_broken = False
+    for each in weights:
+        array = np.ascontiguousarray(each).reshape(-1)
+        digest.update(array.view(np.uint8).data)
         has_weights = True
-    return digest.hexdigest() if has_weights else None
+        is_broken = is_broken or _is_broken(array)
+    if not has_weights:
+        return None
+    return BROKEN_WEIGHTS + digest.hexdigest() if is_broken else digest.hexdigest()
 
 
 class Model(ABC):

@@ -8,7 +8,7 @@ from functools import partial
 
 from rich.text import Text
 
-from orchestrator.board.widgets import bar, boxed, fit, plain, side_by_side, sparkline, split_evenly
+from orchestrator.board.widgets import LEVEL_STYLES, bar, boxed, fit, plain, side_by_side, sparkline, split_evenly
 from orchestrator.core.formatting import MEGABYTE, duration, number, size
 from orchestrator.reports.terminal_charts import line_chart
 from orchestrator.store.read.board import Detail
@@ -17,33 +17,40 @@ from orchestrator.store.read.board import Detail
 Panel = Callable[[int, int], list[Text]]
 _LEAST_PANEL_WIDTH = 38
 _LEAST_CHART_HEIGHT = 4
-_LEVEL_STYLES = {"error": "red", "warning": "yellow", "output": "dim"}
 
 
-def _chart(points: Sequence[tuple[float, float]], width: int, height: int) -> list[Text]:
+def _chart(points: Sequence[tuple[float, float]], width: int, height: int, *, log_scale: bool) -> list[Text]:
     """Returns a line chart of the points, or a sparkline if there is too little height for one."""
     if height < _LEAST_CHART_HEIGHT:
         return [sparkline([value for _, value in points], width)]
-    drawn = line_chart((tuple(points),), width, height, frame=False)
-    return [Text.from_ansi(line) for line in drawn.splitlines()] or [Text(" no finite value yet", "dim")]
+    drawn = line_chart((tuple(points),), width, height, frame=False, log_scale=log_scale)
+    nothing = " no value above 0" if log_scale else " no finite value yet"
+    return [Text.from_ansi(line) for line in drawn.splitlines()] or [Text(nothing, "dim")]
 
 
-def _curve_panel(title: str, points: Sequence[tuple[float, float]]) -> Panel:
+def _curve_panel(title: str, points: Sequence[tuple[float, float]], *, log_scale: bool = False) -> Panel:
+    if log_scale:
+        title = f"log y · {title}"
     if non_finite := sum(not math.isfinite(value) for _, value in points):
         title += f" · {non_finite} not finite"
-    return lambda width, height: boxed(title, _chart(points, width - 2, height - 2), width, height)
+    return lambda width, height: boxed(title, _chart(points, width - 2, height - 2, log_scale=log_scale), width, height)
 
 
-def _score_panels(detail: Detail, headline: str) -> list[Panel]:
-    """Returns a panel for each metric, with the headline first and any rewards second."""
-    panels = []
+def _score_panels(detail: Detail, headline: str, *, log_scale: bool) -> list[Panel]:
+    """Returns a panel for each curve: the headline, any rewards, the trainer's loss, and then the others."""
+    ours = []
     for name in sorted(detail.curves, key=lambda name: name != headline):
         points = detail.curves[name]
         _, latest = points[-1]
-        panels.append(_curve_panel(f"{name} by step · {number(latest)}", points))
+        ours.append(_curve_panel(f"{name} by step · {number(latest)}", points, log_scale=log_scale))
+    rewards = []
     if detail.rewards:
-        panels.insert(1, _curve_panel("reward by episode, newest checkpoint", list(enumerate(detail.rewards))))
-    return panels
+        rewards.append(_curve_panel("reward by episode, newest checkpoint", list(enumerate(detail.rewards))))
+    logged = []
+    for label, unit, points in detail.logged:
+        _, latest = points[-1]
+        logged.append(_curve_panel(f"trainer's {label} by {unit} · {number(latest)}", points, log_scale=log_scale))
+    return [*ours[:1], *rewards, *logged[:1], *ours[1:], *logged[1:]]
 
 
 def _format_memory(megabytes: float) -> str:
@@ -107,7 +114,7 @@ def _log_box(detail: Detail, width: int, height: int) -> list[Text]:
         parts = textwrap.wrap(message, max(width - 11, 10), max_lines=most_lines) or [""]
         for index, part in enumerate(parts):
             margin = clock if index == 0 else " " * len(clock)
-            lines.append(Text.assemble((margin, "dim"), plain(part, _LEVEL_STYLES.get(level, ""))))
+            lines.append(Text.assemble((margin, "dim"), plain(part, LEVEL_STYLES.get(level, ""))))
     last_lines = lines[-(height - 2) :] or [Text(" nothing logged", "dim")]
     return boxed("log", last_lines, width, height)
 
@@ -118,12 +125,14 @@ def _panel_row(panels: list[Panel], width: int, height: int) -> list[Text]:
     return side_by_side([panel(panel_width, height) for panel, panel_width in zip(panels, widths, strict=True)])
 
 
-def detail_lines(detail: Detail, headline: str, width: int, height: int, first_panel: int = 0) -> list[Text]:
+def detail_lines(
+    detail: Detail, headline: str, width: int, height: int, first_panel: int = 0, *, log_scale: bool = False
+) -> list[Text]:
     """Draws a run's scores, then its resources, then its log. What does not fit is left out, the log first.
 
     The row of scores starts at `first_panel`, and wraps around.
     """
-    scores = _score_panels(detail, headline)
+    scores = _score_panels(detail, headline, log_scale=log_scale)
     if height < 3:
         return []
     if not scores:

@@ -1,5 +1,6 @@
 """Draws the board's list of jobs and their runs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,13 +18,14 @@ Item = tuple[JobStatus, RunStatus | None]
 _LEAST_NAME_WIDTH = 16
 # The most needed columns come first. A column is shown if it fits after those before it.
 _WIDTHS = {
-    "STATE": 8,
+    "STATE": 10,
+    "SAVED": 5,
     "PROGRESS": 13,
     "LATEST": 7,
     "BEST": 7,
     "QUEUE": 5,
-    "BEHIND": 6,
     "TREND": 8,
+    "BEHIND": 6,
     "MEMORY": 6,
     "TIME": 6,
     "DONE": 5,
@@ -35,6 +37,7 @@ _WIDTHS = {
 # The columns are drawn from left to right in this order.
 _ORDER = (
     "STATE",
+    "SAVED",
     "PROGRESS",
     "QUEUE",
     "BEHIND",
@@ -101,11 +104,13 @@ class Columns:
         return line
 
 
-def _run_state(job: JobStatus, run: RunStatus) -> str:
-    """Returns the word for a run in the STATE column."""
+def run_state(job: JobStatus, run: RunStatus) -> str:
+    """Returns the word for a run in the STATE column. An alert goes before whatever the run is doing."""
+    if alert := job.gravest_alerts.get(run.name):
+        return alert.kind
     if run.counts["running"]:
         return "running"
-    if job.is_finished(run):
+    if job.is_finished(run) or (run.has_ended and not run.counts["queued"] and not run.early_stop):
         return "finished"
     if job.state in ("paused", "held", "stopped"):
         return job.state
@@ -129,18 +134,46 @@ def _count_cell(value: int | None, style: str = "") -> Text:
     return Text(text, style if value else "dim")
 
 
-def _progress_cell(run: RunStatus, glance: Glance, width: int) -> Text:
+def _age_cell(seconds: float | None) -> Text:
+    """Returns the age of a run's last checkpoint, in its largest unit."""
+    if seconds is None:
+        return _count_cell(None)
+    for unit, length in (("d", 86_400), ("h", 3_600), ("m", 60)):
+        if seconds >= 2 * length:
+            return Text(f"{seconds // length:.0f}{unit}")
+    return Text(f"{seconds // 1:.0f}s")
+
+
+def _backlog_bar(run: RunStatus, width: int) -> Text:
+    """Returns a bar that only scores fill. Failures and skipped checkpoints have marks of their own."""
+    counts = run.counts
+    total = max(sum(counts.values()), 1)
+    still_open = counts["queued"] + counts["running"]
+    parts = Text()
+    for count, mark, style in (
+        (counts["failed"], "✕", "red"),
+        (still_open, "┄", "dim"),
+        (counts["skipped"] + counts["cancelled"], "·", "yellow"),
+    ):
+        parts.append(mark * min(math.ceil(width * count / total), width - len(parts)), style)
+    rest = width - len(parts)
+    return Text.assemble(
+        ("━" * rest, "green" if still_open else "dim") if counts["done"] else ("┄" * rest, "dim"), parts
+    )
+
+
+def _progress_cell(job: JobStatus, run: RunStatus, glance: Glance, width: int) -> Text:
     """Returns a progress bar, and the time that the run's backlog will take.
 
-    The bar shows the running evaluation if that says how far it is, and otherwise the backlog.
+    The bar shows the running evaluation if that says how far it is, and otherwise the backlog. A run in trouble with
+    nothing left to score has no bar, which would be full.
     """
-    total = sum(run.counts.values())
-    still_open = run.counts["queued"] + run.counts["running"]
-    fraction = glance.fraction
-    if fraction is None:
-        fraction = (total - still_open) / max(total, 1)
+    alert = job.gravest_alerts.get(run.name)
+    if alert and not (run.counts["queued"] or run.counts["running"] or run.counts["failed"]):
+        return Text("" if alert.step is None else f"since {_count_cell(alert.step)}", "red")
     time_left = "" if glance.seconds_left is None else duration(max(1, round(glance.seconds_left)))
-    return Text.assemble(bar(fraction, width - 7, "green" if still_open else "dim"), " ", time_left)
+    drawn = _backlog_bar(run, width - 7) if glance.fraction is None else bar(glance.fraction, width - 7, "green")
+    return Text.assemble(drawn, " ", time_left)
 
 
 def _job_line(job: JobStatus, metric: str, marker: Text, width: int) -> Text:
@@ -182,10 +215,13 @@ def _remark_lines(remarks: list[tuple[str, str]], width: int) -> list[Text]:
 
 
 def _run_line(job: JobStatus, run: RunStatus, glance: Glance, columns: Columns, selected: bool) -> Text:
-    state = _run_state(job, run)
+    state = run_state(job, run)
+    if glance.has_failed_last and state in ("waiting", "finished", "plateau"):
+        state = "failed"
     cells = {
         "STATE": plain(state, STATE_STYLES.get(state, "dim")),
-        "PROGRESS": _progress_cell(run, glance, columns.widths.get("PROGRESS", 7)),
+        "SAVED": _age_cell(glance.age),
+        "PROGRESS": _progress_cell(job, run, glance, columns.widths.get("PROGRESS", 7)),
         "QUEUE": _count_cell(run.counts["queued"], "cyan"),
         "BEHIND": _count_cell(glance.behind, "yellow"),
         "DONE": _count_cell(run.counts["done"]),
@@ -204,9 +240,16 @@ def _run_line(job: JobStatus, run: RunStatus, glance: Glance, columns: Columns, 
 
 
 def item_lines(
-    item: Item, glance_at: Callable[[Item], Glance], columns: Columns, width: int, *, selected: bool, with_job: bool
+    item: Item,
+    glance_at: Callable[[Item], Glance],
+    columns: Columns,
+    width: int,
+    *,
+    selected: bool,
+    with_job: bool,
+    with_remarks: bool = True,
 ) -> list[Text]:
-    """Returns the line and the remarks of an item's run, after those of its job if `with_job` is set."""
+    """Returns the line of an item's run and its remarks, after those of its job if `with_job` is set."""
     job, run = item
     glance = glance_at(item)
     lines = []
@@ -216,5 +259,6 @@ def item_lines(
         lines += _remark_lines(job_remarks(job), width)
     if run:
         lines.append(_run_line(job, run, glance, columns, selected))
-        lines += _remark_lines(run_remarks(job, run, glance), width)
+        if with_remarks:
+            lines += _remark_lines(run_remarks(job, run, glance), width)
     return lines

@@ -25,7 +25,14 @@ def leaderboard_order(db: Reader, job: str, ranking: Ranking | None) -> Callable
 
 
 def overlay(
-    db: Reader, job: JobStatus, selected: RunStatus, metric_turn: int, size: tuple[int, int], *, colour: bool
+    db: Reader,
+    job: JobStatus,
+    selected: RunStatus,
+    metric_turn: int,
+    size: tuple[int, int],
+    *,
+    colour: bool,
+    log_scale: bool,
 ) -> list[Text]:
     """Draws one metric of the selected run and of the best other runs in one chart, with a legend.
 
@@ -56,9 +63,11 @@ def overlay(
     legend = [Text().join(entries[start : start + columns]) for start in range(0, len(entries), columns)]
 
     chart_height = max(height - len(legend), 5)
-    chart = line_chart(series, width - 2, chart_height - 2, colour=colour, frame=False)
+    chart = line_chart(series, width - 2, chart_height - 2, colour=colour, frame=False, log_scale=log_scale)
     chart_lines = [Text.from_ansi(line) for line in chart.splitlines()]
     title = f"{job.name}: {metric_label(*metric)} by step · {len(runs)} of {counted(len(job.runs), 'run')}"
+    if log_scale:
+        title = f"log y · {title}"
     return boxed(title, chart_lines, width, chart_height) + legend
 
 

@@ -1,56 +1,36 @@
 """Puts a whole frame of the board together, and handles its keys. It needs no terminal."""
 
 import os
-import textwrap
 import time
 from collections.abc import Callable
 from functools import partial
 
 from rich.text import Text
 
-from orchestrator.board import pages
+from orchestrator.board import pages, text_pages
 from orchestrator.board.detail import detail_lines
-from orchestrator.board.overview import Columns, Item, item_lines, job_remarks, run_remarks
-from orchestrator.board.widgets import fit, plain
+from orchestrator.board.frame import alert_lines, footer, header, wrapped
+from orchestrator.board.overview import Columns, Item, item_lines, job_remarks, run_remarks, run_state
+from orchestrator.board.text_pages import Paragraph
+from orchestrator.board.widgets import fit
+from orchestrator.config.alert_kinds import ALERT_KINDS
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
-from orchestrator.store.connection.lock import DaemonState, daemon_state
+from orchestrator.store.connection.lock import daemon_state
 from orchestrator.store.connection.reader import Reader, note_on_age, open_database
 from orchestrator.store.read import leaderboard
 from orchestrator.store.read.board import Glance, detail_of, read_glance
-from orchestrator.store.read.status import COUNTED, JobStatus, RunStatus, read_jobs
+from orchestrator.store.read.status import JobStatus, RunStatus, read_jobs
 
 _MESSAGE_SECONDS = 5.0
-_MESSAGE_WIDTH = 30
-_LEAST_PREVIEW_HEIGHT = 8
-_VIEWS = {"enter": "run", "o": "overlay", "c": "classes", "escape": "list"}
-_MOVES = {"up": -1, "k": -1, "down": 1, "j": 1, "home": -(10**9), "g": -(10**9), "end": 10**9, "G": 10**9}
-
-
-def _wrapped(text: str, width: int, style: str, max_lines: int | None = None) -> list[Text]:
-    return [fit(part, width, style) for part in textwrap.wrap(text, max(width, 20), max_lines=max_lines)]
-
-
-def _header(daemon: DaemonState, jobs: list[JobStatus], width: int) -> list[Text]:
-    """Returns a line with the daemon's health and the counts of all jobs, and under it the daemon's troubles."""
-    if daemon.running:
-        health = Text(f"● daemon {daemon.pid}", "green")
-    elif daemon.died:
-        health = Text("✕ the daemon has died", "bold red")
-    else:
-        health = Text("○ no daemon is running", "yellow")
-    totals = []
-    for state in COUNTED:
-        total = sum(job.counts[state] for job in jobs)
-        if total or state == "done":
-            totals.append(Text(f"{total} {state}", "red" if state == "failed" else ""))
-    lines = [fit(Text.assemble(("orchestrator  ", "bold"), health, "  ", Text(" · ").join(totals)), width)]
-    troubles = list(daemon.troubles)
-    if daemon.died:
-        troubles.append("`orchestrator start` takes up where it left off")
-    for trouble in troubles:
-        lines += _wrapped(trouble, width, "red", max_lines=2)
-    return lines
+_LEAST_PREVIEW_HEIGHT = 6
+_LEAST_LIST_HEIGHT = 8
+# One line in this many may go to an alert.
+_LINES_PER_ALERT = 10
+_TEXT_VIEWS = {"?": "help", "a": "alerts", "L": "log", "f": "failures"}
+_VIEWS = {"enter": "run", "o": "overlay", "c": "classes", **_TEXT_VIEWS}
+_FAR = 10**9
+_MOVES = {"up": -1, "k": -1, "down": 1, "j": 1, "home": -_FAR, "g": -_FAR, "end": _FAR, "G": _FAR}
 
 
 def _items_of(jobs: list[JobStatus]) -> list[Item]:
@@ -64,6 +44,13 @@ def _items_of(jobs: list[JobStatus]) -> list[Item]:
     return items
 
 
+def _trouble_of(job: JobStatus, run: RunStatus) -> int:
+    """Returns a key that sorts runs with an alert first, by its gravity, and then those with a failure."""
+    if alert := job.gravest_alerts.get(run.name):
+        return ALERT_KINDS.index(alert.kind) - len(ALERT_KINDS)
+    return 0 if run.counts["failed"] else 1
+
+
 def _names_of(item: Item) -> tuple[str, str | None]:
     """Returns the names of an item's job and run, by which it is known from one frame to the next."""
     job, run = item
@@ -73,13 +60,24 @@ def _names_of(item: Item) -> tuple[str, str | None]:
 class Screen:
     """The board's view, selection and scrolling. Each frame is read afresh from the database.
 
-    `control` is called with an action and a job's name when a key asks to pause, resume or retry.
+    `control` is called with an action and a job's name when a key asks to pause, resume or retry. With
+    `may_leave_daemon`, quitting asks whether the daemon is to run on.
     """
 
-    def __init__(self, state: StateDir, control: Callable[[str, str], None], quit_label: str = "quit") -> None:
+    def __init__(
+        self,
+        state: StateDir,
+        control: Callable[[str, str], None],
+        quit_label: str = "quit",
+        *,
+        may_leave_daemon: bool = False,
+    ) -> None:
         self._state = state
         self._control = control
         self._quit_label = quit_label
+        self._may_leave_daemon = may_leave_daemon
+        self.is_closed = False
+        self.leaves_daemon_running = False
         self._items: list[Item] = []
         # These are the indices of the selected item and of the first item in view.
         self._selected = 0
@@ -87,6 +85,12 @@ class Screen:
         self._first_panel = 0
         self._items_per_page = 1
         self._view = "list"
+        # What the footer is asking for: "filter", "quit", or nothing.
+        self._question = ""
+        self._filter = ""
+        # The first paragraph in view on a page of text.
+        self._text_top = 0
+        self._log_scale = False
         self._is_sorted = False
         self._is_reordered = False
         self._message = ""
@@ -99,11 +103,52 @@ class Screen:
 
     def press(self, key: str) -> None:
         """Handles a key, which is a character or a name such as "up". An unknown key does nothing."""
-        moves = _MOVES | {"pageup": -self._items_per_page, "pagedown": self._items_per_page}
-        self._selected = max(0, min(self._selected + moves.get(key, 0), len(self._items) - 1))
+        page = self._items_per_page
+        moves = _MOVES | {"pageup": -page, "pagedown": page, " ": page}
+        if self._question == "quit":
+            self._answer_quit(key)
+        elif self._question == "filter":
+            self._edit_filter(key)
+        elif key in moves and self._view in _TEXT_VIEWS.values():
+            self._text_top += moves[key]
+        elif key in moves:
+            self._selected = max(0, min(self._selected + moves[key], len(self._items) - 1))
+        else:
+            self._obey(key)
+
+    def _answer_quit(self, key: str) -> None:
+        self._question = ""
+        self.is_closed = key in ("s", "l")
+        self.leaves_daemon_running = key == "l"
+
+    def _edit_filter(self, key: str) -> None:
+        if len(key) == 1:
+            self._filter += key
+        elif key == "backspace":
+            self._filter = self._filter[:-1]
+        elif key == "escape":
+            self._filter = self._question = ""
+        elif key in ("enter", "up", "down"):
+            self._question = ""
+
+    def _obey(self, key: str) -> None:
         if view := _VIEWS.get(key):
             self._view = "list" if view == self._view else view
             self._first_panel = 0
+            self._text_top = _FAR if view == "log" else 0
+        elif key in ("escape", "backspace"):
+            if self._view == "list":
+                self._filter = ""
+            self._view = "list"
+        elif key == "q" and self._may_leave_daemon:
+            self._question = "quit"
+        elif key == "q":
+            self.is_closed = True
+        elif key == "/":
+            self._question = "filter"
+            self._view = "list"
+        elif key == "y":
+            self._log_scale = not self._log_scale
         elif key == "s":
             self._is_sorted = not self._is_sorted
             self._is_reordered = True
@@ -124,24 +169,61 @@ class Screen:
         try:
             with open_database(self._state) as db:
                 jobs = read_jobs(db, is_alive=daemon.running)
-                lines = _header(daemon, jobs, width)
+                lines = header(daemon, jobs, width)
                 if age := note_on_age(self._state):
                     lines.append(fit(age, width, "yellow"))
-                for job in jobs:
-                    job.runs = self._shown_runs(db, job)
-                self._replace_items(_items_of(jobs))
-                if self._items:
-                    lines += self._body(db, width, height - len(lines) - 1)
+                if self._view == "list":
+                    lines += alert_lines(jobs, width, height // _LINES_PER_ALERT)
+                self._replace_items(self._shown_items(db, jobs))
+                room = height - len(lines) - 1
+                if self._view in _TEXT_VIEWS.values():
+                    lines += self._text_page(db, jobs, width, room)
+                elif self._items:
+                    lines += self._body(db, width, room)
+                elif self._filter:
+                    lines.append(fit(f" nothing matches {self._filter}", width, "dim"))
         except OrchestratorError as error:
-            lines = _header(daemon, [], width) + _wrapped(str(error), width, "dim")
+            lines = header(daemon, [], width) + wrapped(str(error), width, "dim")
         padding = [fit("", width)] * (height - 1 - len(lines))
         return [*lines[: height - 1], *padding, self._footer(width)]
 
+    def _shown_items(self, db: Reader, jobs: list[JobStatus]) -> list[Item]:
+        """Returns the items that pass the filter, with the jobs that are in trouble first."""
+        for job in jobs:
+            job.runs = self._shown_runs(db, job)
+        items = _items_of(sorted(jobs, key=lambda job: not job.alerts and job.state != "held"))
+        words = self._filter.casefold().split()
+
+        def passes(item: Item) -> bool:
+            job, run = item
+            text = f"{job.name} {run.name} {run_state(job, run)}" if run else f"{job.name} {job.state}"
+            return all(word in text.casefold() for word in words)
+
+        return list(filter(passes, items)) if words else items
+
     def _shown_runs(self, db: Reader, job: JobStatus) -> list[RunStatus]:
-        """Returns the runs that are watched or have open evaluations, by rank if the list is sorted."""
+        """Returns the runs that are watched or have open evaluations: by rank if sorted, or else trouble first."""
         runs = [run for run in job.runs if not run.is_unwatched or run.counts["queued"] or run.counts["running"]]
-        ranking = leaderboard.ranking_of(db, job.name) if self._is_sorted else None
-        return sorted(runs, key=pages.leaderboard_order(db, job.name, ranking))
+        if self._is_sorted:
+            return sorted(runs, key=pages.leaderboard_order(db, job.name, leaderboard.ranking_of(db, job.name)))
+        return sorted(runs, key=partial(_trouble_of, job))
+
+    def _text_page(self, db: Reader, jobs: list[JobStatus], width: int, height: int) -> list[Text]:
+        """Draws the current page of text under its title."""
+        _, run = self._items[self._selected] if self._items else (None, None)
+        title = self._view
+        if self._view == "help":
+            paragraphs = text_pages.help_page()
+        elif self._view == "alerts":
+            paragraphs = text_pages.alerts_page(jobs)
+        elif run is None:
+            paragraphs = [Paragraph(" ", "no run is selected", "dim")]
+        else:
+            title += f" of {run.name}"
+            paragraphs = text_pages.log_page(db, run) if self._view == "log" else text_pages.failures_page(db, run)
+        lines, self._text_top = text_pages.scrolled(paragraphs, self._text_top, width, max(height - 1, 1))
+        self._items_per_page = max(1, height // 2)
+        return [fit(f" {title}", width, "reverse"), *lines]
 
     def _replace_items(self, items: list[Item]) -> None:
         """Takes a new list of items, and keeps the same run selected, since new runs may sort above it.
@@ -178,7 +260,9 @@ class Screen:
         job, run = item
         if run and self._view == "overlay":
             colour = not os.environ.get("NO_COLOR")
-            return pages.overlay(db, job, run, self._first_panel, (width, height), colour=colour)
+            return pages.overlay(
+                db, job, run, self._first_panel, (width, height), colour=colour, log_scale=self._log_scale
+            )
         lines = [columns.heading()]
         if run and self._view == "classes":
             lines.append(render(item, selected=True, with_job=False)[0])
@@ -188,16 +272,25 @@ class Screen:
             lines += [line for line in render(item, selected=True, with_job=True) if "└" not in line.plain[:3]]
             remarks = job_remarks(job)
             if run:
+                remarks += [(alert.message, "red") for alert in job.alerts if alert.run == run.name]
                 remarks += run_remarks(job, run, glance(item))
             for text, style in remarks:
-                lines += _wrapped(text, width, style, max_lines=3)
+                lines += wrapped(text, width, style, max_lines=3)
         else:
-            # On a large terminal a long list still leaves room for the selected run's curves.
-            list_height = height - 1 if height < 36 else height * 2 // 3
-            lines += self._list_lines(render, list_height)
+            # A long list scrolls, and so leaves room for the selected run's curves.
+            list_height = max(height - 1 - max(_LEAST_PREVIEW_HEIGHT, height // 3), min(height - 1, _LEAST_LIST_HEIGHT))
+            top_before = self._top
+            listed = self._list_lines(render, list_height)
+            if self._items_per_page + 1 < len(self._items):
+                # Runs matter more than the remarks under them.
+                self._top = top_before
+                listed = self._list_lines(partial(render, with_remarks=False), list_height)
+            lines += listed
         room = height - len(lines)
         if run and (self._view == "run" or room >= _LEAST_PREVIEW_HEIGHT):
-            lines += detail_lines(detail_of(db, run), glance(item).metric, width, room, self._first_panel)
+            lines += detail_lines(
+                detail_of(db, run), glance(item).metric, width, room, self._first_panel, log_scale=self._log_scale
+            )
         return lines
 
     def _list_lines(self, render: Callable[..., list[Text]], height: int) -> list[Text]:
@@ -221,34 +314,28 @@ class Screen:
 
     def _key_hints(self) -> dict[str, str]:
         """Returns what each key does in the current view."""
+        if self._view in _TEXT_VIEWS.values():
+            return {"↑↓": "scroll", "esc": "back", "q": self._quit_label}
+        scale = "linear" if self._log_scale else "log scale"
         if self._view == "list":
-            sort_label = "unsort" if self._is_sorted else "sort"
-            hints = {"↑↓": "move", "enter": "open", "s": sort_label, "o": "overlay", "c": "classes"}
+            hints = {"↑↓": "move", "enter": "open", "/": self._filter or "filter"}
+            hints |= {"s": "unsort" if self._is_sorted else "sort", "o": "overlay", "c": "classes", "y": scale}
+            if self._filter:
+                hints["esc"] = "all runs"
         elif self._view == "classes":
             hints = {"↑↓": "move", "esc": "back"}
         else:
-            hints = {"↑↓": "move", "←→": "metric", "esc": "back"}
+            hints = {"↑↓": "move", "←→": "metric", "y": scale, "esc": "back"}
         is_paused = bool(self._items) and self._items[self._selected][0].state == "paused"
-        return hints | {"p": "resume" if is_paused else "pause", "r": "retry", "q": self._quit_label}
+        hints |= {"L": "log", "f": "failures", "p": "resume" if is_paused else "pause", "r": "retry"}
+        return hints | {"?": "help", "q": self._quit_label}
 
     def _footer(self, width: int) -> Text:
-        """Returns the last line: the hints that fit, and a recent message or else the selection's position."""
-        hints = self._key_hints()
+        """Returns the last line, which has the hints or else asks a question."""
+        if self._question == "quit":
+            return footer({"s": "stop the daemon", "l": "leave it running", "esc": "back"}, width)
+        if self._question == "filter":
+            return fit(f"/{self._filter}▏", width, "bold")
         has_message = time.monotonic() - self._message_at < _MESSAGE_SECONDS
-        # On a narrow terminal hints are dropped in this order, which starts with the keys that anyone would try.
-        if has_message:
-            droppable = ["↑↓", "s", "o", "c", "r"]
-            room = width + 2 - _MESSAGE_WIDTH
-        else:
-            droppable = ["↑↓", "r", "c", "o", "s"]
-            room = width + 2
-        for dropped in droppable:
-            if sum(len(key) + len(action) + 3 for key, action in hints.items()) > room:
-                hints.pop(dropped, None)
-        line = Text("  ").join(Text.assemble((key, "bold cyan"), " ", action) for key, action in hints.items())
-        if has_message:
-            note = plain(f"  {self._message}", "yellow")
-        else:
-            place = f"  {self._selected + 1} of {len(self._items)}" if self._items else ""
-            note = Text(place if line.cell_len + len(place) <= width else "", "dim")
-        return fit(Text.assemble(line, fit(note, width - line.cell_len, right=True)), width)
+        place = f"{self._selected + 1} of {len(self._items)}" if self._items else ""
+        return footer(self._key_hints(), width, message=self._message if has_message else "", place=place)

@@ -34,7 +34,14 @@ _SEQUENCE_NAMES = {
     "7~": "home",
     "8~": "end",
 }
-_CHARACTER_NAMES = {"\r": "enter", "\n": "enter", "\t": "tab", "\x1b": "escape", "\x7f": "escape", " ": "pagedown"}
+_CHARACTER_NAMES = {
+    "\r": "enter",
+    "\n": "enter",
+    "\t": "tab",
+    "\x1b": "escape",
+    "\x7f": "backspace",
+    "\x08": "backspace",
+}
 
 
 def can_show_board() -> bool:
@@ -86,7 +93,7 @@ def _read_keys(descriptors: list[int]) -> list[str]:
 
 
 def show(screen: Screen, should_stop: Callable[[], bool]) -> None:
-    """Draws the screen and passes keys to it, until `q` is pressed or `should_stop` returns true."""
+    """Draws the screen and passes keys to it, until it is closed or `should_stop` returns true."""
     console = Console()
     last_frame = None
     last_size = None
@@ -97,9 +104,11 @@ def show(screen: Screen, should_stop: Callable[[], bool]) -> None:
         Live(console=console, screen=True, auto_refresh=False, redirect_stderr=False) as live,
     ):
         keys: list[str] = []
-        while not should_stop() and "q" not in keys:
+        while not should_stop():
             for key in keys:
                 screen.press(key)
+            if screen.is_closed:
+                return
             size = os.get_terminal_size(sys.stdout.fileno())
             is_resized = size != last_size
             if keys or is_resized or time.monotonic() - drawn_at >= _FRAME_SECONDS:

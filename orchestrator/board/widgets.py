@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from orchestrator.config.alert_kinds import ALERT_KINDS
 from orchestrator.core.formatting import drawable, printable
 
 _LEVELS = "▁▂▃▄▅▆▇█"
 _FLAT_LEVEL = 3
-STATE_STYLES = {
+STATE_STYLES: dict[str, str] = {
     "running": "green",
     "queued": "cyan",
     "paused": "yellow",
@@ -17,7 +18,11 @@ STATE_STYLES = {
     "failed": "red",
     "finished": "blue",
     "plateau": "magenta",
+    **dict.fromkeys(map(str, ALERT_KINDS), "bold red"),
+    "quiet": "bold yellow",
+    "behind": "bold yellow",
 }
+LEVEL_STYLES = {"error": "red", "warning": "yellow", "output": "dim"}
 
 
 def plain(text: str, style: str = "") -> Text:

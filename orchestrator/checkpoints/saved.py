@@ -20,6 +20,7 @@ _METADATA_FIELDS = {
     "learning_rate": "learning_rate",
     "must_settle": "must_settle",
     "lacks_graph": "lacks_companion",
+    "planned_step": "planned_step",
 }
 
 
@@ -67,7 +68,7 @@ class SavedCheckpoint:
         extras = None if lacks_subfolders else frozenset(record.get("extras", ()))
         candidate = Candidate(record["name"], record["grouping"], files, extras=extras)
         metadata = Metadata(
-            formats.by_name(record["format"]), **{field: record[key] for key, field in _METADATA_FIELDS.items()}
+            formats.by_name(record["format"]), **{field: record.get(key) for key, field in _METADATA_FIELDS.items()}
         )
         return cls(record["run"], Path(record["directory"]), candidate, metadata, record["digest"])
 

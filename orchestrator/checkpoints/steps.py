@@ -106,6 +106,14 @@ def step_in_name(name: str) -> int | None:
     return _parse_count(count) if count else None
 
 
+def epoch_in_name(name: str) -> int | None:
+    """Returns the number in a name that may count epochs: the one called so, or else one that is not called a step."""
+    text = _DATE_OR_TIME.sub("#", _OTHER_NUMBERS.sub("#", _SUFFIX.sub("", name.rpartition("/")[2].lower())))
+    if count := _count_beside(text, _EPOCH_WORDS):
+        return _parse_count(count)
+    return None if _count_beside(text, _STEP_WORDS) else step_in_name(name.rpartition("/")[2])
+
+
 def resolve_step(rule: str, name: str, stored: int | None) -> Step:
     """Returns a checkpoint's step under a job's `step` key. A file with no step takes that of its subfolder."""
     *folders, own_name = name.split("/")

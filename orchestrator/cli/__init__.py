@@ -17,7 +17,6 @@ from orchestrator.core.errors import OrchestratorError
 
 app = typer.Typer(
     help="Evaluate every checkpoint of a model while it trains.",
-    add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -60,6 +59,7 @@ _COMMANDS = (
     results.export,
     setup.init,
     setup.check,
+    setup.schema,
     daemon.demo,
     checkpoint.eval_,
     checkpoint.inspect,

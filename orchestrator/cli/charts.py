@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from orchestrator.cli.completion import complete_run
 from orchestrator.cli.options import (
     CONFIG,
     AsJson,
@@ -19,7 +20,7 @@ from orchestrator.cli.options import (
 )
 from orchestrator.cli.output import print_json, print_rows, print_table, say
 from orchestrator.config.document import locate_state
-from orchestrator.core.errors import OrchestratorError, UsageError
+from orchestrator.core.errors import OrchestratorError, UsageError, short_list
 from orchestrator.core.files.outputs import write_output
 from orchestrator.core.formatting import counted, interval, number, printable
 from orchestrator.store.connection.reader import open_database
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from orchestrator.reports.compare import Comparison
 
 
-def _plot_in_terminal(metric: str, series: dict[str, list[tuple[float, float]]]) -> None:
+def _plot_in_terminal(title: str, series: dict[str, list[tuple[float, float]]]) -> None:
     from rich.console import Console
     from rich.text import Text
 
@@ -37,7 +38,7 @@ def _plot_in_terminal(metric: str, series: dict[str, list[tuple[float, float]]])
 
     console = Console()
     colour = console.is_terminal and not console.no_color
-    console.print(Text(printable(f"{metric} by step"), "bold"))
+    console.print(Text(printable(title), "bold"))
     height = min(max(console.height - 6, 12), 30)
     chart = line_chart(tuple(map(tuple, series.values())), console.width, height, colour=colour)
     console.print(Text.from_ansi(chart.rstrip("\n")), no_wrap=True)
@@ -50,32 +51,36 @@ def _plot_in_terminal(metric: str, series: dict[str, list[tuple[float, float]]])
 
 
 def plot(
-    metric: Annotated[str, typer.Argument(metavar="METRIC")],
+    metrics: Annotated[list[str], typer.Argument(metavar="METRIC...")],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="A .png or .svg file, instead of the terminal."),
     ] = None,
     job: JobName = None,
-    run: Annotated[str | None, typer.Option(metavar="GLOB", help="Only these runs.")] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="GLOB", help="Only these runs.", autocompletion=complete_run)
+    ] = None,
     dataset: Annotated[str | None, typer.Option(metavar="NAME", help="Only this named set.")] = None,
     config: ConfigFile = CONFIG,
     state_dir: StateOverride = None,
 ) -> None:
-    """Draw a metric by step, across runs."""
-    from orchestrator.reports.series import curve_labels, read_curves
+    """Draw metrics by step across runs, ours and the trainer's own."""
+    from orchestrator.reports.series import read_chart
 
     if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"cannot tell the format of {output}; end its name in .png, .svg or .pdf")
     with open_database(locate_state(config, state_dir)) as db:
-        curves = read_curves(db, metric, job=job, run=run, dataset=dataset)
-    series = dict(zip(curve_labels(curves), (curve.points for curve in curves), strict=True))
+        chart = read_chart(db, metrics, job=job, run=run, dataset=dataset)
+    if chart.left_out:
+        say(f"left out, since it counts epochs whose steps are not certain: {short_list(chart.left_out, 3)}")
+    title = ", ".join(metrics)
     if output is None:
-        _plot_in_terminal(metric, series)
+        _plot_in_terminal(f"{title} by {chart.unit}", chart.lines)
         return
     from orchestrator.reports.figures import curves_figure
 
     kind = output.suffix.lower()[1:]
-    write_output(output, curves_figure(metric, series, kind), kind)
+    write_output(output, curves_figure(title, chart.lines, kind, chart.unit), kind)
     say(f"wrote {output}")
 
 

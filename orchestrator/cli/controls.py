@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from orchestrator.cli.completion import complete_job, complete_run
 from orchestrator.cli.options import CONFIG, ConfigFile, StateOverride
 from orchestrator.cli.output import print_table, say
 from orchestrator.config.document import locate_state
@@ -16,8 +17,8 @@ from orchestrator.core.paths import shown
 from orchestrator.store.connection.reader import Reader, open_database
 from orchestrator.store.read import jobs
 
-Job = Annotated[str, typer.Argument(metavar="JOB")]
-JobOrId = Annotated[str, typer.Argument(metavar="JOB or ID")]
+Job = Annotated[str, typer.Argument(metavar="JOB", autocompletion=complete_job)]
+JobOrId = Annotated[str, typer.Argument(metavar="JOB or ID", autocompletion=complete_job)]
 
 
 def _request(action: str, target: str, config: Path, state_dir: Path | None) -> None:
@@ -57,7 +58,7 @@ def _matching_runs(db: Reader, pattern: str) -> list[str]:
 
 
 def forget(
-    run: Annotated[str, typer.Argument(metavar="RUN")],
+    run: Annotated[str, typer.Argument(metavar="RUN", autocompletion=complete_run)],
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
     config: ConfigFile = CONFIG,
     state_dir: StateOverride = None,
@@ -74,7 +75,7 @@ def forget(
 
 
 def rename(
-    old: Annotated[str, typer.Argument(metavar="OLD")],
+    old: Annotated[str, typer.Argument(metavar="OLD", autocompletion=complete_run)],
     new: Annotated[str, typer.Argument(metavar="NEW")],
     config: ConfigFile = CONFIG,
     state_dir: StateOverride = None,

@@ -14,7 +14,7 @@ import typer
 from orchestrator.cli.options import CONFIG, ConfigFile, StateOverride
 from orchestrator.cli.output import say
 from orchestrator.cli.results import print_errors, print_leaderboard, read_leaderboards
-from orchestrator.cli.status import print_status
+from orchestrator.cli.status import print_alerts, print_status
 from orchestrator.config.document import locate_state
 from orchestrator.config.units import parse_duration
 from orchestrator.core.errors import OrchestratorError, UsageError
@@ -44,12 +44,14 @@ def start(
         str | None, typer.Option(metavar="D", help="Exit after this long with nothing to do, as in 30m.")
     ] = None,
     as_detached: Annotated[bool, typer.Option("--as-detached", hidden=True)] = False,
+    watching_since: Annotated[float | None, typer.Option(hidden=True)] = None,
     config: ConfigFile = CONFIG,
     state_dir: StateOverride = None,
 ) -> None:
     """Run the daemon."""
     from orchestrator.config.loading import load_config
 
+    began = watching_since or time.time()
     try:
         idle_seconds = None if idle_timeout is None else parse_duration(idle_timeout)
     except ValueError as error:
@@ -60,17 +62,27 @@ def start(
     from orchestrator.cli import hosting
     from orchestrator.daemon.service import ExitMode
 
-    if detach:
-        arguments = []
+    def run_in_background() -> None:
+        arguments = ["--watching-since", str(began)]
         if once:
             arguments.append("--once")
         if idle_timeout:
             arguments += ["--idle-timeout", idle_timeout]
         pid = hosting.start_detached(loaded, arguments)
         say(f"the daemon is up (pid {pid}), and logs to {loaded.state.log}; see `orchestrator board`")
+
+    if detach:
+        run_in_background()
         return
     with_board = not no_board and can_show_board()
-    problems = hosting.run_daemon(loaded, ExitMode(once, idle_seconds), with_board=with_board, detached=as_detached)
+    problems = hosting.run_daemon(
+        loaded,
+        ExitMode(once, idle_seconds),
+        with_board=with_board,
+        watching_since=began,
+        detached=as_detached,
+        run_on=run_in_background,
+    )
     if with_board:
         print_status(loaded.state, config)
     if problems:
@@ -137,7 +149,7 @@ def demo(config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
     if daemon_state(StateDir(root, root)).running:
         raise OrchestratorError(f"a daemon is already running on {root}; pass another --state-dir")
     claim_state_dir(root)
-    say("Training four digit classifiers and a CartPole agent, and scoring each checkpoint. It takes about a minute.")
+    say("Training five digit classifiers and a CartPole agent, and scoring each checkpoint. It takes about a minute.")
     with temporary_project() as path, closing(Trainers(path.parent)) as trainers:
 
         def train(daemon: Daemon) -> None:
@@ -149,12 +161,14 @@ def demo(config: ConfigFile = CONFIG, state_dir: StateOverride = None) -> None:
             daemon.stop_when_idle(_DEMO_IDLE_SECONDS)
 
         loaded = load_config(path, root)
-        hosting.run_daemon(loaded, ExitMode(), with_board=can_show_board(), on_ready=train)
+        hosting.run_daemon(loaded, ExitMode(), with_board=can_show_board(), watching_since=time.time(), on_ready=train)
         problems = list(trainers.problems)
     with open_database(loaded.state) as db:
         problems += evaluations.reasons(db)
     if problems:
         raise OrchestratorError(f"the demo did not go through: {problems[0]}")
+    print()
+    print_alerts(loaded.state)
     for name, standings in read_leaderboards(loaded.state, None).items():
         print()
         print_leaderboard(name, standings)

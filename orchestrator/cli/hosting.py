@@ -21,7 +21,7 @@ from orchestrator.statedir import controls
 from orchestrator.store.connection.lock import DaemonLock, daemon_state
 
 
-def screen_for(state: StateDir, quit_label: str = "quit") -> Screen:
+def screen_for(state: StateDir, quit_label: str = "quit", *, may_leave_daemon: bool = False) -> Screen:
     """Returns a board whose keys pause, resume and retry jobs. Requests run on threads, so the board never waits."""
 
     def request(action: str, job: str) -> None:
@@ -33,7 +33,7 @@ def screen_for(state: StateDir, quit_label: str = "quit") -> Screen:
     def request_in_background(action: str, job: str) -> None:
         threading.Thread(target=request, args=(action, job), daemon=True).start()
 
-    screen = Screen(state, request_in_background, quit_label)
+    screen = Screen(state, request_in_background, quit_label, may_leave_daemon=may_leave_daemon)
     return screen
 
 
@@ -50,15 +50,21 @@ def run_daemon(
     mode: ExitMode,
     *,
     with_board: bool,
+    watching_since: float,
     detached: bool = False,
     on_ready: Callable[[Daemon], None] = lambda _: None,
+    run_on: Callable[[], None] | None = None,
 ) -> list[str]:
-    """Runs a daemon in this process until it stops, and returns the problems that it reports."""
+    """Runs a daemon in this process until it stops, and returns the problems that it reports.
+
+    With `run_on`, quitting the board asks whether to leave the daemon running. If so, `run_on` starts its successor.
+    """
     ended = threading.Event()
+    screen = screen_for(config.state, "quit" if run_on else "stop daemon", may_leave_daemon=bool(run_on))
 
     def show_board() -> None:
         with suppress(OSError):  # The terminal was closed.
-            show(screen_for(config.state, "stop daemon"), ended.is_set)
+            show(screen, ended.is_set)
             daemon.stop()
 
     def ready() -> None:
@@ -76,14 +82,18 @@ def run_daemon(
 
     board = threading.Thread(target=show_board, daemon=True)
     with closing(EventPrinter(config.state.log if detached else None)) as printer:
-        daemon = Daemon(config, mode, print_event)
+        daemon = Daemon(config, mode, print_event, watching_since)
         on_stop_signals(daemon.stop)
         try:
-            return daemon.run(ready)
+            problems = daemon.run(ready)
         finally:
             ended.set()
             if board.is_alive():
                 board.join()
+    if run_on and screen.leaves_daemon_running:
+        run_on()
+        return []
+    return problems
 
 
 def start_detached(config: Config, arguments: list[str]) -> int:

@@ -21,12 +21,13 @@ from orchestrator.cli.options import (
 )
 from orchestrator.cli.output import print_json, print_rows, print_table, say
 from orchestrator.config.document import locate_state
+from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import counted, interval, printable
 from orchestrator.core.paths import StateDir
 from orchestrator.protocol.hyperparameters import differing_names
 from orchestrator.store.connection.lock import daemon_state
 from orchestrator.store.connection.reader import open_database
-from orchestrator.store.read import evaluations, unchecked
+from orchestrator.store.read import alerts, evaluations, unchecked
 from orchestrator.store.read.backlog import backlog_of, note_on_lost, note_on_unscored
 from orchestrator.store.read.leaderboard import ranked_jobs, require_ranking
 
@@ -89,13 +90,21 @@ def _json_rows(board: list["Standing"]) -> list[dict[str, Any]]:
     return rows
 
 
-def _notes_on_ranking(state: StateDir, job: str) -> list[str]:
-    """Returns what a reader of the job's ranking should know: which checkpoints it lacks, and what is unchecked."""
+def _notes_on_ranking(state: StateDir, job: str, run: str | None = None) -> list[str]:
+    """Returns what a reader of the job's ranking should know: which checkpoints it lacks, and what is in doubt.
+
+    Of the runs that disagree with their trainers, `run` is named first.
+    """
     with open_database(state) as db:
         backlog = backlog_of(db, job)
         notes = note_on_unscored(db, job, backlog, is_alive=daemon_state(state).running) + note_on_lost(backlog)
         if unchecked.has_unchecked_scores(db, job):
             notes.append(unchecked.UNCHECKED_NOTE)
+        disagreements = [alert for alert in alerts.standing(db, job) if alert.kind == "disagrees"]
+    disagreements.sort(key=lambda alert: alert.run != run)
+    notes += [f"{alert.run} disagrees: {alert.message}" for alert in disagreements[:1]]
+    if others := [alert.run for alert in disagreements[1:]]:
+        notes.append(f"the same goes for {short_list(others, 5)}")
     return [f"{job}: {note}." for note in notes]
 
 
@@ -189,6 +198,6 @@ def export(
         for metric, score in scores.items():
             rows.append([split, metric, score["value"], interval(score["low"], score["high"])])
     print_table(["on", "metric", "value", "95% interval"], rows)
-    for note in _notes_on_ranking(loaded.state, card["job"]):
+    for note in _notes_on_ranking(loaded.state, card["job"], card["run"]):
         say(note)
     say(f"wrote {output / card['checkpoint']} and {output / CARD}, from {card['run']}")

@@ -1,17 +1,20 @@
-"""Sets a project up: `init` and `check`."""
+"""Sets a project up: `init`, `check` and `schema`."""
 
+import math
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from orchestrator.cli.options import CONFIG, ConfigFile, JobName, StateOverride
-from orchestrator.cli.output import say
+from orchestrator.cli.output import print_json, say
 from orchestrator.core.errors import OrchestratorError, UsageError, short_list
 from orchestrator.core.formatting import counted, metric_label, number, printable
 from orchestrator.core.paths import absolute, run_name
 
 if TYPE_CHECKING:
+    from orchestrator.analysis.health.witness import Testimony
     from orchestrator.config.schema import Config
     from orchestrator.execution.pool import WorkerPool
     from orchestrator.protocol.messages import Result
@@ -56,6 +59,15 @@ def _print_task_and_opinions(result: "Result") -> None:
         print(printable(f"    {figures}: {opinion.explanation or 'they agree'}"))
 
 
+def _print_testimonies(verdicts: list[tuple["Testimony", bool]]) -> None:
+    """Prints how the scores compare with those that the trainer logged of the same checkpoint."""
+    from orchestrator.analysis.health.witness import LIKELY_CAUSES
+
+    for testimony, is_too_far in verdicts:
+        verdict = f"it disagrees: {LIKELY_CAUSES}" if is_too_far else "sampling explains any gap"
+        print(printable(f"    on the whole set, {testimony}: {verdict}"))
+
+
 def _warn_of_one_model(job: str, builder: str, names: list[str]) -> None:
     """Warns if a job's runs differ in the hyperparameters `names`, which its builder does not take."""
     if names:
@@ -67,10 +79,12 @@ def _warn_of_one_model(job: str, builder: str, names: list[str]) -> None:
 
 def _check_job(pool: "WorkerPool", config: "Config", name: str) -> bool:
     """Tries one job on its newest checkpoint, prints the outcome, and returns whether it passed."""
+    from orchestrator.checkpoints.formats.base import Incomplete, NotACheckpoint
     from orchestrator.checkpoints.runs import watched_directories
     from orchestrator.protocol.messages import Result
     from orchestrator.tools.oneoff import require_scores, run_once
     from orchestrator.tools.survey import newest_checkpoint, overlooked_in, settings_that_differ
+    from orchestrator.tools.witnessing import Witness
 
     job = config.jobs[name]
     newest = []
@@ -112,7 +126,19 @@ def _check_job(pool: "WorkerPool", config: "Config", name: str) -> bool:
         outcome = f"it sets up, but {short_list(job.watch)} has no checkpoint to try yet"
     print(printable(f"ok  {name}  {outcome}"))
     assert isinstance(report.outcome, Result)
+    if not all(map(math.isfinite, report.outcome.scores.values())):
+        say(f"warning: {name}: a score is NaN or infinite; the checkpoint has diverged, or one batch is too little")
     _print_task_and_opinions(report.outcome)
+    if newest:
+        directory, candidate = max(newest, key=lambda pair: pair[1].modified)
+        # A live trainer may have deleted the checkpoint by now.
+        with suppress(OSError, OrchestratorError, Incomplete, NotACheckpoint):
+            witness = Witness(config, job, directories, directory, candidate)
+            # One batch is too small a sample to tell much, and may be unlike the rest.
+            if witness.compare(report.outcome) and isinstance(
+                whole := run_once(pool, config, name, path).outcome, Result
+            ):
+                _print_testimonies(witness.compare(whole))
     return True
 
 
@@ -130,3 +156,10 @@ def check(job: JobName = None, config: ConfigFile = CONFIG, state_dir: StateOver
                 failures += 1
     if failures:
         raise OrchestratorError(f"{counted(failures, 'job')} failed the check")
+
+
+def schema() -> None:
+    """Print the config's JSON Schema, by which an editor can check it."""
+    from orchestrator.config.json_schema import config_schema
+
+    print_json(config_schema())

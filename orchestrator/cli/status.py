@@ -8,17 +8,19 @@ from typing import Annotated, Any
 
 import typer
 
+from orchestrator.cli.completion import complete_job_or_run
 from orchestrator.cli.options import CONFIG, AsJson, ConfigFile, StateOverride
 from orchestrator.cli.output import print_csv, print_json, print_table, say
 from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.formatting import counted, duration, printable
-from orchestrator.core.paths import StateDir
+from orchestrator.core.paths import StateDir, shown
 from orchestrator.store.connection.lock import daemon_state
 from orchestrator.store.connection.reader import NoDatabase, Reader, note_on_age, open_database, run_query, snapshot_age
 from orchestrator.store.read import evaluations
+from orchestrator.store.read.alerts import Alert, standing
 from orchestrator.store.read.evaluations import Evaluation
-from orchestrator.store.read.jobs import job_names
+from orchestrator.store.read.jobs import job_names, run_names
 from orchestrator.store.read.logs import Bookmark, News, news_since
 from orchestrator.store.read.status import JobStatus, last_reasons, read_jobs
 
@@ -49,6 +51,7 @@ def _job_as_json(job: JobStatus, reasons: dict[str, list[Any]]) -> dict[str, Any
         **job.counts,
         **job.backlog._asdict(),
         "earlier_results": job.earlier_results,
+        "alerts": [alert._asdict() for alert in job.alerts],
         "notes": job.notes,
         "task": tasks,
         "early_stops": {run.name: run.early_stop for run in job.runs if run.early_stop},
@@ -109,12 +112,26 @@ def _job_remarks(job: dict[str, Any]) -> list[str]:
     return [f"{job['name']}: {remark}" for remark in remarks]
 
 
+def _print_alert(job: str, alert: Alert) -> None:
+    print(printable(f"alert: {job}: {alert.run}: {alert.kind}: {alert.message}"))
+
+
+def print_alerts(state: StateDir) -> None:
+    with open_database(state) as db:
+        for job in job_names(db):
+            for alert in standing(db, job):
+                _print_alert(job, alert)
+
+
 def print_status(state: StateDir, config: Path) -> None:
     """Prints whether the daemon runs, a table of the jobs, and remarks on both."""
     snapshot = _read_status(state, config)
     print(_describe_daemon(snapshot["daemon"], state))
     if age := note_on_age(state):
         print(f"This is {age}.")
+    for job in snapshot["jobs"]:
+        for alert in job["alerts"]:
+            _print_alert(job["name"], Alert(**alert))
     remarks = [f"trouble: {trouble}" for trouble in snapshot["daemon"]["troubles"]]
     for folder in snapshot["set_aside"][-3:]:
         remarks.append(f"files that this database does not know of were set aside in {folder}")
@@ -176,13 +193,17 @@ def query(
 
 
 def _read_news(db: Reader, target: str | None, bookmark: Bookmark) -> News:
-    """Returns the log lines and the ended evaluations since the bookmark, of one job, one evaluation or all."""
+    """Returns the log lines and the ended evaluations since the bookmark, of one job, run or evaluation, or of all."""
     names = job_names(db, with_removed=True)
     if target is None or target in names:
-        return news_since(db, bookmark, job=target, evaluation_id=None)
+        return news_since(db, bookmark, job=target)
+    runs = run_names(db)
+    if (run := shown(target).rstrip("/").removeprefix("./")) in runs:
+        return news_since(db, bookmark, run=run)
     if not evaluations.is_evaluation_name(target):
-        raise OrchestratorError(f"there is no job {target!r}; the jobs are {short_list(names, 20)}")
-    return news_since(db, bookmark, job=None, evaluation_id=evaluations.find(db, target).id)
+        choices = f"the jobs are {short_list(names, 20)}, and the runs are {short_list(runs, 10)}"
+        raise OrchestratorError(f"there is no job or run {target!r}; {choices}")
+    return news_since(db, bookmark, evaluation_id=evaluations.find(db, target).id)
 
 
 def _describe_ending(db: Reader, ended: Evaluation) -> str:
@@ -194,7 +215,9 @@ def _describe_ending(db: Reader, ended: Evaluation) -> str:
 
 
 def logs(
-    target: Annotated[str | None, typer.Argument(metavar="[JOB or ID]")] = None,
+    target: Annotated[
+        str | None, typer.Argument(metavar="[JOB, RUN or ID]", autocompletion=complete_job_or_run)
+    ] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing what comes.")] = False,
     config: ConfigFile = CONFIG,
     state_dir: StateOverride = None,

@@ -32,6 +32,7 @@ class Hooks(ConfigTable):
     best: Hook | None = None
     failure: Hook | None = None
     early_stop: Hook | None = None
+    alert: Hook | None = None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from orchestrator.config import metric_names
+from orchestrator.config.alert_kinds import ALERT_KINDS, AlertKind
 from orchestrator.config.goals import Best, EarlyStopKeys, Goal, Hooks
 from orchestrator.config.metric_names import MetricEntry, Mode
 from orchestrator.config.ranking import Ranking, choose_ranking_set
@@ -75,6 +76,9 @@ class Job(ConfigTable):
     best: Best | Literal[False] | None = None
     early_stop: EarlyStopKeys | None = None
     on: Hooks = Hooks()
+    alerts: Annotated[list[Annotated[AlertKind, AnyCase]], OneOrMany] = list(ALERT_KINDS)
+    # The logs in a run are read without being named. False reads none.
+    trainer_logs: Annotated[list[PathText] | Literal[False], OneOrMany] = []
     summaries: Annotated[list[Summary], OneOrMany] = ["metrics"]
     dump: Annotated[list[Regex], OneOrMany] = []
 
@@ -92,6 +96,18 @@ class Job(ConfigTable):
         if best is True or best is None:
             return None
         return best if best is False else Best.model_validate(best)
+
+    @field_validator("alerts", mode="before")
+    @classmethod
+    def _alerts_or_switch(cls, alerts: Any) -> Any:
+        if isinstance(alerts, bool):
+            return list(ALERT_KINDS) if alerts else []
+        return alerts
+
+    @field_validator("trainer_logs", mode="before")
+    @classmethod
+    def _logs_or_switch(cls, patterns: Any) -> Any:
+        return [] if patterns is True else patterns
 
     @field_validator("step")
     @classmethod
@@ -143,6 +159,11 @@ class Job(ConfigTable):
     def skips_some(self) -> bool:
         """Returns whether its keys leave some checkpoints unevaluated."""
         return self.select == "latest" or bool(self.every or self.max_evaluations)
+
+    @property
+    def alert_kinds(self) -> list[str]:
+        """Lists the kinds of alert that it raises. Without the trainer's logs, nothing can disagree."""
+        return [kind for kind in self.alerts if kind != "disagrees" or self.trainer_logs is not False]
 
     @property
     def goal(self) -> Goal | None:

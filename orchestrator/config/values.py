@@ -111,10 +111,18 @@ def _encoding(name: str) -> str:
     return name
 
 
+class _OrText(BeforeValidator):
+    """A validator that also takes a text, which the JSON Schema must then allow too."""
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: Any) -> dict[str, Any]:
+        own = handler(schema)
+        return {"anyOf": [own, own.get("items", {"type": "string"})]}
+
+
 Encoding = Annotated[str, AfterValidator(_encoding)]
-Duration = Annotated[float, BeforeValidator(parse_duration)]
+Duration = Annotated[float, _OrText(parse_duration)]
 PositiveDuration = Annotated[Duration, Field(gt=0)]
-Size = Annotated[int, BeforeValidator(parse_size)]
+Size = Annotated[int, _OrText(parse_size)]
 Count = Annotated[int, Field(ge=1)]
 PathText = Annotated[str, AfterValidator(_path)]
 PathOrUrl = Annotated[str, AfterValidator(_path_or_url)]
@@ -123,7 +131,7 @@ InnerPath = Annotated[PathText, AfterValidator(_inner_path)]
 ColumnName = Annotated[str, Field(min_length=1)]
 Reference = Annotated[PathText, AfterValidator(_reference)]
 Hook = Annotated[str | list[str], BeforeValidator(_hook)]
-OneOrMany = BeforeValidator(_as_list)
+OneOrMany = _OrText(_as_list)
 AnyCase = BeforeValidator(_lowered)
 TaskKind = Annotated[task.Kind, BeforeValidator(_one_word)]
 Classes = Annotated[list[task.Label] | PathText, BeforeValidator(_classes)]

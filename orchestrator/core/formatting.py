@@ -3,12 +3,15 @@
 import math
 import re
 from datetime import UTC, datetime
+from decimal import Decimal
 
 MEGABYTE = 1_000_000
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _WEB_ADDRESS = re.compile(r"""((?:h\w{2,4}|s3|gs|[a-z+\d]*sql[a-z+\d]*):/+)(?:\S*@)?([\w.-]*)[^\s"']*""", re.IGNORECASE)
 _LARGEST_DRAWN = 1e300
+# A number may be a decimal or have a negative exponent, but the parts of `1.2.10` are whole numbers.
+_NUMBER_IN_A_NAME = re.compile(r"((?<![\d.])\d++(?:\.\d++)?(?:e-\d{1,2}(?!\d))?(?!\.\d)|\d+)")
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -61,6 +64,12 @@ def size(count: float) -> str:
 def counted(count: int, noun: str) -> str:
     """Returns a count with its noun, as in "1 run" or "2 runs"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def natural_order(name: str) -> list[str | Decimal]:
+    """Returns a key that sorts names by their numbers: `run2` before `run10`, and `lr3e-4` before `lr0.01`."""
+    parts = _NUMBER_IN_A_NAME.split(name)
+    return [Decimal(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def metric_label(dataset: str, metric: str) -> str:

@@ -16,7 +16,9 @@ from orchestrator.config.schema import Config
 from orchestrator.config.versions import Version
 from orchestrator.core.formatting import counted
 from orchestrator.daemon.actions import Action
+from orchestrator.daemon.actions.alerts import Alerts
 from orchestrator.daemon.actions.early_stop import EarlyStopping
+from orchestrator.daemon.actions.health import Judged
 from orchestrator.daemon.actions.hooks import HookCalls, HookFailed, HookTarget
 from orchestrator.daemon.actions.statistics import SlicesReady, StandingsReady, StatisticsProblem
 from orchestrator.daemon.actions.undo_window import UndoWindow
@@ -46,7 +48,7 @@ from orchestrator.store.connection.writer import Database
 from orchestrator.store.read import evaluations, jobs
 from orchestrator.store.read.backlog import backlog_of, note_on_lost
 from orchestrator.store.read.evaluations import Evaluation
-from orchestrator.store.write import examples
+from orchestrator.store.write import alerts, examples
 from orchestrator.store.write.commands import CommandReply
 
 
@@ -88,6 +90,7 @@ class Coordinator:
         self.is_stopping = False
         lineage = Lineage(db, journal)
         hooks = HookCalls(db, planner, services.call_hook)
+        self._alerts = Alerts(db=db, planner=planner, journal=journal, hooks=hooks)
         self._best_copies = BestCopies(
             db=db,
             state=state,
@@ -161,6 +164,7 @@ class Coordinator:
         self.config = config
         self._pins.set_limits(config.settings.pin_budget, config.settings.min_free)
         edited = register_jobs(self._db, config, versions)
+        alerts.clear_without_track(self._db)
         self._rechecks.drop_waiting()
         self._undo_window.hold_cut_off_pins()
         self.planner.configure(config.jobs, versions)
@@ -240,6 +244,8 @@ class Coordinator:
                 self._bucket_problems = message.unlisted
             case Tick(job) if job in self.planner.jobs:
                 self._queues.tick(job, self._clock())
+            case Judged():
+                self._alerts.judged(message)
             case HookFailed(evaluation_id, text):
                 self._journal.warn(evaluation_id, text)
 

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 from orchestrator.checkpoints.copies.pins import PinPolicy, Pins, Use
 from orchestrator.checkpoints.copies.space import Space
-from orchestrator.checkpoints.watch.events import Arrived, Listed
+from orchestrator.checkpoints.watch.events import Arrived, Listed, Missed, Scanned
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files import drafts
 from orchestrator.core.formatting import timestamp
+from orchestrator.daemon.actions.health import HealthJudge, HealthProblem
 from orchestrator.daemon.actions.hooks import HookRunner
 from orchestrator.daemon.actions.mlflow import MlflowExport, MlflowProblem
 from orchestrator.daemon.actions.statistics import StatisticsUpdater
@@ -24,6 +25,7 @@ from orchestrator.daemon.coordinator import Coordinator, Services
 from orchestrator.daemon.intake.job_edits import add_missing_parts
 from orchestrator.daemon.intake.reloader import Reloaded, Reloader
 from orchestrator.daemon.intake.scanner import Discovered, Scanner, StoredCheckpoints
+from orchestrator.daemon.intake.trainer_logs import LogsRead, TrainerLogs
 from orchestrator.daemon.messages import Message
 from orchestrator.daemon.publisher import Published, Publisher
 from orchestrator.daemon.results.checks import VersionReplaced
@@ -60,9 +62,13 @@ class ExitMode:
 
 
 class Daemon:
-    """Owns the inbox, the threads and the executor, and runs the main loop."""
+    """Owns the inbox, the threads and the executor, and runs the main loop.
 
-    def __init__(self, config: Config, mode: ExitMode, say: Callable[[str], None]) -> None:
+    `watching_since` is when it started, or when the daemon did that it takes over from.
+    """
+
+    def __init__(self, config: Config, mode: ExitMode, say: Callable[[str], None], watching_since: float) -> None:
+        self._watching_since = watching_since
         self._config = config
         self._mode = mode
         self._say = say
@@ -182,6 +188,7 @@ class Daemon:
         self._tensorboard_export = parts.enter_context(closing(TensorBoardExport(config.state, space, post)))
         self._statistics = parts.enter_context(closing(StatisticsUpdater(config.state, space, post)))
         self._mlflow_export = parts.enter_context(closing(MlflowExport(config, post)))
+        self._health = parts.enter_context(closing(HealthJudge(config.state, post, self._watching_since)))
         self._hook_runner = HookRunner(
             lambda: self._coordinator.config, post, lambda: self._stop_requested or bool(self._renaming)
         )
@@ -196,11 +203,12 @@ class Daemon:
             cancel=lambda evaluation_id: self._executor.cancel(evaluation_id),
             capacity=lambda: self._executor.capacity(),
             call_hook=self._hook_runner.fire,
-            actions=[self._tensorboard_export, self._statistics, self._mlflow_export],
+            actions=[self._tensorboard_export, self._statistics, self._mlflow_export, self._health],
             afterwards=self._publisher.afterwards,
         )
         self._coordinator: Coordinator = Coordinator(config, db, pins, services, once=once)
         self._planner: Planner = self._coordinator.planner
+        self._trainer_logs = parts.enter_context(closing(TrainerLogs(db, self._planner, space, post, once=once)))
         parts.callback(self._clear_scratch)
         self._executor: Executor = create_executor(config, post)
         parts.callback(lambda: self._executor.close())
@@ -318,6 +326,8 @@ class Daemon:
                 self._set_trouble("export to TensorBoard", problem)
             case MlflowProblem(problem):
                 self._set_trouble("export to MLflow", problem)
+            case HealthProblem(problem):
+                self._set_trouble("watch for alerts", problem)
             case Published():
                 self._publisher.finish(message)
                 self._on_published(message)
@@ -329,6 +339,21 @@ class Daemon:
                 self._active_at = time.monotonic()
         self._coordinator.is_stopping = self._stop_requested or self._closing.is_set()
         self._coordinator.handle(message)
+        self._follow_health(message)
+
+    def _follow_health(self, message: Message) -> None:
+        """Has a run's logs read after its scans, and its health judged again once its new rows are stored."""
+        match message:
+            case Scanned():
+                self._trainer_logs.scanned(message, self._config)
+            case LogsRead(run, news):
+                self._coordinator.job_status.logs_read(run, self._trainer_logs.store(message, self._config))
+                if news.logs and not news.has_more:
+                    self._health.run_changed(run)
+            case Arrived(checkpoint):
+                self._health.run_changed(checkpoint.run)
+            case Missed(run):
+                self._health.run_changed(run)
 
     def _heartbeat(self) -> None:
         """Does the periodic work: upkeep, the user's commands, the jobs' status and the pruning of old rows."""
@@ -336,6 +361,7 @@ class Daemon:
         self._ticks.mend()
         self._set_trouble("disk", self._coordinator.beat())
         self._publisher.beat()
+        self._trainer_logs.beat(self._config)
         self._set_trouble("cluster", self._executor.trouble())
         self._executor.tidy({job.version.id for job in jobs.values()})
         for command in commands.unanswered(self._db):
@@ -374,6 +400,8 @@ class Daemon:
         unscanned = runs.keys() - job_status.scans.keys()
         if not job_status.has_discovered or unscanned or self._planner.arriving & runs.keys():
             return False
+        if self._trainer_logs.is_reading:
+            return False
         if self._mode.once:
             return not any(job_status.scans[run].undecided for run in runs)
         is_settling = any(job_status.scans[run].settling for run in runs)
@@ -384,9 +412,12 @@ class Daemon:
         was_stopped = self._stop_requested or self._renaming is not None
         self._closing.set()
         self._scanner.close()
+        self._trainer_logs.close()
         self._executor.close()
         self._require_lease()
         self._ownership.check()
+        self._drain()
+        self._health.close()
         self._drain()
         patience = self._coordinator.config.settings.hook_timeout + 1
         self._hook_runner.close(_HOOK_PATIENCE_WHEN_STOPPED if was_stopped else patience)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from orchestrator.config.versions import Version
 
 _ROW_BYTES = 100
+# A digest of weights starts with this if some of them are NaN or infinite.
+BROKEN_WEIGHTS = "not-finite:"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import statistics
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,11 +16,18 @@ from matplotlib.ticker import MaxNLocator
 from orchestrator.core.formatting import drawable, printable
 
 Series = dict[str, list[tuple[float, float]]]
-_MOST_IN_LEGEND = 12
+_LEGEND_ROWS = 24
+_MOST_IN_LEGEND = 2 * _LEGEND_ROWS
+_INCHES_PER_CHARACTER = 0.065
+# Once the colours are used up, the lines take the next of these styles, and these marks.
+_LINE_STYLES = ("-", "--", ":", "-.", (0, (6, 2, 1, 2, 1, 2)))
+_MARKS = "os^Dv"
 # The best runs of a sweep get these colours, and the rest are grey.
 COLOURS = ("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#17becf")
 GREY = "#c3c8d0"
 _MOST_CATEGORIES = 12
+_BLOWN_UP = 100
+_LARGEST_ON_A_LOG_SCALE = 1e100
 _MOST_NON_FINITE_MARKS = 200
 # A `$` in a run's name is not mathematics, and text in an SVG stays text.
 _STYLE: Any = {
@@ -51,27 +59,49 @@ def _non_finite_steps(points: list[tuple[float, float]]) -> list[float]:
     return steps[:_MOST_NON_FINITE_MARKS]
 
 
-def curves_figure(title: str, series: Series, kind: str, size: tuple[float, float] = (8, 4.5)) -> bytes:
-    """Returns a chart of the series by step, with a legend, in the format `kind`."""
+def _choose_scale(axes: Any, series: Series) -> None:
+    """Switches to a log scale where a run that has blown up would flatten all other curves."""
+    values = [value for points in series.values() for _, value in points if math.isfinite(value)]
+    if values and min(values) > 0 and _BLOWN_UP * statistics.median(values) < max(values) < _LARGEST_ON_A_LOG_SCALE:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+        axes.yaxis.set_minor_formatter(lambda *_: "")
+
+
+def curves_figure(title: str, series: Series, kind: str, unit: str = "step") -> bytes:
+    """Returns a chart of the series by step or by epoch, with a legend beside it, in the format `kind`."""
     output = io.BytesIO()
-    with _axes(output, kind, title, size) as axes:
+    labels = [printable(label) for label in series][:_MOST_IN_LEGEND]
+    columns = math.ceil(len(labels) / _LEGEND_ROWS)
+    legend_inches = columns * (0.8 + _INCHES_PER_CHARACTER * max(map(len, labels)))
+    colours = matplotlib.color_sequences["tab10"]
+    with _axes(output, kind, title, (7 + legend_inches, 4.5)) as axes:
+        axes.set_xlabel(unit)
+        _choose_scale(axes, series)
         lines = []
-        for points in series.values():
+        for index, points in enumerate(series.values()):
+            style, colour = divmod(index, len(colours))
             lines += axes.plot(
                 [step for step, _ in points],
                 [drawable(value) for _, value in points],
-                marker="o" if len(points) < 60 else None,
+                color=colours[colour],
+                linestyle=_LINE_STYLES[style % len(_LINE_STYLES)],
+                marker=_MARKS[style % len(_MARKS)] if len(points) < 60 else None,
                 markersize=3,
                 linewidth=1.4,
             )
             for step in _non_finite_steps(points):
                 axes.plot([step], [0.02], "x", color=lines[-1].get_color(), transform=axes.get_xaxis_transform())
-                axes.set_xlabel("step (× marks NaN or infinity)")
+                axes.set_xlabel(f"{unit} (× marks NaN or infinity)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=7))
         legend_title = f"{_MOST_IN_LEGEND} of {len(lines)}" if len(lines) > _MOST_IN_LEGEND else None
-        axes.legend(
+        axes.figure.legend(
             lines[:_MOST_IN_LEGEND],
-            list(map(printable, series))[:_MOST_IN_LEGEND],
+            labels,
+            loc="outside right upper",
+            ncols=columns,
+            handlelength=3.5,
+            labelspacing=0.4,
             title=legend_title,
             frameon=False,
             fontsize=8,
@@ -79,14 +109,18 @@ def curves_figure(title: str, series: Series, kind: str, size: tuple[float, floa
     return output.getvalue()
 
 
-def sweep_figure(title: str, series: Series, colours: dict[str, str], size: tuple[float, float]) -> bytes:
-    """Returns an SVG chart of each run by step. The first run in `colours` lies on top, and runs not in it are grey.
+def sweep_figure(
+    title: str, series: Series, colours: dict[str, str], size: tuple[float, float], unit: str = "step"
+) -> bytes:
+    """Returns an SVG chart of each run by step or by epoch. Runs that are not in `colours` are grey.
 
-    It has no legend, since the page has one for all its figures.
+    The first run in `colours` lies on top. There is no legend, since the page has one for all its figures.
     """
     output = io.BytesIO()
     layers = {name: 2 + len(colours) - place for place, name in enumerate(colours)}
     with _axes(output, "svg", title, size) as axes:
+        axes.set_xlabel(unit)
+        _choose_scale(axes, series)
         for name, points in series.items():
             colour = colours.get(name, GREY)
             has_marks = len(points) == 1 or (name in colours and len(points) < 40)
@@ -101,7 +135,7 @@ def sweep_figure(title: str, series: Series, colours: dict[str, str], size: tupl
             )
             if steps := _non_finite_steps(points):
                 axes.plot(steps, [0.02] * len(steps), "x", color=colour, transform=axes.get_xaxis_transform())
-                axes.set_xlabel("step (× marks NaN or infinity)")
+                axes.set_xlabel(f"{unit} (× marks NaN or infinity)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, nbins=7))
     return output.getvalue()
 

@@ -1,4 +1,4 @@
-"""Writes the report: one HTML file that needs no other. It opens with the leaderboards, and ends with the resources."""
+"""Writes the report: one HTML file that needs no other. It opens with the alerts and the leaderboards."""
 
 import math
 import os
@@ -23,7 +23,7 @@ from orchestrator.reports.names import short_names
 from orchestrator.reports.series import read_curves
 from orchestrator.store.connection.lock import daemon_state
 from orchestrator.store.connection.reader import Reader, open_database
-from orchestrator.store.read import evaluations, example_records, report
+from orchestrator.store.read import evaluations, example_records, report, trainer_logs
 from orchestrator.store.read.leaderboard import ranking_of
 from orchestrator.store.read.status import JobStatus, read_jobs
 from orchestrator.store.write import identity
@@ -31,6 +31,8 @@ from orchestrator.store.write import identity
 _FIGURE_INCHES = (5.0, 3.1)
 _SMALL_FIGURE_INCHES = (3.4, 2.5)
 _MOST_METRICS = 24
+_MOST_LOGGED = 9
+_LOGGED_POINTS = 300
 _MOST_HYPERPARAMETERS = 12
 _MOST_CLASSES = 24
 _MOST_RUNS_IN_DEPTH = 6
@@ -114,13 +116,26 @@ class _Section:
         metrics = [name for name in dict.fromkeys([*self.job.summary.metrics, *recorded]) if name in recorded]
         drawn = []
         for metric in metrics[:_MOST_METRICS]:
-            with suppress(OrchestratorError):
-                curves = read_curves(self._db, metric, job=self.job.name)
-                for dataset in dict.fromkeys(curve.dataset for curve in curves):
-                    series = {curve.run: curve.points for curve in curves if curve.dataset == dataset}
-                    title = formatting.metric_label(dataset, metric)
-                    drawn.append(_inline(figures.sweep_figure(title, series, self.colours, _FIGURE_INCHES)))
+            curves = read_curves(self._db, metric, job=self.job.name)
+            for dataset in dict.fromkeys(curve.dataset for curve in curves):
+                series = {curve.run: curve.points for curve in curves if curve.dataset == dataset}
+                title = formatting.metric_label(dataset, metric)
+                drawn.append(_inline(figures.sweep_figure(title, series, self.colours, _FIGURE_INCHES)))
         return drawn, max(0, len(metrics) - _MOST_METRICS)
+
+    def trainer_curves(self) -> tuple[list[Markup], int]:
+        """Returns a figure for each of the first names that the trainers logged, and the number that were left out."""
+        logged = (curve.label for run in self._tracks for curve in trainer_logs.names_of(self._db, run))
+        labels = list(dict.fromkeys(logged))
+        charts: dict[tuple[str, str], figures.Series] = {}
+        for run, track_id in self._tracks.items():
+            for curve in trainer_logs.drawn_curves(self._db, run, track_id, labels[:_MOST_LOGGED], _LOGGED_POINTS):
+                charts.setdefault((curve.label, curve.unit), {})[run] = curve.points
+        drawn = [
+            _inline(figures.sweep_figure(label, series, self.colours, _FIGURE_INCHES, unit))
+            for (label, unit), series in list(charts.items())[:_MOST_METRICS]
+        ]
+        return drawn, max(0, len(labels) - _MOST_LOGGED)
 
     def against_hyperparameters(self) -> list[Markup]:
         """Returns a figure of the runs' best scores against each hyperparameter that differs."""

@@ -7,28 +7,46 @@ from orchestrator.core.formatting import drawable, number
 
 Series = tuple[tuple[float, float], ...]
 COLOURS = ("cyan", "magenta", "green", "yellow", "blue", "red", "white")
-_MARKERS = "•+xo*#@"
+_MARKERS = "•+xo*#@%&=~^abcdefghijklmnpqrstuvwyz"
 
 
-def _ticks(values: list[float], count: int, *, whole: bool) -> tuple[list[float], list[str]]:
-    """Returns up to `count` evenly spaced ticks that span the values, and their labels."""
+def _ticks(values: list[float], count: int, *, whole: bool) -> list[float]:
+    """Returns up to `count` evenly spaced ticks that span the values."""
     low, high = min(values), max(values)
     spaced = [low + (high - low) * index / (count - 1) for index in range(count)]
-    ticks = sorted({round(tick) if whole else tick for tick in spaced})
-    return ticks, [str(tick) if whole else number(tick) for tick in ticks]
+    return sorted({round(tick) if whole else tick for tick in spaced})
 
 
 def symbol(index: int, *, colour: bool) -> str:
-    """Returns the character that stands for a series in a legend. Without colour, each series has its own."""
-    return "━" if colour else _MARKERS[index % len(_MARKERS)]
+    """Returns the character that stands for a series in a legend. Those that colour cannot tell apart get their own."""
+    if colour and index < len(COLOURS):
+        return "━"
+    return _MARKERS[(index // len(COLOURS) if colour else index) % len(_MARKERS)]
+
+
+def _drawn(points: Series, *, log_scale: bool) -> list[tuple[float, float]]:
+    """Returns the points that can be drawn, in order."""
+    finite = sorted((x, drawable(y)) for x, y in points if math.isfinite(y))
+    return [(x, math.log10(y)) for x, y in finite if y > 0] if log_scale else finite
 
 
 @lru_cache(maxsize=32)
-def line_chart(series: tuple[Series, ...], width: int, height: int, *, colour: bool = True, frame: bool = True) -> str:
-    """Returns a chart of the series as text with ANSI colours. Points that are not finite are left out."""
+def line_chart(
+    series: tuple[Series, ...],
+    width: int,
+    height: int,
+    *,
+    colour: bool = True,
+    frame: bool = True,
+    log_scale: bool = False,
+) -> str:
+    """Returns a chart of the series as text with ANSI colours.
+
+    Points that are not finite are left out, and so are those that a log scale has no place for.
+    """
     import plotext
 
-    finite = [sorted((x, drawable(y)) for x, y in points if math.isfinite(y)) for points in series]
+    finite = [_drawn(points, log_scale=log_scale) for points in series]
     if not any(finite):
         return ""
     plotext.terminal.limit(False, False)
@@ -41,7 +59,8 @@ def line_chart(series: tuple[Series, ...], width: int, height: int, *, colour: b
         if not points:
             continue
         if colour:
-            marker = plotext.marker("braille", plotext.pixel(foreground=COLOURS[index % len(COLOURS)]))
+            shape = "braille" if index < len(COLOURS) else symbol(index, colour=True)
+            marker = plotext.marker(shape, plotext.pixel(foreground=COLOURS[index % len(COLOURS)]))
         elif len(series) == 1:
             marker = "braille"
         else:
@@ -53,6 +72,9 @@ def line_chart(series: tuple[Series, ...], width: int, height: int, *, colour: b
     all_ys = [y for points in finite for _, y in points]
     x_tick_count = max(2, min(7, width // 16))
     y_tick_count = max(2, min(6, height // 3))
-    figure.ruler("x").ticks(*_ticks(all_xs, x_tick_count, whole=max(all_xs) - min(all_xs) >= 1))
-    figure.ruler("y").ticks(*_ticks(all_ys, y_tick_count, whole=False))
+    are_whole = max(all_xs) - min(all_xs) >= 1
+    x_ticks = _ticks(all_xs, x_tick_count, whole=are_whole)
+    y_ticks = _ticks(all_ys, y_tick_count, whole=False)
+    figure.ruler("x").ticks(x_ticks, [str(tick) if are_whole else number(tick) for tick in x_ticks])
+    figure.ruler("y").ticks(y_ticks, [number(10**tick if log_scale else tick) for tick in y_ticks])
     return figure.build().string(colorless=not colour)

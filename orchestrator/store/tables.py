@@ -118,6 +118,8 @@ tracks = Table(
     *(_counter(state) for state in STATES),
     Column("early_stop", Text),
     _flag("is_unwatched"),
+    # Its run has stopped saving, and is known to have ended there.
+    _flag("has_ended"),
     UniqueConstraint("job", "version", "run_id"),
     sqlite_autoincrement=True,
 )
@@ -404,6 +406,62 @@ tests = Table(
     Column("data", Text, nullable=False),
     Column("scores", Text, nullable=False),
     Column("tested_at", Text, nullable=False),
+)
+
+trainer_logs = Table(
+    "_trainer_logs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _owned_by("run"),
+    # The `key` and the `source` of a `LogFile`, and its `Bookmark` as JSON.
+    Column("name", Text, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("bookmark", Text, nullable=False),
+    Column("planned_step", Integer),
+    Column("modified", Float, nullable=False),
+    UniqueConstraint("run_id", "name"),
+)
+
+trainer_curves = Table(
+    "_trainer_curves",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _owned_by("trainer_log"),
+    Column("metric", Text, nullable=False),
+    # How many points the trainer has logged. Those whose place the stride divides are stored, and so is the newest.
+    _counter("logged"),
+    Column("stride", Integer, nullable=False, server_default="1"),
+    UniqueConstraint("trainer_log_id", "metric"),
+)
+
+trainer_points = Table(
+    "_trainer_points",
+    metadata,
+    _owned_by("trainer_curve", primary_key=True),
+    Column("place", Integer, primary_key=True),
+    Column("step", Integer),
+    Column("epoch", Float),
+    Column("value", Float),
+    sqlite_with_rowid=False,
+)
+
+# An alert belongs to a job and a run, and so outlasts an edit that gives the job a new version.
+alerts = Table(
+    "_alerts",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    _owned_by("run"),
+    Column("job", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("step", Integer),
+    Column("last_good_step", Integer),
+    Column("message", Text, nullable=False),
+    Column("raised_at", Text, nullable=False),
+    Column("cleared_at", Text),
+    # Its hook has had its turn.
+    _flag("is_told"),
+    Index("_alerts_by_run", "run_id", "job", "kind"),
+    Index("_alerts_standing", "job", "run_id", "kind", unique=True, sqlite_where=text("cleared_at IS NULL")),
 )
 
 commands = Table(

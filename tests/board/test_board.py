@@ -72,12 +72,15 @@ def test_the_board_shows_scores_and_failures_and_obeys_its_keys(eventful, width,
     eventful.await_count(1, "failed")
     terminal = Terminal(eventful, width, height)
     terminal.run("board")
-    lines = terminal.shows("6 done", "a planted fault", "q quit", "score by step").splitlines()
+    lines = terminal.shows("6 done", "1 alert", "a planted fault", "q quit", "score by step").splitlines()
     assert len(lines) == height
-    first, second = (next(line for line in lines if name in line) for name in ("runs/run[bold]", "runs/実験一"))
+    first, second = (
+        next(line for line in lines if re.match(rf"[▶ ] {re.escape(name)}", line))
+        for name in ("runs/run[bold]", "runs/実験一")
+    )
     assert re.search(r"NaN +0\.75 .*▁█!", first)
-    assert cell_len(first.partition("waiting")[0]) == cell_len(second.partition("waiting")[0])
-    terminal.press("Down", "Enter")
+    assert cell_len(first.partition("not_finite")[0]) == cell_len(second.partition("failed")[0])
+    terminal.press("/", "実験", "Enter", "Enter")
     terminal.shows("esc back", "reward by episode", "memory", "CPU", "restore", "╭─ log")
     terminal.press("Escape")
     terminal.shows("enter open")
@@ -107,10 +110,62 @@ def test_it_respects_no_color_and_says_when_the_daemon_has_died(eventful):
 def test_start_shows_the_board_and_ctrl_c_restores_the_terminal(eventful):
     terminal = Terminal(eventful, 80, 24)
     terminal.run("start", before="trap : INT;")
-    terminal.shows("6 done", "q stop daemon")
+    terminal.shows("6 done", "q quit")
     terminal.press("C-c")
     assert terminal.is_restored()
     assert not eventful.status()["daemon"]["running"]
+
+
+@needs_tmux
+@pytest.mark.parametrize(("answer", "runs_on"), [("s", False), ("l", True)])
+def test_quitting_under_start_asks_whether_the_daemon_runs_on(eventful, answer, runs_on):
+    terminal = Terminal(eventful, 80, 24)
+    terminal.run("start")
+    terminal.shows("6 done")
+    terminal.press("q")
+    terminal.shows("s stop the daemon", "l leave it running")
+    terminal.press(answer)
+    assert terminal.is_restored()
+    assert eventful.status()["daemon"]["running"] == runs_on
+
+
+def screen_of(project):
+    screen = Screen(locate_state(project.root / "orchestrator.toml", None), print)
+
+    def after(*keys, size=(80, 24)):
+        for key in keys:
+            screen.frame(*size)
+            screen.press(key)
+        return "\n".join(line.plain for line in screen.frame(*size))
+
+    return screen, after
+
+
+def test_a_dozen_runs_stand_trouble_first_and_by_their_numbers_above_a_chart(project):
+    project.toy_config('retries = 0\nbest = { metric = "score", mode = "max" }', watch="runs/*")
+    rates = ["1e-05", "3e-4", "0.001", "0.003", "0.01", "0.03", "0.1", "2", "10", "11"]
+    for step in range(1, 4):
+        for rate in rates:
+            project.save(step, 10**step, run=f"runs/lr{rate}")
+        project.save(step, math.nan, run="runs/lr7")
+        project.save(step, run="runs/lr5", do="print(f'line {ctx.step}'); raise ValueError('planted')")
+    project.once(status=1)
+    screen, after = screen_of(project)
+    text = after()
+    assert re.findall(r"^[▶ ] runs/lr(\S+)", text, re.MULTILINE) == ["7", "5", *rates]
+    assert text.splitlines()[1].startswith("! runs/lr7: its score has been NaN")
+    assert "score by step" in text
+    assert not re.search(r"lr[57] .*━", text)
+    assert re.findall(r"^[▶ ] runs/lr(\S+)", after("/", *"failinq", "backspace", "g", "enter"), re.MULTILINE) == ["5"]
+    assert not screen.is_closed
+    assert after("f").count("ValueError: planted") == 3
+    assert "line " in after("L", "home")
+    assert "log scale" in after("?")
+    assert "the last good checkpoint" not in after("a") and "no checkpoint is known to be good" in after()
+    assert "log y · score by step" in after("escape", "escape", "end", "y")
+    assert re.search(r"\b100\b", after("enter", size=(70, 16)))
+    printed = project.run("logs", "runs/lr5").stdout
+    assert "line 1" in printed and "runs/lr7" not in printed
 
 
 def test_it_scrolls_through_200_runs_at_any_size(project):

@@ -40,6 +40,8 @@ class Metadata:
     must_settle: bool = False
     # It lacks a companion file, such as a graph. Its weights are whole, and some jobs can do without.
     lacks_companion: bool = False
+    # The step at which its trainer means to end.
+    planned_step: int | None = None
 
     @property
     def is_foreign(self) -> bool:

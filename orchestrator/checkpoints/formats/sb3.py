@@ -99,6 +99,7 @@ class AgentZip(Format):
             rate if isinstance(rate, float) else None,
             must_settle=statistics_may_follow,
             lacks_companion=is_lacking,
+            planned_step=as_step(data.get("_total_timesteps")),
         )
 
     def verify(self, directory: SourcePath, candidate: Candidate) -> None:

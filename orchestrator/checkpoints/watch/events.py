@@ -77,6 +77,8 @@ class Scanned:
     settling: bool = False
     undecided_names: frozenset[str] = frozenset()
     is_unreadable: bool = False
+    # The run's checkpoints that are folders, whole or not, with the newest last.
+    checkpoint_folders: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

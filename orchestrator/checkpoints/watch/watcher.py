@@ -330,6 +330,7 @@ class RunWatcher:
             self._postpone(candidate, reason, now)
         else:
             self._require_source()  # A step that could not be read is no missing step.
+            self._non_checkpoints.pop(name, None)  # It may have looked like none while it was empty.
             return None if self._check_refusal(candidate, now) else metadata
         return None
 
@@ -496,6 +497,8 @@ class RunWatcher:
             problem = f"the first checkpoint in {self.run}"
         is_split = copied is not None and copied.ticket.seen_at == self._released_seen_at
         notes = tuple(self._notes(found))
+        folders = [candidate for candidate in found.candidates.values() if candidate.grouping == FOLDER]
+        folders.sort(key=lambda folder: folder.modified)
         return Scanned(
             self.run,
             problem,
@@ -504,4 +507,5 @@ class RunWatcher:
             is_split=is_split,
             settling=bool(copied),
             undecided_names=self._settling.undecided_names,
+            checkpoint_folders=tuple(folder.name for folder in folders),
         )

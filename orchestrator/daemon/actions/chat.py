@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from orchestrator.core.errors import short_list
 from orchestrator.core.formatting import number
 
-_HEADLINES = {"result": "Scored", "best": "New best", "failure": "Failed", "early_stop": "Early stop"}
+_HEADLINES = {"result": "Scored", "best": "New best", "failure": "Failed", "early_stop": "Early stop", "alert": "Alert"}
 _SLACK_PATH = re.compile(r"/services/T[A-Z\d]*/B[A-Z\d]*/[^/]+/?")
 _DISCORD_PATH = re.compile(r"/api(/v\d+)?/webhooks/\d+/[^/]+(?P<as_slack>/slack)?/?")
 # An underscore between two letters or digits is no markup.

@@ -80,10 +80,10 @@ class HookCalls(Action):
 
     held = failed
 
-    def fire(self, event: str, track: Track, evaluation_id: int, reason: str | None = None) -> None:
-        """Calls the job's hook for that event, if it has one."""
+    def fire(self, event: str, track: Track, evaluation_id: int, reason: str | None = None, **details: Any) -> None:
+        """Calls the job's hook for that event, if it has one. `details` are added to what it is told."""
         if target := getattr(self._planner.job_of(track).config.on, event):
-            self._call(target, self.payload(event, evaluation_id, reason))
+            self._call(target, self.payload(event, evaluation_id, reason) | details)
 
     def payload(self, event: str, evaluation_id: int, reason: str | None) -> dict[str, Any]:
         """Returns what a hook is told of an evaluation."""

@@ -41,6 +41,7 @@ class JobStatusWriter:
         self._notes: dict[str, list[str]] = {}
         # By job: the problem with its statistics, if there is one.
         self.remarks: dict[str, str | None] = {}
+        self._notes_on_logs: dict[str, list[str]] = {}
         self._written: dict[str, JobNews] = {}
 
     def discovered(self, unmatched: dict[str, str], notes: dict[str, list[str]], *, is_whole: bool = True) -> None:
@@ -63,6 +64,13 @@ class JobStatusWriter:
         for note in set(event.notes) - set(earlier_notes):
             self._journal.say(f"note  {note}")
 
+    def logs_read(self, run: str, notes: list[str]) -> None:
+        """Takes in the notes on a run's logs, and prints those that are new."""
+        for note in notes:
+            if note not in self._notes_on_logs.get(run, ()):
+                self._journal.say(f"note  {note}")
+        self._notes_on_logs[run] = notes
+
     def _scans_of(self, name: str) -> list[Scanned]:
         return [self.scans[run] for run, (_, jobs) in self._planner.runs.items() if name in jobs and run in self.scans]
 
@@ -84,8 +92,12 @@ class JobStatusWriter:
         if remark := self.remarks.get(name):
             notes.append(remark)
         notes += self._notes.get(name, ())
-        for scan in self._scans_of(name):
+        scans = self._scans_of(name)
+        for scan in scans:
             notes += scan.notes
+        if job.config.trainer_logs is not False:
+            for scan in scans:
+                notes += self._notes_on_logs.get(scan.run, ())
         if len(notes) > _NOTES_PER_JOB:
             notes[_NOTES_PER_JOB:] = [f"{counted(len(notes) - _NOTES_PER_JOB, 'more note')}, in the daemon's output"]
         if unpinned := self._count_unpinned(job):

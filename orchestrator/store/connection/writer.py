@@ -145,6 +145,10 @@ class Database(Reader):
         """Runs an INSERT in plain SQL, and returns the new row's id."""
         return self.transaction(lambda: self._driver.execute(sql, values).lastrowid or 0)
 
+    def insert_many(self, sql: str, rows: list[tuple]) -> None:
+        """Runs an INSERT in plain SQL for each of the rows."""
+        self.transaction(lambda: self._driver.executemany(sql, rows))
+
     @property
     def writes(self) -> int:
         """The number of rows that this connection has changed."""

@@ -10,15 +10,20 @@ from typing import Any
 from orchestrator.core.formatting import epoch_seconds, metric_label
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.fragments import NEWEST_FIRST, ON_THE_LINE
+from orchestrator.store.read import trainer_logs
 from orchestrator.store.read.evaluations import phase_costs
 from orchestrator.store.read.leaderboard import leader_of, ranking_of
 from orchestrator.store.read.status import JobStatus, RunStatus, newest
+from orchestrator.store.read.trainer_logs import DrawnCurve
 
 _TREND_POINTS = 40
 _CURVE_POINTS = 300
 _SAMPLES = 300
 _LOG_LINES = 60
 _RECENT = 20
+_LOGGED_CURVES = 12
+_WHOLE_LOG_LINES = 20_000
+_FAILURES = 1_000
 
 
 @dataclass
@@ -37,6 +42,9 @@ class Glance:
     rss_mb: float | None = None
     failure: str | None = None
     warning: str | None = None
+    # The seconds since its newest checkpoint was saved, and whether the newest evaluation to have ended has failed.
+    age: float | None = None
+    has_failed_last: bool = False
 
 
 @dataclass
@@ -45,6 +53,7 @@ class Detail:
 
     # Each metric's steps and values, by its label.
     curves: dict[str, list[tuple[float, float]]]
+    logged: list[DrawnCurve]
     rewards: list[float]
     # Each sample has its seconds before the last sample, megabytes, and percent of a core.
     samples: list[tuple[float, float, float]]
@@ -137,7 +146,11 @@ def read_glance(db: Reader, job: JobStatus, run: RunStatus) -> Glance:
         glance.seconds = statistics.median(row["seconds"] or 0 for row in done)
         glance.warning = _non_finite_warning(db, latest["id"])
     glance.behind = _steps_behind(glance.step, queued + running)
+    saves = [row["saved_at"] for row in (*done, *running, *queued, *failed, *newest(db, run.track_id, "skipped"))]
+    if saves:
+        glance.age = max(0.0, time.time() - max(saves))
     if failed:
+        glance.has_failed_last = not done or failed[0]["position"] > done[0]["position"]
         glance.failure = f"{failed[0]['checkpoint']}: {failed[0]['reason']}"
     elif queued and queued[0]["reason"] and job.state != "held":
         glance.warning = f"to be tried again: {queued[0]['reason']}"
@@ -188,10 +201,26 @@ def detail_of(db: Reader, run: RunStatus) -> Detail:
         f"SELECT at, level, message FROM _logs WHERE evaluation_id IN ({recent}) ORDER BY id DESC LIMIT {_LOG_LINES}"
     )
     rewards = db.rows("SELECT reward FROM _episodes WHERE evaluation_id = ? ORDER BY episode LIMIT 1000", last)
+    labels = list(dict.fromkeys(curve.label for curve in trainer_logs.names_of(db, run.name)))[:_LOGGED_CURVES]
+    logged = trainer_logs.drawn_curves(db, run.name, run.track_id, labels, _CURVE_POINTS)
     return Detail(
         curves=curves,
+        logged=sorted(logged, key=lambda curve: "loss" not in curve.label.lower()),
         rewards=[_nan_if_null(reward) for (reward,) in rewards],
         samples=[(epoch_seconds(at) - end, rss, cpu) for at, rss, cpu in reversed(samples)],
         phases={phase: (seconds, peak) for phase, seconds, peak in phase_costs(db, last)},
         log=[tuple(row) for row in reversed(log)],
     )
+
+
+def whole_log(db: Reader, run: RunStatus) -> list[tuple[str, str, str, str]]:
+    """Returns the checkpoint, the time, the level and the text of each line that the run's evaluations have logged."""
+    query = """SELECT c.name, l.at, l.level, l.message FROM _evaluations e
+        CROSS JOIN _logs l ON l.evaluation_id = e.id JOIN _checkpoints c ON c.id = e.checkpoint_id
+        WHERE e.track_id = ? ORDER BY l.id DESC LIMIT ?"""
+    return [tuple(row) for row in reversed(db.rows(query, run.track_id, _WHOLE_LOG_LINES))]
+
+
+def failures(db: Reader, run: RunStatus) -> list[tuple[int, str, str]]:
+    """Returns the id, the checkpoint and the reason of each of the run's failed evaluations, the newest first."""
+    return [(row["id"], row["checkpoint"], row["reason"]) for row in newest(db, run.track_id, "failed", _FAILURES)]

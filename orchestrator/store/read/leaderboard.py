@@ -35,10 +35,16 @@ def ranking_of(db: Reader, job: str) -> Ranking | None:
     if stored:
         return Ranking(stored["dataset"], stored["metric"], stored["mode"])
     # Only a result tells what a job's own code records.
+    name = first_score_name(db, job)
+    return by_first_metric([name]) if name else None
+
+
+def first_score_name(db: Reader, job: str) -> tuple[str, str] | None:
+    """Returns the set and the metric of the first score in one of the job's results, or None if it has none."""
     query = f"""SELECT dataset, metric FROM _scores WHERE evaluation_id = (
         SELECT e.id FROM _tracks t {CURRENT_VERSION} JOIN _evaluations e ON e.track_id = t.id AND e.state = 'done'
         WHERE t.job = ? LIMIT 1) ORDER BY rowid LIMIT 1"""
-    return by_first_metric(map(tuple, db.rows(query, job)))
+    return next(((dataset, metric) for dataset, metric in db.rows(query, job)), None)
 
 
 def require_ranking(db: Reader, job: str) -> Ranking:

@@ -36,13 +36,20 @@ class News:
     bookmark: Bookmark
 
 
-def news_since(db: Reader, seen: Bookmark, *, job: str | None, evaluation_id: int | None) -> News:
-    """Returns what has happened since the bookmark, to that evaluation, or else to that job or to all.
+def news_since(
+    db: Reader, seen: Bookmark, *, job: str | None = None, run: str | None = None, evaluation_id: int | None = None
+) -> News:
+    """Returns what has happened since the bookmark, to that evaluation, run or job, or else to all.
 
     The first news is of the evaluations that have not ended, and of the last few that have.
     """
-    wanted = "t.job = coalesce(?, t.job)" if evaluation_id is None else "e.id = ?"
-    value = job if evaluation_id is None else evaluation_id
+    value: object
+    if evaluation_id is not None:
+        wanted, value = "e.id = ?", evaluation_id
+    elif run is not None:
+        wanted, value = "t.run_id = (SELECT id FROM _runs WHERE name = ?)", run
+    else:
+        wanted, value = "t.job = coalesce(?, t.job)", job
     is_first = seen.last_line is None
     limit = _RECENT_EVALUATIONS if is_first else _NO_LIMIT
     clauses = f"WHERE {wanted} AND e.finished_at > ? ORDER BY e.finished_at DESC LIMIT ?"

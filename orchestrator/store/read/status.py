@@ -1,18 +1,19 @@
 """Reads what each job is doing from the counts that triggers keep, so the cost does not grow with the results."""
 
 import json
-import re
 import sqlite3
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from orchestrator.core.errors import short_list
-from orchestrator.core.formatting import duration, epoch_seconds
+from orchestrator.core.formatting import duration, epoch_seconds, natural_order
 from orchestrator.protocol.task import Settled
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.fragments import CURRENT_VERSION, EVALUATIONS, NEWEST_FIRST
-from orchestrator.store.read import unchecked
+from orchestrator.store.read import alerts, unchecked
+from orchestrator.store.read.alerts import Alert
 from orchestrator.store.read.backlog import Backlog, backlog_of, note_on_lost, note_on_unscored
 from orchestrator.store.read.job_summary import JobSummary
 from orchestrator.store.read.jobs import job_record
@@ -31,6 +32,8 @@ class RunStatus:
     waiting_for: str | None
     early_stop: str | None
     is_unwatched: bool = False
+    # It has stopped saving, and is known to have ended there.
+    has_ended: bool = False
 
 
 @dataclass
@@ -47,11 +50,17 @@ class JobStatus:
     earlier_results: int = 0
     settled: Settled = field(default_factory=Settled)
     backlog: Backlog = field(default_factory=Backlog)
+    alerts: list[Alert] = field(default_factory=list)
 
     @property
     def counts(self) -> dict[str, int]:
         """The number of evaluations in each state, over all runs."""
         return {state: sum(run.counts[state] for run in self.runs) for state in COUNTED}
+
+    @cached_property
+    def gravest_alerts(self) -> dict[str, Alert]:
+        """The gravest alert of each run that has one."""
+        return {alert.run: alert for alert in reversed(self.alerts)}
 
     def is_finished(self, run: RunStatus) -> bool:
         """Returns whether the run has reached the job's `max_evaluations`."""
@@ -132,13 +141,8 @@ def _run_status(track: sqlite3.Row, is_alive: bool) -> RunStatus:
         counts["queued"] += counts["running"]
         counts["running"] = 0
     early_stop = track["early_stop"] and json.loads(track["early_stop"])["reason"]
-    return RunStatus(track["id"], track["name"], counts, track["waiting_for"], early_stop, track["is_unwatched"])
-
-
-def _natural_order(run: RunStatus) -> list[str]:
-    """Returns a key that sorts `run2` before `run10`."""
-    parts = re.split(r"(\d+)", run.name)
-    return [part.zfill(20) if part.isdecimal() else part for part in parts]
+    flags = track["is_unwatched"], track["has_ended"]
+    return RunStatus(track["id"], track["name"], counts, track["waiting_for"], early_stop, *flags)
 
 
 def _is_behind(job: JobStatus) -> bool:
@@ -163,8 +167,11 @@ def _job_status(db: Reader, row: sqlite3.Row, is_alive: bool, is_any_running: bo
     job.settled = job_record(db, job.name).settled
     job.notes += _notes_on_lost_copies(db, job.name)
     job.notes += _notes_on_scores(db, job.name)
-    job.notes += _warnings(db, job.runs)
-    job.runs.sort(key=_natural_order)
+    job.alerts = alerts.standing(db, job.name)
+    # The warnings of a run that has turned NaN would only repeat its alert.
+    not_finite = {alert.run for alert in job.alerts if alert.kind == "not_finite"}
+    job.notes += _warnings(db, [run for run in job.runs if run.name not in not_finite])
+    job.runs.sort(key=lambda run: natural_order(run.name))
     if is_alive and row["next_tick_at"]:
         job.next_tick_in = max(0.0, epoch_seconds(row["next_tick_at"]) - time.time())
     job.state, job.waiting_for = _state_and_wait(job, row, is_alive, is_any_running)
@@ -183,9 +190,10 @@ def read_jobs(db: Reader, *, is_alive: bool) -> list[JobStatus]:
 
 
 def newest(db: Reader, track_id: int, state: str, count: int = 1) -> list[sqlite3.Row]:
-    """Returns the rows of the track's newest evaluations in that state, each with its checkpoint's name."""
+    """Returns the rows of the track's newest evaluations in that state, with each checkpoint's name and time."""
     return db.rows(
-        f"""SELECT e.*, c.name AS checkpoint FROM _evaluations e JOIN _checkpoints c ON c.id = e.checkpoint_id
+        f"""SELECT e.*, c.name AS checkpoint, max(c.modified, coalesce(c.rewritten, 0)) AS saved_at
+        FROM _evaluations e JOIN _checkpoints c ON c.id = e.checkpoint_id
         WHERE e.track_id = ? AND e.state = ? ORDER BY {NEWEST_FIRST} LIMIT ?""",
         track_id,
         state,

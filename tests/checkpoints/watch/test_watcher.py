@@ -223,6 +223,14 @@ def test_folders_that_we_cannot_read_are_named(rig, files, words):
     assert "100" in note
 
 
+def test_a_file_that_was_first_seen_in_no_known_format_loses_its_note(rig):
+    rig.watcher.reconsider([parse_job({"watch": ".", "data": "a.npz", "metrics": "loss"}, "test")], 600)
+    (rig.run / "final.bin").write_bytes(b"no format that anyone knows")
+    assert rig.scan(Scanned)[0].notes
+    toy.save(rig.run / "final.bin", 1)
+    assert rig.scan(Scanned)[0].notes == ()
+
+
 def test_a_pipe_under_the_name_of_a_file_of_settings_blocks_nothing(rig):
     os.mkfifo(rig.run / "params.json")
     rig.save(1)
