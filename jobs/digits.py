@@ -1,4 +1,4 @@
-"""A classifier for scikit-learn's 8x8 digits. `python digits.py DIRECTORY` trains it, and `--sweep` trains four.
+"""A classifier for scikit-learn's 8x8 digits. `python digits.py DIRECTORY` trains it, and `--sweep` trains five.
 
 The trainer knows nothing of the daemon: it saves as any Keras script does.
 """
@@ -52,17 +52,25 @@ def build(filters: int = 16) -> keras.Model:
     )
 
 
-def train(directory: str, epochs: int = 15, filters: int = 16, learning_rate: float = 2e-3) -> None:
+def train(directory: str, epochs: int = 15, filters: int = 16, learning_rate: float = 2e-3, decay: float = 1.0) -> None:
+    """Trains one run. After the third epoch, the learning rate is multiplied by `decay` for each further one."""
     keras.utils.set_random_seed(0)
     Path(directory).mkdir(parents=True, exist_ok=True)
-    Path(directory, "params.json").write_text(json.dumps({"filters": filters, "learning_rate": learning_rate}))
+    settings = {"filters": filters, "learning_rate": learning_rate, "decay": decay, "epochs": epochs}
+    Path(directory, "params.json").write_text(json.dumps(settings))
     model = build(filters)
     model.compile(keras.optimizers.Adam(learning_rate), "sparse_categorical_crossentropy")
-    saving = keras.callbacks.ModelCheckpoint(f"{directory}/epoch-{{epoch:02d}}.keras")
-    model.fit(*training(), epochs=epochs, callbacks=[saving], verbose=2)
+    callbacks = [
+        keras.callbacks.ModelCheckpoint(f"{directory}/epoch-{{epoch:02d}}.keras"),
+        keras.callbacks.CSVLogger(f"{directory}/log.csv"),
+        keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * decay if epoch >= 3 else rate),
+    ]
+    model.fit(*training(), validation_data=validation(), epochs=epochs, callbacks=callbacks, verbose=2)
 
 
 def sweep(directory: str) -> None:
+    # This run goes wrong on purpose: its decay was meant to be 0.01.
+    train(f"{directory}/typo", 8, 16, 0.002, decay=100)
     for filters, learning_rate in itertools.product((4, 16), (0.0005, 0.01)):
         train(f"{directory}/f{filters}_lr{learning_rate}", 8, filters, learning_rate)
 
