@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import backlogs, cliffs, evaluating, real_size, scaling, sweep, tables
+from benchmarks import alarms, backlogs, cliffs, evaluating, long_logs, real_size, scaling, sweep, tables
 from benchmarks.rig import run_module
 from orchestrator.core.processes import usable_cores
 
@@ -17,7 +17,7 @@ MEASUREMENTS = {
         *(evaluating.cnn, evaluating.mlp, evaluating.lstm, evaluating.torch_cnn, evaluating.episodes),
         *(evaluating.delay, evaluating.starting),
         *(evaluating.beside_training, scaling.idle, scaling.history, scaling.large, scaling.cluster),
-        *(sweep.sweep, backlogs.order, backlogs.freshness, tables.tables),
+        *(sweep.sweep, backlogs.order, backlogs.freshness, tables.tables, alarms.alarms, long_logs.long_log),
     )
 }
 
