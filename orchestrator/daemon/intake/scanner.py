@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from glob import has_magic
 from itertools import chain
+from os.path import dirname
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -44,6 +46,10 @@ _LONGEST_QUIET_SECONDS = 120.0
 # A folder's event comes before its files do.
 _SECOND_LOOK_SECONDS = 0.3
 _LEAST_PAUSE_SECONDS = 0.02
+# While the folders that hold the runs look the same, a search for runs is repeated only this often.
+_WHOLE_SEARCH_SECONDS = 20.0
+# A folder that has changed this lately may change again within the same tick of its clock.
+_CLOCK_TICK_NS = 3 * 10**9
 _LISTING_SECONDS_PER_FILE = 1e-4
 # A worker's report waits behind all unread messages. The pause is short, since a trainer does not wait for us.
 _MOST_UNREAD = 4
@@ -138,6 +144,9 @@ class Scanner:
         self._fetching: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
         self._discovered = Discovered({}, {}, {})
         self._discover_at = -math.inf
+        self._searched_at = -math.inf
+        # How the runs' folders and those above them looked at the last search, or None if that would miss a new run.
+        self._looks: dict[Path, tuple[int, int]] | None = None
         self._generation = object()
         self._new_jobs = True
         self._closed = False
@@ -229,12 +238,22 @@ class Scanner:
             generation = self._generation
             at_start = self._new_jobs
             self._new_jobs = False
+        if not at_start and self._looks_the_same():
+            return
+        self._searched_at = time.monotonic()
         was_partial = not self._discovered.is_whole
         discovered = self._search(config)
         if discovered != self._discovered or at_start:
             self._discovered = discovered
             self._post(discovered)
         self._watch(discovered.runs, config, generation, at_start=at_start or was_partial)
+
+    def _looks_the_same(self) -> bool:
+        """Returns whether a search would find what the last one did."""
+        looks = self._looks
+        if looks is None or time.monotonic() - self._searched_at > _WHOLE_SEARCH_SECONDS:
+            return False
+        return self._runs.keys() == self._discovered.runs.keys() and _look_at(looks) == looks
 
     def _search(self, config: Config) -> Discovered:
         """Finds the config's runs, on disks and in what the buckets have answered so far."""
@@ -276,6 +295,13 @@ class Scanner:
         # New runs will appear in these.
         parents = [nearest_existing(pattern, config.base) for pattern in patterns]
         looks = _look_at(chain(*places.values(), parents))
+        all_patterns = [pattern for job in config.jobs.values() for pattern in job.watch]
+        are_shallow = all(
+            not is_url(each) and not has_magic(dirname(each)) and "**" not in each for each in all_patterns
+        )
+        are_at_rest = all(modified < time.time_ns() - _CLOCK_TICK_NS for _, modified in looks.values())
+        are_all_there = all(place in looks for place in chain(*places.values()))
+        self._looks = looks if are_shallow and are_at_rest and are_all_there else None
         if not self._once:
             self._events.follow({directory: inode for directory, (inode, _) in looks.items()})
         with self._changed:

@@ -474,6 +474,8 @@ class Planner:
     def _choices(self, job: JobState, now: float) -> Iterator[Pending | Skip]:
         """Yields one choice from each of the job's tracks, the most wanted first. A track may first have to skip."""
         tracks = [track for track in job.tracks.values() if track.queue]
+        if not tracks:
+            return
         gathering = {track for track in tracks if now < self._gathering_until.get(track.run, -math.inf)}
         passed = set(gathering)
         # A first look at each run comes before any backlog.
