@@ -3,6 +3,7 @@
 import codecs
 import csv
 import math
+import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import IO
@@ -21,7 +22,8 @@ from orchestrator.core.formatting import size as format_size
 
 _USUAL_NAMES = ("metrics.csv", "progress.csv")
 _STEP_COLUMNS = ("step", "global_step", "time/total_timesteps")
-_FIRST_COLUMNS = ("epoch", "step", "global_step")
+_COUNTERS = ("epoch", "step", "global_step")
+_NAMED_LIKE_A_LOG = re.compile(r"log(?!it)|history|metrics", re.IGNORECASE)
 _SEPARATORS = ",;\t"
 _LONGEST_HEADING = 64_000
 
@@ -59,7 +61,11 @@ def read_table(file: IO[bytes], name: str, size: int, bookmark: Bookmark) -> Pie
     heading = header.removeprefix(codecs.BOM_UTF8)
     separator = max(_SEPARATORS, key=lambda mark: heading.count(mark.encode()))
     columns = [column.strip() for column in _cells_in(heading, separator)]
-    if not columns or not (columns[0] in _FIRST_COLUMNS or PurePosixPath(name).name in _USUAL_NAMES):
+    columns = [column.lower() if column.lower() in _COUNTERS else column for column in columns]
+    file_name = PurePosixPath(name).name
+    # A table of predictions may have an epoch too, but seldom first.
+    counters = columns if _NAMED_LIKE_A_LOG.search(file_name) else columns[:1]
+    if not columns or (file_name not in _USUAL_NAMES and set(counters).isdisjoint(_COUNTERS)):
         raise NotALog
     step_column = next((column for column in _STEP_COLUMNS if column in columns), "step")
 

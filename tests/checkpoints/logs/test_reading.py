@@ -69,6 +69,7 @@ def test_a_table_that_is_written_anew_replaces_its_values(tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
+        b"loss,Epoch\n2.5,0\n",
         b"epoch;loss;val_loss\r\n0;2.5;NA\r\n",
         b'\xef\xbb\xbf"epoch","loss"\n"0","2.5"\n\n',
         b"epoch\t loss\n0\t 2.5\n1\t 2",
