@@ -51,7 +51,7 @@ def _plot_in_terminal(title: str, series: dict[str, list[tuple[float, float]]]) 
 
 
 def plot(
-    metrics: Annotated[list[str], typer.Argument(metavar="METRIC...")],
+    metric: Annotated[list[str], typer.Argument(metavar="METRIC...")],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="A .png or .svg file, instead of the terminal."),
@@ -70,10 +70,10 @@ def plot(
     if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"cannot tell the format of {output}; end its name in .png, .svg or .pdf")
     with open_database(locate_state(config, state_dir)) as db:
-        chart = read_chart(db, metrics, job=job, run=run, dataset=dataset)
+        chart = read_chart(db, metric, job=job, run=run, dataset=dataset)
     if chart.left_out:
         say(f"left out, since it counts epochs whose steps are not certain: {short_list(chart.left_out, 3)}")
-    title = ", ".join(metrics)
+    title = ", ".join(metric)
     if output is None:
         _plot_in_terminal(f"{title} by {chart.unit}", chart.lines)
         return
