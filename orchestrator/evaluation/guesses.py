@@ -16,6 +16,9 @@ _MOST_CLASSES = 2000
 _BEYOND_CHANCE = 4
 # It must also leave at most this share of the mistakes that guessing makes, since an untrained model has some order.
 _MOST_MISTAKES = 0.3
+# A second run over a whole set would double its time, so it is made only if these few batches come this close to that.
+_BATCHES_TO_TRY = 4
+_MARGIN_OF_A_TRY = 0.25
 
 
 def _true_and_predicted(view: View) -> tuple[np.ndarray, np.ndarray] | None:
@@ -71,15 +74,37 @@ class ClassCounts:
                 f"another far better: {better}; set `classes` to the trainer's order"
             )
 
-    def require_scale(self, source: str, batches: Iterable[Batch], scaled: Callable[[Batch], View]) -> None:
+    def _may_be_far_better(self, batches: Iterable[Batch], scaled: Callable[[Batch], View]) -> bool:
+        """Returns whether the scaled pixels do well enough on a few batches, which are spread over the set."""
+        assert self.confusion is not None
+        count = self.confusion.sum()
+        tried = ClassCounts()
+        passed = 0
+        next_try = 0.0
+        for batch in batches:
+            if passed >= next_try:
+                tried.add(scaled(batch))
+                next_try += count / _BATCHES_TO_TRY
+            passed += batch.size
+        if tried.confusion is None or not tried.confusion.any():
+            return True
+        share_of_mistakes = 1 - tried.confusion.trace() / tried.confusion.sum()
+        allowed = _MOST_MISTAKES * (1 - self.confusion.sum(1).max() / count)
+        return share_of_mistakes <= allowed + _MARGIN_OF_A_TRY
+
+    def require_scale(
+        self, source: str, batches: Callable[[], Iterable[Batch]], scaled: Callable[[Batch], View]
+    ) -> None:
         """Raises EvaluationError if the model does far better on pixels from 0 to 1 than on those from 0 to 255.
 
         `scaled` runs the model on a batch whose pixels are divided by 255.
         """
         if self.confusion is None or not self._is_far_better(self.confusion.sum()):
             return
+        if not self._may_be_far_better(batches(), scaled):
+            return
         other = ClassCounts()
-        for batch in batches:
+        for batch in batches():
             other.add(scaled(batch))
         if other.confusion is not None and self._is_far_better(other.confusion.trace()):
             raise EvaluationError(

@@ -277,7 +277,7 @@ class _Scorer:
             return self._view_of(model, batch, model.predict(model.stage(batch.x / np.float32(255))))
 
         if not self._job.transform and may_be_unscaled(dataset.first.x, model):
-            answers.require_scale(dataset.text, dataset.batches(), scaled)
+            answers.require_scale(dataset.text, dataset.batches, scaled)
         is_named_by_model = model.classes and model.classes[0] != "LABEL_0"
         is_guessed = model.are_classes_guessed if is_named_by_model else bool(dataset.source.classes)
         if is_guessed and self._job.classes is None:
