@@ -1,6 +1,7 @@
 """Runs Keras's own `evaluate`, and gives its figures our names."""
 
 import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from orchestrator.backends.keras import internals
@@ -74,7 +75,11 @@ def _is_standard(metric: Any) -> bool:
     return all(settings.get(key) == usual[key] for key in usual.keys() - {"name", "dtype", "from_logits"})
 
 
-def _evaluate(model: Any, batch: tuple) -> dict[str, Any]:
+def _as_generator(element: tuple) -> Iterator[tuple]:
+    yield element
+
+
+def _evaluate(model: Any, batch: tuple, as_data: Callable[[tuple], Any]) -> dict[str, Any]:
     """Returns the figures that `model.evaluate` logs for one batch of inputs, labels and weights."""
     x, y, weights = batch
     if isinstance(x, list):
@@ -86,8 +91,7 @@ def _evaluate(model: Any, batch: tuple) -> dict[str, Any]:
         element = (x, y)
     else:
         element = (x, y, weights)
-    generator = (each for each in [element])
-    return model.evaluate(generator, steps=1, verbose=0, return_dict=True)
+    return model.evaluate(as_data(element), steps=1, verbose=0, return_dict=True)
 
 
 def _as_figure(name: str, value: Any, metric: Any, weighted_names: set[str]) -> OwnFigure:
@@ -103,13 +107,18 @@ def _as_figure(name: str, value: Any, metric: Any, weighted_names: set[str]) -> 
 
 
 def own_figures(
-    model: Any, scored: dict[str, Output], others: list[Output], batch: tuple
+    model: Any,
+    scored: dict[str, Output],
+    others: list[Output],
+    batch: tuple,
+    as_data: Callable[[tuple], Any] = _as_generator,
 ) -> dict[tuple[str, str], OwnFigure]:
     """Returns what Keras's `evaluate` reports for the batch, by scored output and by our name for the metric.
 
     `others` lists all of the model's outputs. A weighted figure is preferred to an unweighted one of the same name.
+    `as_data` turns the one batch into something that `evaluate` takes.
     """
-    logs = _evaluate(model, batch)
+    logs = _evaluate(model, batch, as_data)
     metrics = _metric_objects(model)
     weighted_names = internals.weighted_metric_names(model)
     figures = {}

@@ -471,7 +471,8 @@ class CallableModel(Model):
         else:
             scored = {"": Output(())}
         batch = (self.packed(staged), targets.y, targets.weights)
-        figures = evaluate.own_figures(self.object, scored, self.outputs, batch)
+        # A dataset from a generator makes TensorFlow retune `malloc`, which halves this worker's speed for good.
+        figures = evaluate.own_figures(self.object, scored, self.outputs, batch, tf.data.Dataset.from_tensors)
         if targets.counted:
             # Keras's own loss cannot be told to leave ignored labels out.
             return {key: figure for key, figure in figures.items() if key[1] != "loss"}
