@@ -75,7 +75,7 @@ def _with_history(folder: Path, each: int) -> list[list[float]]:
         with closing(sqlite3.connect(project.state / "results.db")) as connection:
             connection.executescript(_HISTORY.format(each=each))
         screen, times = Screen(locate_state(project.root / "orchestrator.toml", None), print), []
-        for action in (project.status, lambda: screen.frame(200, 50)):
+        for action in (lambda: project.run("status", cwd=project.root), lambda: screen.frame(200, 50)):
             marks = [(action(), time.perf_counter())[1] for _ in range(2 * REPEATS)]
             times.append([later - earlier for earlier, later in pairwise(marks)])
         project.start()

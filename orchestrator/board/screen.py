@@ -280,8 +280,9 @@ class Screen:
             # A long list scrolls, and so leaves room for the selected run's curves.
             list_height = max(height - 1 - max(_LEAST_PREVIEW_HEIGHT, height // 3), min(height - 1, _LEAST_LIST_HEIGHT))
             top_before = self._top
-            listed = self._list_lines(render, list_height)
-            if self._items_per_page + 1 < len(self._items):
+            may_fit = len(self._items) < list_height
+            listed = self._list_lines(render, list_height) if may_fit else []
+            if not may_fit or self._items_per_page + 1 < len(self._items):
                 # Runs matter more than the remarks under them.
                 self._top = top_before
                 listed = self._list_lines(partial(render, with_remarks=False), list_height)

@@ -22,6 +22,7 @@ _GATHER_SECONDS = 0.2
 # While results keep coming, it takes no more of a core than this.
 _SHARE_OF_TIME = 0.03
 _LONGEST_PAUSE_SECONDS = 5.0
+_UNHURRIED_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,11 @@ class _Assessment:
     # The findings must be looked at again from this time on, even if no row changes.
     holds_until: float = math.inf
     problem: str | None = None
+
+
+def _unhurried(moment: float) -> float:
+    """Rounds a time up, so that many old runs share one look."""
+    return moment if math.isinf(moment) else math.ceil(moment / _UNHURRIED_SECONDS) * _UNHURRIED_SECONDS
 
 
 class HealthJudge(Action):
@@ -125,8 +131,9 @@ class HealthJudge(Action):
             if pace := assessment.pace:
                 silence = judge_silence(pace, last_steps, time.time())
                 has_ended = silence.has_ended
-                times.append(silence.changes_at)
-                if silence.finding and (pace.saved_at >= self._started or (track.run, "quiet") in standing):
+                is_live = pace.saved_at >= self._started
+                times.append(silence.changes_at if is_live else _unhurried(silence.changes_at))
+                if silence.finding and (is_live or (track.run, "quiet") in standing):
                     findings.append(silence.finding)
             news_kinds = frozenset(finding.kind for finding in findings if finding.newest.saved_at >= self._started)
             judged = Judged(track.id, findings, news_kinds, has_ended)
