@@ -1,5 +1,6 @@
 """Where the data could be read in several ways, the score is right or is refused with the key that settles it."""
 
+from orchestrator.backends.tensorflow.objects.model import CallableModel
 import keras
 import numpy as np
 import pytest
@@ -41,6 +42,18 @@ def test_pixels_that_the_trainer_scaled(tmp_path):
     with pytest.raises(EvaluationError, match="set `transform`"):
         Scorer(tmp_path, **keys)("m.keras")
     assert Scorer(tmp_path, transform="own.py:scaled", **keys)("m.keras") == {"accuracy": 1}
+
+
+def test_a_weak_model_on_raw_pixels_is_not_run_over_the_set_twice(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    keras.Sequential([keras.Input((4, 4, 3)), layers.Flatten(), layers.Dense(5, "softmax")]).save(tmp_path / "m.keras")
+    arrays = {"x": random.integers(256, size=(1000, 4, 4, 3)).astype("float32"), "y": random.integers(5, size=1000)}
+    score = Scorer(tmp_path, arrays=arrays, metrics=["accuracy"], batch_size=10)
+    score("m.keras")
+    runs, run = [], CallableModel.run
+    monkeypatch.setattr(CallableModel, "run", lambda model, staged: runs.append(1) or run(model, staged))
+    score("m.keras")
+    assert len(runs) == 100 + 4
 
 
 def save_identity(folder):
