@@ -1,6 +1,5 @@
 """Where the data could be read in several ways, the score is right or is refused with the key that settles it."""
 
-from orchestrator.backends.tensorflow.objects.model import CallableModel
 import keras
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ import tf_keras
 from keras import layers
 from PIL import Image
 
+from orchestrator.backends.tensorflow.objects.model import CallableModel
 from orchestrator.config.ranking import choose_ranking_set
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.protocol.hyperparameters import Hyperparameters, may_change_the_model, require_same_choices
