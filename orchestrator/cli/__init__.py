@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__
-from orchestrator.cli import charts, checkpoint, controls, daemon, results, setup, status
+from orchestrator.cli import charts, checkpoint, compare, controls, daemon, results, setup, status
 from orchestrator.cli.output import say
 from orchestrator.core.errors import OrchestratorError
 
@@ -64,7 +64,7 @@ _COMMANDS = (
     checkpoint.eval_,
     checkpoint.inspect,
     charts.plot,
-    charts.compare,
+    compare.compare,
     charts.report,
     checkpoint.graph,
     checkpoint.tensors,
