@@ -90,6 +90,17 @@ def episodes(folder: Path) -> Iterator[Row]:
     yield faster("100 CartPole episodes, against one at a time", ours, peer["seconds"], 20)
 
 
+def recurrent(folder: Path) -> Iterator[Row]:
+    """Both policies play 100 episodes of 200 steps, since Pendulum's never end sooner."""
+    seconds = {}
+    for name in ("stateful", "stateless"):
+        files = [folder / f"{name}.keras"] * 2
+        with warm_daemon(folder, 'kind = "episodes"\nenv = "Pendulum-v1"\nepisodes = 100', files[:1]) as project:
+            deliveries = [deliver(project, files) for _ in range(REPEATS)]
+        seconds[name] = [(finished - saved) / len(files) for saved, _, finished in deliveries]
+    yield at_most("100 episodes of a stateful LSTM, against a dense policy", *seconds.values(), 3)
+
+
 def delay(folder: Path) -> Iterator[Row]:
     ours, file = [], _checkpoints(folder, "mlp")[:1]
     with warm_daemon(*_scoring(folder, "mlp")) as project:

@@ -15,7 +15,7 @@ MEASUREMENTS = {
         *(real_size.resnet, real_size.mobilenet, real_size.transformer, real_size.photos),
         *(cliffs.architectures, cliffs.many_jobs, cliffs.many_checkpoints),
         *(evaluating.cnn, evaluating.mlp, evaluating.lstm, evaluating.torch_cnn, evaluating.episodes),
-        *(evaluating.delay, evaluating.starting),
+        *(evaluating.recurrent, evaluating.delay, evaluating.starting),
         *(evaluating.beside_training, scaling.idle, scaling.history, scaling.large, scaling.cluster),
         *(sweep.sweep, backlogs.order, backlogs.freshness, tables.tables, alarms.alarms, long_logs.long_log),
     )

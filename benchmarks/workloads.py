@@ -49,6 +49,12 @@ def agent() -> Any:
     return model
 
 
+def swinging_agent(*, is_stateful: bool) -> Any:
+    hidden = keras.layers.LSTM(64, stateful=True) if is_stateful else keras.layers.Dense(64, "tanh")
+    observation = keras.Input((1, 3), batch_size=1) if is_stateful else keras.Input((3,))
+    return keras.Sequential([observation, hidden, keras.layers.Dense(1)])
+
+
 def write(folder: Path) -> None:
     import tf_keras
 
@@ -56,6 +62,8 @@ def write(folder: Path) -> None:
     np.savez(folder / "data.npz", x=random.random((10_000, 28, 28, 1), "float32"), y=random.integers(10, size=10_000))
     np.savez(folder / "rows.npz", x=random.random((1000, 16), "float32"), y=random.integers(10, size=1000))
     agent().save(folder / "agent.keras")
+    swinging_agent(is_stateful=True).save(folder / "stateful.keras")
+    swinging_agent(is_stateful=False).save(folder / "stateless.keras")
     linear().save_weights(folder / "linear.weights.h5")
     for name, count in COUNTS.items():
         (folder / name).mkdir()

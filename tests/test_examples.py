@@ -11,6 +11,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 
 from orchestrator.config.jobs import KINDS
 from orchestrator.config.schema import Settings
@@ -20,7 +21,7 @@ from tests.support.servers import Bucket
 TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TRAIN = """
-import cartpole, digits, numpy, ocr, pathlib, pendulum, queues, reverse, sevens
+import cartpole, digits, numpy, ocr, pathlib, pendulum, queues, retrieval, reverse, sevens
 digits.train("runs/digits", 3)
 sevens.train("runs/sevens", 4)
 cartpole.train("runs/cartpole", 400, 2)
@@ -28,6 +29,7 @@ pendulum.train("runs/pendulum", 2)
 reverse.train("runs/reverse", 2)
 ocr.train("runs/ocr", 3)
 queues.train("runs/queues")
+retrieval.train("runs/retrieval", 2)
 for filters in (4, 8):
     (run := pathlib.Path(f"../sweep/f{filters}")).mkdir(parents=True)
     (run / "params.json").write_text(f'{{"filters": {filters}}}')
@@ -38,6 +40,15 @@ TRAIN_WITH_TORCH = """
 import moods, pathlib, torch_digits
 torch_digits.train(pathlib.Path("runs/torch_digits"), 3)
 moods.train(pathlib.Path("runs/moods"))
+"""
+OWN_REWARDS = """
+import json, sys, stable_baselines3 as sb3
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+agent = (sb3.PPO if "ppo" in sys.argv[1] else sb3.A2C).load(sys.argv[1])
+rewards = [evaluate_policy(agent, make_vec_env("CartPole-v1", seed=seed), 1)[0] for seed in range(10)]
+with open("rewards.json", "w") as file:
+    json.dump(rewards, file)
 """
 
 
@@ -109,6 +120,8 @@ def test_every_example_job_scores_its_model(trained):
     assert latest["torch_digits", "default", "accuracy"] > 0.8 < latest["moods", "default", "accuracy"]
     assert latest["queues", "default", "accuracy"] > 0.85
     assert latest["noise", "default", "accuracy_at_0.1"] > latest["noise", "default", "accuracy_at_0.3"] > 0.5
+    assert latest["retrieval", "default", "reciprocal_rank"] > latest["retrieval", "default", "hit"] > 0.8
+    assert trained.rows("SELECT low < value AND value < high FROM leaderboard WHERE job = 'retrieval'") == [(1,)]
     assert latest["file_size", "default", "megabytes"] > 0
 
 
@@ -168,6 +181,27 @@ def test_the_tutorial_can_be_followed(project):
     assert project.column("SELECT max(value) FROM results WHERE metric = 'accuracy'") == [accuracy("valid.npz")]
     assert card["test"]["scores"]["accuracy"]["value"] == accuracy("test.npz")
     assert "data:image/png" in (project.root / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_study_can_be_followed_and_its_rewards_are_the_librarys(project):
+    guide = ROOT / "docs/guides/studies.md"
+    project.write("train_agents.py", code_in(guide, "python")[0])
+    project.environment["PATH"] = f"{Path(sys.executable).parent}:{project.environment['PATH']}"
+    script = "".join(code_in(guide, "sh"))
+    done = subprocess.run(
+        ["sh", "-ec", script], cwd=project.root, env=project.environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Which setting is better?" in done.stdout
+    assert project.rows("SELECT setting, runs FROM settings ORDER BY 1") == [("agents/a2c", 3), ("agents/ppo", 3)]
+    ((run, checkpoint, winner),) = project.rows("SELECT run, checkpoint, evaluation_id FROM leaderboard WHERE rank = 1")
+    rewards = project.column("SELECT reward FROM episodes WHERE evaluation_id = ? ORDER BY seed", winner)
+    python(project, "-c", OWN_REWARDS, f"{run}/{checkpoint}")
+    assert rewards == json.loads((project.root / "rewards.json").read_text())
+    assert f"seed {np.argmin(rewards)}, reward {min(rewards):g} " in done.stdout
+    with Image.open(project.root / "worst.gif") as replay, Image.open(project.root / "study.png") as plot:
+        assert (replay.n_frames > 5, plot.format) == (True, "PNG")
 
 
 @pytest.mark.parametrize("sql", blocks("sql"))

@@ -118,6 +118,7 @@ def test_planted_wrong_labels_top_the_suspects_and_the_classes_are_scikit_learns
     (first, guess), y = winner(sweep), sweep.valid["y"]
     found = json.loads(sweep.run("errors", "best", "--json").stdout)
     assert len({row["id"] for row in found["suspects"][:20]} & set(sweep.valid["name"][:20])) >= 17
+    assert len(found["suspects"]) < 25 < 35 < (guess != y).sum()
     assert {row["id"] for row in found["suspects"]} <= set(sweep.valid["name"][guess != y])
     stored = sweep.rows(
         "SELECT precision, recall, f1, examples FROM classes WHERE evaluation_id = ?", first["evaluation_id"]

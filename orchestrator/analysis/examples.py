@@ -4,12 +4,13 @@ import io
 import json
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from orchestrator.protocol.records import IMAGE_PATH, LABEL, POSITION, ROW, WEIGHT, RecordHeader
+from orchestrator.protocol.records import IMAGE_PATH, LABEL, OWN_NUMBER, OWN_TEXT, POSITION, ROW, WEIGHT, RecordHeader
 
 
 def pack(arrays: dict[str, np.ndarray], *, compress: bool) -> bytes:
@@ -37,6 +38,11 @@ def pack_column(values: np.ndarray) -> bytes:
 
 def unpack_column(packed: bytes) -> np.ndarray:
     return unpack(packed)[""]
+
+
+def pack_texts(texts: list[str | None]) -> np.ndarray:
+    """Returns texts as one array of bytes. An array of strings would give each the room of the longest."""
+    return np.frombuffer(json.dumps(texts, ensure_ascii=False).encode(), np.uint8)
 
 
 @dataclass(frozen=True)
@@ -113,6 +119,25 @@ class Examples:
         if self.has_one_class_each:
             return np.asarray(self.label == self.prediction)
         return self.answers.get("is_right")
+
+    def _answers_starting(self, start: str) -> dict[str, np.ndarray]:
+        return {name.removeprefix(start): each for name, each in self.answers.items() if name.startswith(start)}
+
+    @property
+    def own_numbers(self) -> dict[str, np.ndarray]:
+        """The numbers that the job gave to `ctx.example`, by name. An example that lacks one has NaN."""
+        return self._answers_starting(OWN_NUMBER)
+
+    @cached_property
+    def own_texts(self) -> dict[str, np.ndarray]:
+        """The texts that the job gave to `ctx.example`, by name. An example that lacks one has None."""
+        packed = self._answers_starting(OWN_TEXT)
+        return {name: np.array(json.loads(each.tobytes()), object) for name, each in packed.items()}
+
+    def judged_by(self, name: str, *, is_lower_better: bool) -> "Examples":
+        """Returns the examples with one of their own numbers as the measure of how bad each is."""
+        values = self.own_numbers.get(name, np.full(self.count, np.nan))
+        return replace(self, answers=self.answers | {"badness": values if is_lower_better else -values})
 
     def named(self, values: np.ndarray) -> np.ndarray:
         """Returns class numbers as the labels that they stand for, and other values as they are."""

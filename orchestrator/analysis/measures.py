@@ -26,6 +26,11 @@ class Measure:
     output: str = ""
 
 
+# A plain mean of values that a job or an environment has given for each example, whatever it is named.
+OWN_MEAN = Measure("own mean")
+_PROPORTIONS = ("accuracy", "top5_accuracy", "exact_match", "success_rate", OWN_MEAN.name)
+
+
 def _without_interval(value: float, weights: np.ndarray) -> Sample:
     """Returns a sample that has a value, but from which no interval follows."""
     return Sample(value, np.full(len(weights), math.nan), weights)
@@ -46,7 +51,7 @@ def _of_outcomes(name: str, whole: float, outcomes: Outcomes, rows: np.ndarray |
     if name == "perplexity":
         value = whole * math.exp(min(sample.value / whole - 1, 700))
         return Sample(value, sample.terms * value / whole, weights)
-    is_proportion = sample.is_proportion and name in ("accuracy", "top5_accuracy", "exact_match")
+    is_proportion = sample.is_proportion and name in _PROPORTIONS
     return replace(sample, is_proportion=is_proportion)
 
 

@@ -1,4 +1,4 @@
-"""Finds which examples a checkpoint gets wrong, which no late one gets right, and what changed between two."""
+"""Finds which examples a checkpoint gets wrong, which may be mislabelled, and what changed between two."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,10 @@ import numpy as np
 from orchestrator.analysis.examples import Examples
 from orchestrator.analysis.slices import rows_by_slice
 
+# The odds against a suspect's label are higher than the odds for this share of the labels that are always met.
+_LEAST_SURE_SHARE = 1 / 3
+_ROUNDING = 1e-7
+
 
 def badness(examples: Examples) -> np.ndarray | None:
     """Returns each example's loss, or else 1 where it is wrong and 0 where it is right, or None if neither is known.
@@ -16,7 +20,7 @@ def badness(examples: Examples) -> np.ndarray | None:
     """
     is_right = examples.is_right
     is_wrong = None if is_right is None else ~is_right
-    values = examples.answers.get("loss", is_wrong)
+    values = examples.answers.get("badness", examples.answers.get("loss", is_wrong))
     if values is None:
         return None
     return np.where(examples.counts, np.nan_to_num(values.astype(float), nan=-np.inf), -np.inf)
@@ -28,18 +32,33 @@ def worst_first(values: np.ndarray, most: int | None = None) -> np.ndarray:
     return rows[values[rows] > -np.inf]
 
 
-def never_right(examples: Examples, late: list[Examples]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the rows of the examples that are wrong in all of `late`, and their mean losses there, highest first."""
+def suspects(examples: Examples, late: list[Examples]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the rows of the examples whose labels may be wrong, and their mean losses in `late`, highest first.
+
+    All of `late` get them wrong, and are about as sure against their labels as they are for those that they get right.
+    A model is less sure of an example that is merely hard.
+    """
     is_wrong = np.ones(examples.count, bool)
+    is_right = examples.counts.copy()
     losses = []
+    confidences = []
     for other in late:
         rows = other.aligned_with(examples)
-        is_right = other.is_right
+        right = other.is_right
         loss = badness(other)
-        if rows is not None and is_right is not None and loss is not None:
-            is_wrong &= ~is_right[rows]
+        if rows is not None and right is not None and loss is not None and "confidence" in other.answers:
+            is_wrong &= ~right[rows]
+            is_right &= right[rows]
             losses.append(loss[rows])
-    mean = np.where(is_wrong, np.mean(losses, 0), -np.inf) if losses else np.zeros(0)
+            confidences.append(other.answers["confidence"][rows])
+    if not losses or not is_right.any():
+        return np.zeros(0, int), np.zeros(0)
+    confidence = np.clip(np.mean(confidences, 0, dtype=float), _ROUNDING, 1 - _ROUNDING)
+    mean_loss = np.mean(losses, 0)
+    odds_for_label = np.log(confidence / (1 - confidence))[is_right]
+    odds_against_label = np.log(confidence) + mean_loss
+    stands_out = odds_against_label >= np.quantile(odds_for_label, _LEAST_SURE_SHARE)
+    mean = np.where(is_wrong & stands_out, mean_loss, -np.inf)
     worst = worst_first(mean)
     return worst, mean[worst]
 
@@ -95,6 +114,9 @@ def changes(a: Examples, b: Examples, columns: list[str]) -> Changes | None:
         return None
     with np.errstate(invalid="ignore"):
         gain = np.where(a.counts, badness_in_b[rows] - badness_in_a, 0)
+    if "badness" in a.answers:
+        # An example that lacks the number in either evaluation has not changed.
+        gain[np.isneginf(badness_in_a) | np.isneginf(badness_in_b[rows])] = 0
     if a.is_right is not None and b.is_right is not None:
         is_fixed = a.is_right & ~b.is_right[rows] & a.counts
         is_broken = ~a.is_right & b.is_right[rows] & a.counts

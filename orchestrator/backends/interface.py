@@ -1,12 +1,13 @@
 """The interface that a back end implements. Only `Backend.loader` is required."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from orchestrator.backends.model import Model
+from orchestrator.backends.shared.averaging import cannot_average
 from orchestrator.backends.shared.inputs import Port
 from orchestrator.backends.shared.probe import Probe, Unsupported
 from orchestrator.config.jobs import GraphJob, ModelJob, PredictingJob, RestoringJob
@@ -88,6 +89,10 @@ class Backend(ABC):
     def contents(self, checkpoint: CheckpointCopy, job: ModelJob, base: Path, *, lacks_graph: bool) -> Contents:
         """Returns what the checkpoint holds, for `inspect` and `init`."""
         return Contents(checkpoint.format, [])
+
+    def average(self, target: CheckpointCopy, others: Iterable[CheckpointCopy], *, trust: bool) -> None:
+        """Overwrites the target's weights with the mean of its own and the others'. Raises EvaluationError if not."""
+        raise cannot_average(f"their format is {target.format}, and only those of Keras, PyTorch and Transformers can")
 
     def graph_runner(self, job: GraphJob, base: Path) -> Callable[[Attempt], dict[str, Any]]:
         """Returns the function that evaluates a `graph` job's checkpoint and returns the values of its `final_ops`."""

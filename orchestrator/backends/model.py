@@ -108,6 +108,27 @@ def digest_of(weights: Iterable[np.ndarray]) -> str | None:
     return BROKEN_WEIGHTS + digest.hexdigest() if is_broken else digest.hexdigest()
 
 
+class Recurrence(ABC):
+    """Runs a policy that has a memory on many episodes at once. Its caller keeps each episode's state."""
+
+    # Whether the model could also keep the state itself, for one episode at a time.
+    replaces_own_state = False
+
+    def __init__(self, first_state: list[np.ndarray], inputs: list[Port]) -> None:
+        # The state with which one episode starts.
+        self.first_state = first_state
+        # The model's inputs that take the observation.
+        self.inputs = inputs
+
+    @abstractmethod
+    def step(self, observations: Any, state: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+        """Returns the policy's output and the next state. Every array has a row for each episode."""
+
+    def first_inputs(self, observations: Any) -> Any:
+        """Returns what the model's own `stage` takes for these observations, at the start of an episode."""
+        return observations
+
+
 class Model(ABC):
     """A model with a checkpoint's weights, ready to run on batches.
 
@@ -293,6 +314,10 @@ class Model(ABC):
 
         `starts` holds the first observations of some episodes.
         """
+
+    def recurrence(self, observations: Any) -> Recurrence | None:
+        """Returns how a policy carries state from step to step, or None if it has none that can be passed in."""
+        return None
 
     def reset_state(self) -> None:  # noqa: B027
         """Forgets what earlier inputs left behind, as between episodes."""

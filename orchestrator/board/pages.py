@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from orchestrator.analysis.settings import Setting
 from orchestrator.board.widgets import bar, boxed, fit, plain, side_by_side, split_evenly
 from orchestrator.config.ranking import Ranking
 from orchestrator.core.formatting import counted, interval, metric_label, number
 from orchestrator.reports.names import short_names
-from orchestrator.reports.terminal_charts import COLOURS, line_chart, symbol
+from orchestrator.reports.study import settings_of, study_of
+from orchestrator.reports.terminal_charts import COLOURS, Series, line_chart, symbol
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import board, evaluations, example_records, leaderboard, weakest
 from orchestrator.store.read.status import JobStatus, RunStatus, newest
@@ -24,6 +26,51 @@ def leaderboard_order(db: Reader, job: str, ranking: Ranking | None) -> Callable
     return lambda run: places.get(run.name, len(places))
 
 
+class _Overlaid(NamedTuple):
+    """The curves of an overlay by their names, with the edges of their bands if they are of settings."""
+
+    lines: dict[str, Series]
+    selected: str
+    # This says how many are drawn, out of how many.
+    share: str
+    edges: tuple[tuple[Series, Series], ...] = ()
+
+
+def _runs_overlaid(
+    db: Reader, job: JobStatus, selected: RunStatus, metric: tuple[str, str], ranking: Ranking | None
+) -> _Overlaid:
+    by_place = leaderboard_order(db, job.name, ranking)
+    others = sorted((run for run in job.runs if run is not selected), key=by_place)
+    runs = sorted([selected, *others[: len(COLOURS) - 1]], key=by_place)
+    lines = {run.name: tuple(board.scores_by_step(db, run).get(metric, ())) for run in runs}
+    return _Overlaid(lines, selected.name, f"{len(runs)} of {counted(len(job.runs), 'run')}")
+
+
+def _settings_overlaid(
+    db: Reader, job: JobStatus, selected: RunStatus, metric: tuple[str, str], settings: list[Setting]
+) -> _Overlaid:
+    """Returns the bands of the selected run's setting and of the first others."""
+    # This imports NumPy, which a board without a study does without.
+    from orchestrator.reports.series import edges_of, mean_line, setting_bands
+
+    own = next(setting for setting in settings if selected.name in setting.runs)
+    others = [setting for setting in settings if setting is not own][: len(COLOURS) - 1]
+    chosen = [setting for setting in settings if setting is own or setting in others]
+    names = {name for setting in chosen for name in setting.runs}
+    by_run = {run.name: board.scores_by_step(db, run).get(metric, []) for run in job.runs if run.name in names}
+    bands = setting_bands(chosen, by_run)
+    lines = {label: tuple(mean_line(band)) for label, band in bands.items()}
+    (own_label,) = setting_bands([own], by_run)
+    count = f"{len(bands)} of {counted(len(settings), 'setting')}, lowest to highest run"
+    return _Overlaid(lines, own_label, count, tuple(map(edges_of, bands.values())))
+
+
+def _ranked_settings(db: Reader, job: str, ranking: Ranking | None) -> list[Setting]:
+    if ranking is None:
+        return settings_of(db, job).settings
+    return [Setting(row.setting, [each.run for each in row.members]) for row in study_of(db, job, ranking).rows]
+
+
 def overlay(
     db: Reader,
     job: JobStatus,
@@ -33,10 +80,12 @@ def overlay(
     *,
     colour: bool,
     log_scale: bool,
+    with_bands: bool = True,
 ) -> list[Text]:
     """Draws one metric of the selected run and of the best other runs in one chart, with a legend.
 
-    `metric_turn` counts through the run's metrics, from the one that ranks the job.
+    `metric_turn` counts through the run's metrics, from the one that ranks the job. With `with_bands`, a job that has
+    several seeds of some setting shows its settings instead.
     """
     width, height = size
     ranking = leaderboard.ranking_of(db, job.name)
@@ -46,26 +95,30 @@ def overlay(
     ranked_metric = (ranking.dataset, ranking.metric) if ranking else None
     metrics = sorted(selected_scores, key=lambda metric: metric != ranked_metric)
     metric = metrics[metric_turn % len(metrics)]
-    by_place = leaderboard_order(db, job.name, ranking)
-    others = sorted((run for run in job.runs if run is not selected), key=by_place)
-    runs = sorted([selected, *others[: len(COLOURS) - 1]], key=by_place)
-    series = tuple(tuple(board.scores_by_step(db, run).get(metric, ())) for run in runs)
+    settings = _ranked_settings(db, job.name, ranking) if with_bands else []
+    if any(len(setting.runs) > 1 for setting in settings):
+        shown = _settings_overlaid(db, job, selected, metric, settings)
+    else:
+        shown = _runs_overlaid(db, job, selected, metric, ranking)
 
     columns = max(1, width // _LEGEND_WIDTH)
     entry_width = width // columns
-    names = short_names([run.name for run in job.runs], entry_width - 14)
+    names = short_names(shown.lines if shown.edges else [run.name for run in job.runs], entry_width - 14)
     entries = []
-    for index, (run, points) in enumerate(zip(runs, series, strict=True)):
+    for index, (label, points) in enumerate(shown.lines.items()):
         swatch = (symbol(index, colour=colour) * 2 + " ", COLOURS[index])
-        name = plain(names[run.name], "reverse" if run is selected else "")
+        name = plain(names[label], "reverse" if label == shown.selected else "")
         latest = f" {number(points[-1][1])}" if points else ""
         entries.append(fit(Text.assemble(swatch, name, (latest, "dim")), entry_width))
     legend = [Text().join(entries[start : start + columns]) for start in range(0, len(entries), columns)]
 
     chart_height = max(height - len(legend), 5)
-    chart = line_chart(series, width - 2, chart_height - 2, colour=colour, frame=False, log_scale=log_scale)
+    series = tuple(shown.lines.values())
+    chart = line_chart(
+        series, width - 2, chart_height - 2, colour=colour, frame=False, log_scale=log_scale, edges=shown.edges
+    )
     chart_lines = [Text.from_ansi(line) for line in chart.splitlines()]
-    title = f"{job.name}: {metric_label(*metric)} by step · {len(runs)} of {counted(len(job.runs), 'run')}"
+    title = f"{job.name}: {metric_label(*metric)} by step · {shown.share}"
     if log_scale:
         title = f"log y · {title}"
     return boxed(title, chart_lines, width, chart_height) + legend

@@ -91,6 +91,7 @@ class Screen:
         # The first paragraph in view on a page of text.
         self._text_top = 0
         self._log_scale = False
+        self._with_bands = True
         self._is_sorted = False
         self._is_reordered = False
         self._message = ""
@@ -149,6 +150,8 @@ class Screen:
             self._view = "list"
         elif key == "y":
             self._log_scale = not self._log_scale
+        elif key == "b":
+            self._with_bands = not self._with_bands
         elif key == "s":
             self._is_sorted = not self._is_sorted
             self._is_reordered = True
@@ -261,7 +264,14 @@ class Screen:
         if run and self._view == "overlay":
             colour = not os.environ.get("NO_COLOR")
             return pages.overlay(
-                db, job, run, self._first_panel, (width, height), colour=colour, log_scale=self._log_scale
+                db,
+                job,
+                run,
+                self._first_panel,
+                (width, height),
+                colour=colour,
+                log_scale=self._log_scale,
+                with_bands=self._with_bands,
             )
         lines = [columns.heading()]
         if run and self._view == "classes":
@@ -327,6 +337,8 @@ class Screen:
             hints = {"↑↓": "move", "esc": "back"}
         else:
             hints = {"↑↓": "move", "←→": "metric", "y": scale, "esc": "back"}
+            if self._view == "overlay":
+                hints["b"] = "runs" if self._with_bands else "settings"
         is_paused = bool(self._items) and self._items[self._selected][0].state == "paused"
         hints |= {"L": "log", "f": "failures", "p": "resume" if is_paused else "pause", "r": "retry"}
         return hints | {"?": "help", "q": self._quit_label}

@@ -23,6 +23,7 @@ _KEYS = {
     "← →  h l  tab": "show other curves, the trainer's own among them",
     "y": "switch the charts to a log scale, and back",
     "o": "overlay the runs' curves",
+    "b": "switch the overlay between settings with bands, and runs",
     "c": "show the run's weakest classes and slices",
     "a": "read all alerts",
     "L": "read the run's whole log",

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from orchestrator import __version__
-from orchestrator.cli import charts, checkpoint, compare, controls, daemon, results, setup, status
+from orchestrator.cli import charts, checkpoint, compare, controls, daemon, results, setup, shipping, status
 from orchestrator.cli.output import say
 from orchestrator.core.errors import OrchestratorError
 
@@ -56,7 +56,9 @@ _COMMANDS = (
     controls.prune,
     results.leaderboard,
     results.errors,
-    results.export,
+    shipping.export,
+    shipping.average,
+    shipping.replay,
     setup.init,
     setup.check,
     setup.schema,

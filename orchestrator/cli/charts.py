@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,20 +20,26 @@ from orchestrator.core.files.outputs import write_output
 from orchestrator.core.formatting import number, printable
 from orchestrator.store.connection.reader import open_database
 
+if TYPE_CHECKING:
+    from orchestrator.reports.series import Chart
 
-def _plot_in_terminal(title: str, series: dict[str, list[tuple[float, float]]]) -> None:
+
+def _plot_in_terminal(title: str, chart: "Chart") -> None:
     from rich.console import Console
     from rich.text import Text
 
+    from orchestrator.reports.series import edges_of
     from orchestrator.reports.terminal_charts import COLOURS, line_chart, symbol
 
     console = Console()
     colour = console.is_terminal and not console.no_color
     console.print(Text(printable(title), "bold"))
     height = min(max(console.height - 6, 12), 30)
-    chart = line_chart(tuple(map(tuple, series.values())), console.width, height, colour=colour)
-    console.print(Text.from_ansi(chart.rstrip("\n")), no_wrap=True)
-    for index, (label, points) in enumerate(series.items()):
+    series = tuple(map(tuple, chart.lines.values()))
+    edges = tuple(map(edges_of, chart.bands.values()))
+    drawn = line_chart(series, console.width, height, colour=colour, edges=edges)
+    console.print(Text.from_ansi(drawn.rstrip("\n")), no_wrap=True)
+    for index, (label, points) in enumerate(chart.lines.items()):
         facts = f"  last {number(points[-1][1])}"
         if non_finite := sum(not math.isfinite(value) for _, value in points):
             facts += f", {non_finite} not finite and not drawn"
@@ -52,26 +58,28 @@ def plot(
         str | None, typer.Option(metavar="GLOB", help="Only these runs.", autocompletion=complete_run)
     ] = None,
     dataset: Annotated[str | None, typer.Option(metavar="NAME", help="Only this named set.")] = None,
+    settings: Annotated[bool, typer.Option("--settings", help="A mean and a band for each setting.")] = False,
     config: ConfigFile = CONFIG,
     state_dir: StateOverride = None,
 ) -> None:
     """Draw metrics by step across runs, ours and the trainer's own."""
-    from orchestrator.reports.series import read_chart
+    from orchestrator.reports.series import ABOUT_BANDS, read_chart
 
     if output and output.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"cannot tell the format of {output}; end its name in .png, .svg or .pdf")
     with open_database(locate_state(config, state_dir)) as db:
-        chart = read_chart(db, metric, job=job, run=run, dataset=dataset)
+        chart = read_chart(db, metric, job=job, run=run, dataset=dataset, by_setting=settings)
     if chart.left_out:
         say(f"left out, since it counts epochs whose steps are not certain: {short_list(chart.left_out, 3)}")
     title = ", ".join(metric)
+    about_bands = f": {ABOUT_BANDS}" if settings else ""
     if output is None:
-        _plot_in_terminal(f"{title} by {chart.unit}", chart.lines)
+        _plot_in_terminal(f"{title} by {chart.unit}{about_bands}", chart)
         return
     from orchestrator.reports.figures import curves_figure
 
     kind = output.suffix.lower()[1:]
-    write_output(output, curves_figure(title, chart.lines, kind, chart.unit), kind)
+    write_output(output, curves_figure(title + about_bands, chart.lines, kind, chart.unit, chart.bands), kind)
     say(f"wrote {output}")
 
 

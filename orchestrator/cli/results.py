@@ -1,11 +1,8 @@
-"""Shows and exports what was scored: `leaderboard`, `errors` and `export`."""
+"""Shows what was scored: `leaderboard` and `errors`."""
 
-import signal
-import sys
 from dataclasses import asdict
 from itertools import chain
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -33,27 +30,70 @@ from orchestrator.store.read.leaderboard import ranked_jobs, require_ranking
 
 if TYPE_CHECKING:
     from orchestrator.reports.leaderboard import Standing
+    from orchestrator.reports.study import Study
 
 _MOST_HYPERPARAMETERS = 12
 _TIE_WORDS = {True: "yes", False: "no", None: "no test"}
 
 
-def read_leaderboards(state: StateDir, job: str | None) -> dict[str, list["Standing"]]:
+class Leaderboard(NamedTuple):
+    """A job's runs and its settings, each with the best first."""
+
+    runs: list["Standing"]
+    study: "Study"
+
+
+def read_leaderboards(state: StateDir, job: str | None) -> dict[str, Leaderboard]:
     """Returns, by job name, the leaderboard of that job or of every job that can be ranked."""
     from orchestrator.reports.leaderboard import rank_runs
+    from orchestrator.reports.study import study_of
 
+    boards = {}
     with open_database(state) as db:
-        return {name: rank_runs(db, name, require_ranking(db, name)) for name in ranked_jobs(db, job)}
+        for name in ranked_jobs(db, job):
+            ranking = require_ranking(db, name)
+            boards[name] = Leaderboard(rank_runs(db, name, ranking), study_of(db, name, ranking))
+    return boards
 
 
-def print_leaderboard(job: str, rows: list["Standing"]) -> None:
-    """Prints a job's leaderboard as a table, followed by its outcome in words."""
+def _print_settings(job: str, study: "Study") -> None:
+    """Prints a job's settings as a table, followed by the runs that are amiss and by the outcome in words."""
+    from orchestrator.reports.study import describe_study, notes_on_members, runs_cell
+
+    if not study.rows:
+        print(printable(f"{job}: no run yet"))
+        return
+    print(printable(f"{job}: {counted(len(study.rows), 'setting')}, each by the mean of its runs' best"), end="\n\n")
+    columns = ["rank", "setting", "runs", study.rows[0].label, "std", "95% interval", "tied"]
+    if study.is_of_agents:
+        columns += ["IQM", "P(beats first)"]
+    table = []
+    for row in study.rows:
+        tied = "" if row.rank == 1 else _TIE_WORDS[row.tied]
+        cells = [row.rank, row.setting, runs_cell(row), row.mean, row.std, interval(row.low, row.high), tied]
+        table.append([*cells, row.iqm, row.beats_first] if study.is_of_agents else cells)
+    print_table(columns, table)
+    print()
+    for row in study.rows:
+        for note in notes_on_members(row):
+            print(printable(f"{row.setting}: {note}."))
+    print(printable(f"Which setting is better? {describe_study(study)}"))
+
+
+def print_leaderboard(job: str, board: Leaderboard) -> None:
+    """Prints a job's settings if it has seeds, and then its runs, each as a table with its outcome in words."""
+    from orchestrator.analysis.settings import telling_names
     from orchestrator.reports.leaderboard import describe_winner
+    from orchestrator.reports.study import describe_study
 
+    rows, study = board
+    if study.has_seeds:
+        _print_settings(job, study)
+        print()
     if not rows:
         print(printable(f"{job}: no finite score yet"))
         return
-    names = differing_names([row.hyperparameters for row in rows])
+    names = telling_names({row.run: row.hyperparameters for row in rows})
     shown = names[:_MOST_HYPERPARAMETERS]
     print(printable(f"{job}: {counted(len(rows), 'run')}, each at its best checkpoint"), end="\n\n")
     print_table(
@@ -77,7 +117,9 @@ def print_leaderboard(job: str, rows: list["Standing"]) -> None:
     if names != shown:
         summary += f" {len(names) - len(shown)} more hyperparameters differ; see --json."
     print()
-    print(printable(summary))
+    print(printable(f"Which checkpoint to ship? {summary}"))
+    if len(rows) > 1 and not study.has_seeds:
+        print(printable(f"Which setting is better? {describe_study(study)}"))
 
 
 def _json_rows(board: list["Standing"]) -> list[dict[str, Any]]:
@@ -90,7 +132,7 @@ def _json_rows(board: list["Standing"]) -> list[dict[str, Any]]:
     return rows
 
 
-def _notes_on_ranking(state: StateDir, job: str, run: str | None = None) -> list[str]:
+def notes_on_ranking(state: StateDir, job: str, run: str | None = None) -> list[str]:
     """Returns what a reader of the job's ranking should know: which checkpoints it lacks, and what is in doubt.
 
     Of the runs that disagree with their trainers, `run` is named first.
@@ -109,21 +151,29 @@ def _notes_on_ranking(state: StateDir, job: str, run: str | None = None) -> list
 
 
 def leaderboard(
-    job: JobName = None, as_json: AsJson = False, config: ConfigFile = CONFIG, state_dir: StateOverride = None
+    job: JobName = None,
+    settings: Annotated[bool, typer.Option("--settings", help="Only the settings, each across its seeds.")] = False,
+    as_json: AsJson = False,
+    config: ConfigFile = CONFIG,
+    state_dir: StateOverride = None,
 ) -> None:
-    """Rank the runs, with intervals, ties and the hyperparameters that differ."""
+    """Rank the settings and the runs, with intervals, ties and the hyperparameters that differ."""
     state = locate_state(config, state_dir)
     boards = read_leaderboards(state, job)
-    notes = {name: _notes_on_ranking(state, name) for name in boards}
+    notes = {name: notes_on_ranking(state, name) for name in boards}
     if as_json:
-        print_json([row for board in boards.values() for row in _json_rows(board)])
+        tables = (map(asdict, study.rows) if settings else _json_rows(runs) for runs, study in boards.values())
+        print_json(list(chain(*tables)))
         for note in chain(*notes.values()):
             say(note)
         return
     for place, (name, board) in enumerate(boards.items()):
         if place > 0:
             print()
-        print_leaderboard(name, board)
+        if settings:
+            _print_settings(name, board.study)
+        else:
+            print_leaderboard(name, board)
         for note in notes[name]:
             print(printable(note))
 
@@ -147,14 +197,9 @@ def print_errors(
     print_rows("The weakest classes", found.classes)
     print_rows("The weakest slices", found.slices)
     print_rows("The commonest confusions", found.confusions)
-    late = f"the run's last {counted(found.late_checkpoints, 'checkpoint')}"
-    is_episodes = bool(found.worst) and "reward" in found.worst[0]
-    if is_episodes:
-        print_rows("The worst seeds", found.worst)
-        print_rows(f"Below the mean in each of {late}", found.suspects)
-    else:
-        print_rows("The worst examples", found.worst)
-        print_rows(f"Suspects: wrong in each of {late}, so check their labels", found.suspects)
+    worst = "The worst seeds" if found.is_of_episodes else "The worst examples"
+    print_rows(printable(f"{worst}, by {found.judged_by}") if found.judged_by else worst, found.worst)
+    print_rows(f"Suspects: {found.about_suspects}", found.suspects)
 
 
 def errors(
@@ -169,35 +214,3 @@ def errors(
     """Show the weakest classes and slices, the commonest confusions and the worst examples."""
     default_top = 100 if as_json else 20
     print_errors(locate_state(config, state_dir), evaluation, job, dataset, top or default_top, as_json=as_json)
-
-
-def export(
-    evaluation: EvaluationName,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Where to put the files and card.json.")
-    ],
-    test: Annotated[
-        str | None, typer.Option(metavar="DATA", help="Score it once on this, apart from the ranking.")
-    ] = None,
-    job: JobName = None,
-    config: ConfigFile = CONFIG,
-    state_dir: StateOverride = None,
-) -> None:
-    """Copy a checkpoint out, with a card of its scores, settings and checksums."""
-    from orchestrator.config.loading import load_config
-    from orchestrator.tools import exporting
-    from orchestrator.tools.export_folder import CARD
-
-    # SIGTERM raises SystemExit, so that the half-made copy is deleted on the way out.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    loaded = load_config(config, state_dir)
-    card = exporting.export(loaded, evaluation, job, output, test, say)
-    test_scores = card["test"]["scores"] if card["test"] else {}
-    rows = []
-    for split, scores in (("validation", card["scores"]), ("test", test_scores)):
-        for metric, score in scores.items():
-            rows.append([split, metric, score["value"], interval(score["low"], score["high"])])
-    print_table(["on", "metric", "value", "95% interval"], rows)
-    for note in _notes_on_ranking(loaded.state, card["job"], card["run"]):
-        say(note)
-    say(f"wrote {output / card['checkpoint']} and {output / CARD}, from {card['run']}")

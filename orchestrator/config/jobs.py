@@ -58,6 +58,7 @@ class Job(ConfigTable):
     watch: Annotated[list[PathOrUrl], OneOrMany, Field(min_length=1)]
     subfolders: Annotated[list[InnerGlob], OneOrMany] = []
     hyperparameters: InnerPath | None = None
+    setting: Annotated[list[str], OneOrMany] = []
     include: Annotated[list[str], OneOrMany] = []
     exclude: Annotated[list[str], OneOrMany] = []
     interval: Duration = 10.0
@@ -491,6 +492,8 @@ class EpisodesJob(PredictingJob):
     policy: Scoring[Reference | None] = None
     lockstep: Scoring[Count] = 128
     normalize: Scoring[PathText | Literal[False] | None] = None
+    info: Scoring[Annotated[list[Annotated[str, Field(min_length=1, max_length=100)]], OneOrMany]] = []
+    state: Scoring[dict[str, Annotated[str, BeforeValidator(_position_as_name)]]] = {}
 
     @field_validator("actions", mode="before")
     @classmethod
@@ -502,9 +505,17 @@ class EpisodesJob(PredictingJob):
             raise ValueError("give an action for each output index from 0, or write a list")
         return [actions[str(index)] for index in range(len(actions))]
 
+    def _problems(self) -> Iterator[str]:
+        for name in self.info:
+            if self.metric_names.count(f"{name}_mean") > 1:
+                yield f"`info` has {name!r}, but {name}_mean is recorded already; remove it, or rename that entry"
+
+    def _may_record(self, metric: str) -> bool:
+        return super()._may_record(metric) or metric == metric_names.SUCCESS_RATE
+
     @property
     def metric_names(self) -> list[str]:
-        return list(metric_names.EPISODES)
+        return [*metric_names.EPISODES, *(f"{name}_mean" for name in self.info)]
 
     @property
     def seeds_per_evaluation(self) -> int:

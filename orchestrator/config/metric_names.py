@@ -21,6 +21,8 @@ REGRESSION = ("mae", "mse", "rmse", "r2")
 UNLABELLED = ("mean", "mean_tensor")
 BUILT_IN = (*CLASSIFICATION, "loss", *REGRESSION, *UNLABELLED, *TEXT)
 EPISODES = ("reward_mean", "reward_std", "reward_min", "reward_max", "reward_iqm", "length_mean")
+# An episodes job records this only if its environment reports success.
+SUCCESS_RATE = "success_rate"
 
 _LOWER_IS_BETTER = (
     *("loss", "cross_entropy", "perplexity", "brier", "ece"),
@@ -92,7 +94,7 @@ def natural_mode(metric: str) -> Mode | None:
     metric = metric.rpartition("/")[2]
     if metric in _LOWER_IS_BETTER:
         return "min"
-    if metric in (*BUILT_IN, *EPISODES) and metric not in _NO_DIRECTION:
+    if metric in (*BUILT_IN, *EPISODES, SUCCESS_RATE) and metric not in _NO_DIRECTION:
         return "max"
     return None
 

@@ -44,11 +44,11 @@ def did_you_mean(word: str, known: Iterable[str], *, cutoff: float = 0.5, most: 
     return f"; did you mean {' or '.join(map(repr, near))}?"
 
 
-def short_list(items: Iterable[object], most: int = 6) -> str:
-    """Joins the first few items with commas, and says how many more there are."""
+def short_list(items: Iterable[object], most: int = 6, separator: str = ", ") -> str:
+    """Joins the first few items, and says how many more there are."""
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + rest
+    return separator.join(texts[:most]) + rest
 
 
 def install_command(packages: str) -> str:

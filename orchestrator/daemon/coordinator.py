@@ -223,8 +223,8 @@ class Coordinator:
                 self._losses.listed(message)
             case HyperparametersRead():
                 self._admission.described(message)
-            case StandingsReady(job, ranking, rows):
-                examples.set_standings(self._db, job, ranking, rows)
+            case StandingsReady(standings):
+                examples.set_standings(self._db, standings)
             case SlicesReady(scores, signature):
                 examples.replace_slices(self._db, scores, signature)
             case StatisticsProblem(job, note):

@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.core import limits
 from orchestrator.core.errors import EvaluationError
+from orchestrator.evaluation.record.own_examples import OwnExamples
 from orchestrator.evaluation.returned import as_number
 from orchestrator.protocol.messages import Episode
 from orchestrator.runtime.attempt import Attempt
@@ -26,7 +27,8 @@ def _episode_field(convert: Callable[[float], Any], value: Any, name: str) -> An
 class Context:
     """Lets a user's function restore one checkpoint and report on it. See `docs/reference/python.md`."""
 
-    def __init__(self, attempt: Attempt, restore: Callable[[Any], None]) -> None:
+    def __init__(self, attempt: Attempt, restore: Callable[[Any], None], examples: OwnExamples) -> None:
+        self._examples = examples
         self._attempt = attempt
         self._restore = restore
         self.checkpoint: Path = attempt.request.checkpoint.path
@@ -79,6 +81,10 @@ class Context:
             )
         )
         self._attempt.progress(len(episodes), None)
+
+    def example(self, id: int | str, **values: Any) -> None:
+        """Records one example's numbers and texts. Raises EvaluationError if its id has been recorded before."""
+        self._examples.add(id, values)
 
     def log(self, message: object) -> None:
         self._attempt.log(message)

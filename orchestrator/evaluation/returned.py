@@ -1,5 +1,6 @@
 """Checks the metrics that users' own code returns."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,14 +43,18 @@ def checked_scores(metrics: Mapping[Any, Any], source: str) -> dict[str, float]:
 
 
 def add_scores(result: Result, metrics: Mapping[Any, Any]) -> None:
-    """Adds a job's own metrics to the result. Each replaces any score of that name, and drops its outcomes."""
+    """Adds a job's own metrics to the result. Each replaces any other value of that name, and its outcomes."""
     for name, value in checked_scores(metrics, "the job").items():
+        if not math.isclose(value, result.scores.get(("default", name), math.nan), rel_tol=1e-6):
+            result.outcomes.pop(("default", name), None)
         result.scores["default", name] = value
-        result.outcomes.pop(("default", name), None)
 
 
-def summarise_episodes(result: Result) -> None:
-    """Adds the statistics of the result's episodes to its scores, and each episode's values to its outcomes."""
+def summarise_episodes(result: Result, more: Mapping[str, np.ndarray] | None = None) -> None:
+    """Adds the statistics of the result's episodes to its scores, and each episode's values to its outcomes.
+
+    `more` has further values of each episode, under the name of their mean.
+    """
     rewards = np.array([episode.reward for episode in result.episodes])
     quarter = len(rewards) // 4
     middle = np.sort(rewards)[quarter : len(rewards) - quarter]
@@ -61,6 +66,9 @@ def summarise_episodes(result: Result) -> None:
     if all(episode.length is not None for episode in result.episodes):
         by_episode["length_mean"] = np.array([episode.length for episode in result.episodes], float)
         result.scores["default", "length_mean"] = float(by_episode["length_mean"].mean())
+    for name, values in (more or {}).items():
+        by_episode[name] = values
+        result.scores["default", name] = float(values.mean())
     # Episodes pair up only through their seeds.
     seeds = [episode.seed for episode in result.episodes]
     if None not in seeds:

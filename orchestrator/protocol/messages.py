@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _ROW_BYTES = 100
 # A digest of weights starts with this if some of them are NaN or infinite.
 BROKEN_WEIGHTS = "not-finite:"
+REPLAY = "replay.gif"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,20 @@ class WorkerStart:
     imports_first: bool = False
     # Its model has turned out to be slow with oneDNN, which can be switched off only before the import.
     plain_kernels: bool = False
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Asks for the episode with this index as the artifact `REPLAY`, in place of scores."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """Asks for the request's checkpoint to be overwritten with the mean of itself and these, in place of scores."""
+
+    others: tuple[CheckpointCopy, ...]
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,7 @@ class Request:
     # A trial of a job that has no checkpoint yet.
     setup_only: bool = False
     start: WorkerStart = WorkerStart()
+    errand: Replay | Averaging | None = None
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,11 @@ WEIGHT = ":weight"
 POSITION = ":position"
 # The column that names each example of a folder of images.
 IMAGE_PATH = "path"
-# Where an example stands in its data, if only a sample of that is scored.
+# Where an example stands in its data, if only a sample of that is scored, or the id that its job gave it.
 ROW = ":row"
+# The names of a record's answers start with these if a job has given them to `ctx.example`.
+OWN_NUMBER = "number:"
+OWN_TEXT = "text:"
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,11 @@
 """Compares the scores of two evaluations, A and B."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from orchestrator.analysis.intervals import Interval
-from orchestrator.config.metric_names import natural_mode
+from orchestrator.config.metric_names import Mode, natural_mode
+from orchestrator.config.ranking import Ranking
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.formatting import metric_label
 from orchestrator.reports.score_statistics import ScoreStatistics
@@ -23,7 +25,12 @@ class Comparison:
     verdict: str
 
 
-def _verdict(interval: Interval | None, mode: str | None) -> str:
+def mode_of(metric: str, ranking: Ranking | None) -> Mode | None:
+    """Returns which way is better for a metric, or None if that is not known."""
+    return ranking.mode if ranking and metric == ranking.metric else natural_mode(metric)
+
+
+def verdict_of(interval: Interval | None, mode: str | None) -> str:
     """Returns in words what the interval of a difference shows. `mode` says which way is better, if that is known."""
     if interval is None:
         return "no test"
@@ -55,8 +62,7 @@ def compare_scores(db: Reader, a: Evaluation, b: Evaluation, *, with_gate: bool 
         if a.version == b.version:
             is_ranked = ranking is not None and name == (ranking.dataset, ranking.metric)
             interval = statistics.difference(a.id, b.id, name, from_record=with_gate and is_ranked)
-        mode = ranking.mode if ranking and metric == ranking.metric else natural_mode(metric)
-        verdict = _verdict(interval, mode)
+        verdict = verdict_of(interval, mode_of(metric, ranking))
         comparisons.append(Comparison(metric_label(dataset, metric), scores_a[name], scores_b[name], interval, verdict))
     if not comparisons:
         raise OrchestratorError(f"evaluations {a.id} and {b.id} have no metric in common")
@@ -81,7 +87,7 @@ class Gate:
         return f"in {self.metric}, A is {worst} B, which is {verdict} --max-drop {self.max_drop:g}"
 
 
-def check_max_drop(db: Reader, job: str, comparisons: list[Comparison], max_drop: float) -> Gate:
+def check_max_drop(db: Reader, job: str, comparisons: Sequence[Comparison], max_drop: float) -> Gate:
     """Tests whether A is shown to be at most `max_drop` worse than B, in the metric that ranks the job."""
     ranking = leaderboard.require_ranking(db, job)
     metric = metric_label(ranking.dataset, ranking.metric)

@@ -1,8 +1,6 @@
 """Finds where an evaluation is wrong: its weakest classes and slices, its confusions, and its worst examples."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -10,12 +8,14 @@ from orchestrator.analysis import mistakes
 from orchestrator.analysis.examples import Examples
 from orchestrator.core import limits
 from orchestrator.core.errors import OrchestratorError, short_list
+from orchestrator.core.formatting import counted
+from orchestrator.reports.compare import mode_of
+from orchestrator.reports.episode_errors import Row, changed_episodes, hard_seeds, worst_seeds
 from orchestrator.reports.score_statistics import ScoreStatistics
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import evaluations, example_records, leaderboard, weakest
 from orchestrator.store.read.evaluations import Evaluation
 
-Row = dict[str, Any]
 _LATE_CHECKPOINTS = 10
 
 
@@ -28,9 +28,19 @@ class Errors:
     slices: list[Row] = field(default_factory=list)
     confusions: list[Row] = field(default_factory=list)
     worst: list[Row] = field(default_factory=list)
-    # These examples are wrong in every one of the run's last `late_checkpoints`.
+    # These examples stand out as wrong in every one of the run's last `late_checkpoints`.
     suspects: list[Row] = field(default_factory=list)
     late_checkpoints: int = 0
+    is_of_episodes: bool = False
+    # For the examples that a job has recorded itself: what makes one the worst, such as "lowest recall".
+    judged_by: str | None = None
+
+    @property
+    def about_suspects(self) -> str:
+        late = f"the run's last {counted(self.late_checkpoints, 'checkpoint')}"
+        if self.is_of_episodes:
+            return f"well below the mean in {late}"
+        return f"wrong with confidence in {late}, so check their labels"
 
 
 def choose_dataset(db: Reader, evaluation: Evaluation, wanted: str | None) -> str:
@@ -55,7 +65,8 @@ def choose_dataset(db: Reader, evaluation: Evaluation, wanted: str | None) -> st
 def no_record_error(evaluation: Evaluation) -> OrchestratorError:
     return OrchestratorError(
         f"evaluation {evaluation.id} has no record of its examples. Those come with `dataset` jobs of up to "
-        f"{limits.PAIRED_EXAMPLES:,} examples and no NaN outputs, and with episodes. To score a checkpoint of an "
+        f"{limits.PAIRED_EXAMPLES:,} examples and no NaN outputs, with episodes, and with `ctx.example`. "
+        "To score a checkpoint of an "
         "earlier release again, add a metric to its job"
     )
 
@@ -71,6 +82,7 @@ def columns_of(examples: Examples, statistics: ScoreStatistics) -> dict[str, np.
     columns["confidence"] = examples.answers.get("confidence")
     columns["loss"] = examples.answers.get("loss")
     columns["weight"] = examples.weight if label is not None else None
+    columns |= examples.own_numbers | examples.own_texts
     for name in filter(None, [*statistics.slices, statistics.group]):
         columns.setdefault(name, examples.column(name))
     return {name: values for name, values in columns.items() if values is not None}
@@ -89,42 +101,29 @@ def _rows_of(columns: dict[str, np.ndarray], rows: np.ndarray) -> list[Row]:
     return [dict(zip(shown, cells, strict=True)) for cells in zip(*shown.values(), strict=True)]
 
 
-def episode_id(episode: Row) -> int:
-    """Returns an episode's seed, or its number if it has no seed."""
-    return episode["episode"] if episode["seed"] is None else episode["seed"]
+def _judged(db: Reader, job: str, examples: Examples) -> tuple[Examples, str | None]:
+    """Returns a job's own examples with their badness, and words for how that is judged. Others stay as they are.
 
-
-def _episodes_by_id(db: Reader, evaluation_id: int) -> dict[int, Row]:
-    return {episode_id(episode): episode for episode in example_records.episodes(db, evaluation_id)}
-
-
-def _reward_of(row: Row) -> float:
-    """Returns a row's reward, where a missing one counts as the lowest."""
-    return -math.inf if row["reward"] is None else row["reward"]
+    They are judged by the metric that ranks the job, or else by their first number.
+    """
+    names = list(examples.own_numbers)
+    if not names:
+        return examples, None
+    ranking = leaderboard.ranking_of(db, job)
+    name = ranking.metric if ranking and ranking.metric in names else names[0]
+    is_lower_better = mode_of(name, ranking) == "min"
+    worst = "highest" if is_lower_better else "lowest"
+    return examples.judged_by(name, is_lower_better=is_lower_better), f"{worst} {name}"
 
 
 def _episode_errors(db: Reader, evaluation: Evaluation, most: int) -> Errors:
-    """Returns an agent's worst seeds, and as suspects those on which every late checkpoint is below its own mean."""
-    episodes = _episodes_by_id(db, evaluation.id)
     late_ids = example_records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS)
-    late = [_episodes_by_id(db, late_id) for late_id in late_ids]
-    means = [np.mean([_reward_of(episode) for episode in played.values()] or [0]) for played in late]
-
-    def is_always_below_mean(seed: int) -> bool:
-        return all(seed in played and _reward_of(played[seed]) < mean for played, mean in zip(late, means, strict=True))
-
-    worst = []
-    suspects = []
-    for seed, episode in episodes.items():
-        worst.append({"id": seed, "reward": episode["reward"], "length": episode["length"]})
-        if late and is_always_below_mean(seed):
-            late_rewards = [_reward_of(played[seed]) for played in late]
-            suspects.append({"id": seed, "reward": float(np.mean(late_rewards))})
     return Errors(
         "default",
-        worst=sorted(worst, key=_reward_of)[:most],
-        suspects=sorted(suspects, key=_reward_of)[:most],
-        late_checkpoints=len(late),
+        worst=worst_seeds(db, evaluation)[:most],
+        suspects=hard_seeds(db, late_ids)[:most],
+        late_checkpoints=len(late_ids),
+        is_of_episodes=True,
     )
 
 
@@ -155,6 +154,7 @@ def errors_of(db: Reader, evaluation: Evaluation, dataset: str, most: int, *, wi
     examples = statistics.examples(evaluation.id, dataset)
     if examples is None:
         return errors
+    examples, errors.judged_by = _judged(db, evaluation.job, examples)
     badness = mistakes.badness(examples)
     if badness is None:
         return errors
@@ -170,44 +170,11 @@ def errors_of(db: Reader, evaluation: Evaluation, dataset: str, most: int, *, wi
     for late_id in example_records.late_in_the_run_of(db, evaluation.id, _LATE_CHECKPOINTS):
         if late_examples := statistics.examples(late_id, dataset):
             late.append(late_examples)
-    suspect_rows, losses = mistakes.never_right(examples, late)
+    suspect_rows, losses = mistakes.suspects(examples, late)
     for row, loss in zip(_rows_of(columns, suspect_rows[:most]), losses.tolist(), strict=False):
         errors.suspects.append(row | {"loss": loss})
     errors.late_checkpoints = len(late) if examples.is_right is not None else 0
     return errors
-
-
-def _rewards_by_seed(db: Reader, evaluation: Evaluation) -> dict[int, float]:
-    """Returns the reward of each episode that has both a seed and a reward."""
-    rewards = {}
-    for episode in example_records.episodes(db, evaluation.id):
-        if episode["seed"] is not None and episode["reward"] is not None:
-            rewards[episode["seed"]] = episode["reward"]
-    return rewards
-
-
-def _changed_episodes(db: Reader, a: Evaluation, b: Evaluation, most: int) -> Row | None:
-    """Returns the seeds on which A earns more than B as fixed, and less as broken, or None if they share no seed."""
-
-    def gain(pair: Row) -> float:
-        return pair["reward"] - pair["reward in B"]
-
-    in_a = _rewards_by_seed(db, a)
-    in_b = _rewards_by_seed(db, b)
-    pairs = [{"id": seed, "reward": reward, "reward in B": in_b[seed]} for seed, reward in in_a.items() if seed in in_b]
-    if not pairs:
-        return None
-    pairs.sort(key=lambda pair: -abs(gain(pair)))
-    fixed = [pair for pair in pairs if gain(pair) > 0]
-    broken = [pair for pair in pairs if gain(pair) < 0]
-    return {
-        "fixed": len(fixed),
-        "broken": len(broken),
-        "classes": [],
-        "slices": [],
-        "fixed_examples": fixed[:most],
-        "broken_examples": broken[:most],
-    }
 
 
 def changes_between(db: Reader, a: Evaluation, b: Evaluation, dataset: str, most: int) -> Row:
@@ -219,17 +186,24 @@ def changes_between(db: Reader, a: Evaluation, b: Evaluation, dataset: str, most
     examples_a = statistics.examples(a.id, dataset)
     examples_b = statistics.examples(b.id, dataset)
     if examples_a is None or examples_b is None:
-        if found := _changed_episodes(db, a, b, most):
+        if found := changed_episodes(db, a, b, most):
             return found
         raise no_record_error(a if examples_a is None else b)
+    examples_a, judged_by = _judged(db, a.job, examples_a)
+    examples_b, _ = _judged(db, a.job, examples_b)
     changes = mistakes.changes(examples_a, examples_b, statistics.slices)
     if changes is None:
         raise OrchestratorError(f"evaluations {a.id} and {b.id} saw other examples, or recorded no loss for them")
     columns = columns_of(examples_a, statistics)
-    predictions_b = columns_of(examples_b, statistics).get("prediction")
-    if predictions_b is not None:
-        columns["prediction in B"] = predictions_b[examples_b.aligned_with(examples_a)]
+    columns_b = columns_of(examples_b, statistics)
+    for name in ("prediction", *examples_b.own_numbers, *examples_b.own_texts):
+        if name in columns_b:
+            in_b = columns_b[name][examples_b.aligned_with(examples_a)]
+            # A text that is the same in both, such as the question, is shown once.
+            if name not in examples_b.own_texts or not np.array_equal(in_b, columns.get(name, [])):
+                columns[f"{name} in B"] = in_b
     return {
+        "judged_by": judged_by,
         "fixed": len(changes.fixed),
         "broken": len(changes.broken),
         "classes": [

@@ -13,9 +13,11 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from orchestrator.analysis.bands import BandPoint
 from orchestrator.core.formatting import drawable, printable
 
 Series = dict[str, list[tuple[float, float]]]
+Bands = dict[str, list[BandPoint]]
 _LEGEND_ROWS = 24
 _MOST_IN_LEGEND = 2 * _LEGEND_ROWS
 _INCHES_PER_CHARACTER = 0.065
@@ -68,7 +70,21 @@ def _choose_scale(axes: Any, series: Series) -> None:
         axes.yaxis.set_minor_formatter(lambda *_: "")
 
 
-def curves_figure(title: str, series: Series, kind: str, unit: str = "step") -> bytes:
+def _draw_band(axes: Any, band: list[BandPoint], colour: Any) -> None:
+    """Shades the range of a setting's runs, and marks the steps at which some of them have no score."""
+    steps = [point.step for point in band]
+    lows = [drawable(point.low) for point in band]
+    highs = [drawable(point.high) for point in band]
+    axes.fill_between(steps, lows, highs, color=colour, alpha=0.16, linewidth=0)
+    most_runs = max(point.runs for point in band)
+    partial = [point for point in band if 0 < point.runs < most_runs]
+    if partial:
+        means = [drawable(point.mean) for point in partial]
+        axes.plot([point.step for point in partial], means, "o", color=colour, markerfacecolor="white", zorder=99)
+        axes.set_title("○ lacks some runs", loc="right", fontsize=8)
+
+
+def curves_figure(title: str, series: Series, kind: str, unit: str = "step", bands: Bands | None = None) -> bytes:
     """Returns a chart of the series by step or by epoch, with a legend beside it, in the format `kind`."""
     output = io.BytesIO()
     labels = [printable(label) for label in series][:_MOST_IN_LEGEND]
@@ -79,8 +95,10 @@ def curves_figure(title: str, series: Series, kind: str, unit: str = "step") -> 
         axes.set_xlabel(unit)
         _choose_scale(axes, series)
         lines = []
-        for index, points in enumerate(series.values()):
+        for index, (label, points) in enumerate(series.items()):
             style, colour = divmod(index, len(colours))
+            if bands:
+                _draw_band(axes, bands[label], colours[colour])
             lines += axes.plot(
                 [step for step, _ in points],
                 [drawable(value) for _, value in points],
@@ -110,11 +128,16 @@ def curves_figure(title: str, series: Series, kind: str, unit: str = "step") -> 
 
 
 def sweep_figure(
-    title: str, series: Series, colours: dict[str, str], size: tuple[float, float], unit: str = "step"
+    title: str,
+    series: Series,
+    colours: dict[str, str],
+    size: tuple[float, float],
+    unit: str = "step",
+    bands: Bands | None = None,
 ) -> bytes:
-    """Returns an SVG chart of each run by step or by epoch. Runs that are not in `colours` are grey.
+    """Returns an SVG chart of runs or of settings, by step or by epoch. Those that are not in `colours` are grey.
 
-    The first run in `colours` lies on top. There is no legend, since the page has one for all its figures.
+    The first in `colours` lies on top. There is no legend, since the page has one for all its figures.
     """
     output = io.BytesIO()
     layers = {name: 2 + len(colours) - place for place, name in enumerate(colours)}
@@ -123,6 +146,8 @@ def sweep_figure(
         _choose_scale(axes, series)
         for name, points in series.items():
             colour = colours.get(name, GREY)
+            if bands and name in colours:
+                _draw_band(axes, bands[name], colour)
             has_marks = len(points) == 1 or (name in colours and len(points) < 40)
             axes.plot(
                 [step for step, _ in points],

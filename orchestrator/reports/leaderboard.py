@@ -144,7 +144,7 @@ def rank_runs(db: Reader, job: str, ranking: Ranking) -> list[Standing]:
 
 
 def describe_winner(rows: list[Standing], names: dict[str, str] | None = None) -> str:
-    """Returns sentences that say which run is first, and how sure that is. `names` may give the runs shorter names."""
+    """Returns sentences that say which checkpoint is first, and how sure that is. `names` may shorten the runs'."""
     names = names or {}
     winner, *tied = (names.get(row.run, row.run) for row in rows if row.tied or row.rank == 1)
     first = rows[0]
@@ -160,7 +160,7 @@ def describe_winner(rows: list[Standing], names: dict[str, str] | None = None) -
         if untested:
             sentences.append(f"There is no test against {counted(untested, 'other run')}.")
         if not tied and not untested:
-            sentences.append("It stands alone.")
+            sentences.append("On these examples, its checkpoint is better than that of every other run.")
     if optimism := round(first.optimism or 0, 12):
         sentences.append(f"Picking it from many flatters its {first.label} by about {optimism:.2g}.")
     return " ".join(sentences)

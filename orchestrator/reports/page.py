@@ -10,17 +10,20 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from orchestrator.analysis.bands import band_of
+from orchestrator.analysis.settings import Setting, telling_names
 from orchestrator.core import formatting, limits
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files.outputs import write_output
 from orchestrator.core.paths import StateDir
-from orchestrator.protocol.hyperparameters import differing_names
+from orchestrator.protocol.animations import small_gif
 from orchestrator.protocol.pictures import small_png
 from orchestrator.reports import figures
 from orchestrator.reports.errors import choose_dataset, errors_of
 from orchestrator.reports.leaderboard import Standing, describe_winner, rank_runs
 from orchestrator.reports.names import short_names
-from orchestrator.reports.series import read_curves
+from orchestrator.reports.series import ABOUT_BANDS, mean_line, read_curves
+from orchestrator.reports.study import Study, describe_study, notes_on_members, runs_cell, study_of
 from orchestrator.store.connection.lock import daemon_state
 from orchestrator.store.connection.reader import Reader, open_database
 from orchestrator.store.read import evaluations, example_records, report, trainer_logs
@@ -56,8 +59,17 @@ def _thin_out(items: list[Any], most: int) -> list[Any]:
     return from_the_end[::-1]
 
 
-def _png_url(png: bytes) -> str:
-    return f"data:image/png;base64,{b64encode(png).decode()}"
+def _picture_url(content: bytes) -> str:
+    kind = "gif" if content.startswith(b"GIF") else "png"
+    return f"data:image/{kind};base64,{b64encode(content).decode()}"
+
+
+def _small_picture(path: Path) -> bytes | None:
+    """Returns an image file at a size that suits the page: a GIF if it moves, and otherwise a PNG."""
+    if animation := small_gif(path):
+        return animation
+    still = small_png(path, _IMAGE_SIDE)
+    return still[0] if still else None
 
 
 class _Section:
@@ -78,8 +90,20 @@ class _Section:
         short = short_names(shown.values(), _NAME_CHARACTERS)
         self.names = {name: short[shown[name]] for name in shown}
         self.colours = dict(zip(self._tracks, figures.COLOURS, strict=False))
-        self.hyperparameters = differing_names([row.hyperparameters for row in self.board])[:_MOST_HYPERPARAMETERS]
+        differing = telling_names({row.run: row.hyperparameters for row in self.board})
+        self.hyperparameters = differing[:_MOST_HYPERPARAMETERS]
         self.answer = describe_winner(self.board, self.names) if self.board else None
+        self.study = study_of(db, job.name, ranking) if ranking else Study()
+        self.study_answer = describe_study(self.study)
+        self._settings = [Setting(row.setting, [each.run for each in row.members]) for row in self.study.rows]
+        self.setting_colours = dict(zip((setting.name for setting in self._settings), figures.COLOURS, strict=False))
+        if self.study.has_seeds:
+            # A run has the colour of its setting.
+            self.colours = {
+                run: self.setting_colours[setting.name]
+                for setting in self._settings[: len(self.setting_colours)]
+                for run in setting.runs
+            }
         self.best = report.best(db, job.name)
         self.unscored = report.unscored(db, job.name, _MOST_ROWS)
         self.resources = report.run_costs(db, job.name)
@@ -110,6 +134,14 @@ class _Section:
         """Removes the config's folder from the paths in a message."""
         return text.replace(f"{self._base}/", "")
 
+    def _figure(self, title: str, series: figures.Series, unit: str = "step") -> Markup:
+        """Draws the runs' curves, or a band for each setting if some have several runs."""
+        if not self.study.has_seeds:
+            return _inline(figures.sweep_figure(title, series, self.colours, _FIGURE_INCHES, unit))
+        bands = {setting.name: band_of([series.get(run, []) for run in setting.runs]) for setting in self._settings}
+        means = {name: mean_line(band) for name, band in bands.items() if band}
+        return _inline(figures.sweep_figure(title, means, self.setting_colours, _FIGURE_INCHES, unit, bands))
+
     def curves(self) -> tuple[list[Markup], int]:
         """Returns a figure for each metric and set, and the number of metrics that were left out."""
         recorded = report.latest_metrics(self._db, self.job.name)
@@ -120,7 +152,7 @@ class _Section:
             for dataset in dict.fromkeys(curve.dataset for curve in curves):
                 series = {curve.run: curve.points for curve in curves if curve.dataset == dataset}
                 title = formatting.metric_label(dataset, metric)
-                drawn.append(_inline(figures.sweep_figure(title, series, self.colours, _FIGURE_INCHES)))
+                drawn.append(self._figure(title, series))
         return drawn, max(0, len(metrics) - _MOST_METRICS)
 
     def trainer_curves(self) -> tuple[list[Markup], int]:
@@ -131,10 +163,7 @@ class _Section:
         for run, track_id in self._tracks.items():
             for curve in trainer_logs.drawn_curves(self._db, run, track_id, labels[:_MOST_LOGGED], _LOGGED_POINTS):
                 charts.setdefault((curve.label, curve.unit), {})[run] = curve.points
-        drawn = [
-            _inline(figures.sweep_figure(label, series, self.colours, _FIGURE_INCHES, unit))
-            for (label, unit), series in list(charts.items())[:_MOST_METRICS]
-        ]
+        drawn = [self._figure(label, series, unit) for (label, unit), series in list(charts.items())[:_MOST_METRICS]]
         return drawn, max(0, len(labels) - _MOST_LOGGED)
 
     def against_hyperparameters(self) -> list[Markup]:
@@ -189,8 +218,8 @@ class _Section:
             per_step = min(_MOST_IMAGES_OF_A_RUN // 2, len(last_images))
             for step, images in _thin_out(saved, _MOST_IMAGES_OF_A_RUN // per_step):
                 for title, path in images[:per_step]:
-                    if png := small_png(self._state.root / path, _IMAGE_SIDE):
-                        by_run.setdefault(name, []).append({"step": step, "name": title, "png": png[0]})
+                    if picture := _small_picture(self._state.root / path):
+                        by_run.setdefault(name, []).append({"step": step, "name": title, "picture": picture})
         return by_run
 
 
@@ -204,7 +233,9 @@ def write_report(state: StateDir, path: Path) -> None:
         "duration": formatting.duration,
         "size": formatting.size,
         "cell": figures.format_value,
-        "png": _png_url,
+        "picture": _picture_url,
+        "runs": runs_cell,
+        "notes": notes_on_members,
     }
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
     with open_database(state) as db:
@@ -214,6 +245,7 @@ def write_report(state: StateDir, path: Path) -> None:
             written=formatting.timestamp()[:16].replace("T", " "),
             most_rows=_MOST_ROWS,
             interval=formatting.interval,
+            about_bands=ABOUT_BANDS,
             grey=figures.GREY,
         )
     write_output(path, page.encode(), "html", state)

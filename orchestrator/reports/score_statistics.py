@@ -10,12 +10,16 @@ import xxhash
 from orchestrator.analysis import intervals, paired
 from orchestrator.analysis.examples import Examples, unpack, unpack_column
 from orchestrator.analysis.intervals import Interval, Sample
-from orchestrator.analysis.measures import Measure, sample_of
+from orchestrator.analysis.measures import OWN_MEAN, Measure, sample_of
 from orchestrator.analysis.slices import group_numbers
-from orchestrator.protocol.messages import Outcomes
+from orchestrator.protocol.messages import Outcomes, Result
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import evaluations, example_records
+from orchestrator.store.read.evaluations import Scores
 from orchestrator.store.read.job_summary import summary_of
+
+# No stored evaluation has this id.
+_UNSTORED = -1
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,35 @@ class ScoreStatistics:
         self.slices = summary.slices
         self.group = summary.group
         self.measures = {name: Measure(*each) for name, each in summary.measures.items()}
+        self._is_own_code = summary.kind == "python"
         self.hyperparameter_file = summary.hyperparameters
+        self._unstored = Result()
         self._columns: dict[tuple[str, str], np.ndarray | None] = {}
         self._groups: dict[tuple[int, str], np.ndarray | None] = {}
         self._groups_by_set: dict[tuple[str, bytes], np.ndarray | None] = {}
+
+    def add_unstored(self, result: Result) -> int:
+        """Lets a result that is not in the database stand beside those that are. Returns the id that it goes by."""
+        self._unstored = result
+        return _UNSTORED
+
+    def _measure(self, metric: str) -> Measure:
+        return OWN_MEAN if self._is_own_code else self.measures.get(metric, Measure(metric))
+
+    def _outcomes(self, evaluation_id: int, dataset: str, metric: str) -> Outcomes | None:
+        if evaluation_id == _UNSTORED:
+            return self._unstored.outcomes.get((dataset, metric))
+        return evaluations.outcome(self._db, evaluation_id, dataset, metric)
+
+    def scores(self, evaluation_id: int) -> Scores:
+        return self._unstored.scores if evaluation_id == _UNSTORED else evaluations.scores(self._db, evaluation_id)
+
+    def _unstored_examples(self, dataset: str) -> Examples | None:
+        record = self._unstored.records.get(dataset)
+        if record is None or record.answers is None or record.example_set is None:
+            return None
+        columns = {name: unpack_column(packed) for name, packed in record.columns.items()}
+        return Examples(record.about, record.example_set, unpack(record.answers), columns.get)
 
     def _column(self, example_set: str, name: str) -> np.ndarray | None:
         if (example_set, name) not in self._columns:
@@ -59,6 +88,8 @@ class ScoreStatistics:
 
     def examples(self, evaluation_id: int, dataset: str) -> Examples | None:
         """Returns an evaluation's record of each example in a set, or None if it has none."""
+        if evaluation_id == _UNSTORED:
+            return self._unstored_examples(dataset)
         record = example_records.record_of(self._db, evaluation_id, dataset)
         if record is None or record.answers is None or record.example_set is None:
             return None
@@ -67,9 +98,9 @@ class ScoreStatistics:
 
     def score_sample(self, evaluation_id: int, dataset: str, metric: str, value: float) -> ScoreSample | None:
         """Returns a score with each example's part in it, or None if those parts are unknown or not finite."""
-        outcomes = evaluations.outcome(self._db, evaluation_id, dataset, metric)
+        outcomes = self._outcomes(evaluation_id, dataset, metric)
         examples = None if outcomes else self.examples(evaluation_id, dataset)
-        sample = sample_of(self.measures.get(metric, Measure(metric)), value, outcomes, examples)
+        sample = sample_of(self._measure(metric), value, outcomes, examples)
         if sample is None or not np.isfinite(sample.terms).all() or not math.isfinite(sample.value):
             return None
         # The stored score has more digits than its outcomes.
@@ -118,8 +149,8 @@ class ScoreStatistics:
 
         A metric that is not a mean over examples gets an interval only with `from_record`.
         """
-        outcomes_a = evaluations.outcome(self._db, a, *name)
-        outcomes_b = evaluations.outcome(self._db, b, *name)
+        outcomes_a = self._outcomes(a, *name)
+        outcomes_b = self._outcomes(b, *name)
         if outcomes_a and outcomes_b:
             if not self.group and (interval := paired.difference(outcomes_a, outcomes_b)):
                 return interval
@@ -134,5 +165,5 @@ class ScoreStatistics:
         return intervals.difference_interval(sample_a, sample_b) if sample_a and sample_b else None
 
     def _stored_score_sample(self, evaluation_id: int, name: tuple[str, str]) -> ScoreSample | None:
-        value = evaluations.scores(self._db, evaluation_id).get(name, math.nan)
+        value = self.scores(evaluation_id).get(name, math.nan)
         return self.score_sample(evaluation_id, *name, value)

@@ -39,10 +39,12 @@ def line_chart(
     colour: bool = True,
     frame: bool = True,
     log_scale: bool = False,
+    edges: tuple[tuple[Series, Series], ...] = (),
 ) -> str:
     """Returns a chart of the series as text with ANSI colours.
 
-    Points that are not finite are left out, and so are those that a log scale has no place for.
+    Points that are not finite are left out, and so are those that a log scale has no place for. `edges` may give
+    each series the lower and the upper edge of a band, which are dotted.
     """
     import plotext
 
@@ -55,6 +57,12 @@ def line_chart(
     figure.theme("colorless")
     figure.plot_size(width, height)
     figure.axes(frame)
+    dotted = []
+    for index, pair in enumerate(edges):
+        dot = plotext.marker("·", plotext.pixel(foreground=COLOURS[index % len(COLOURS)])) if colour else "·"
+        for points in filter(None, (_drawn(edge, log_scale=log_scale) for edge in pair)):
+            figure.draw(figure.signal([x for x, _ in points], [y for _, y in points], marker=dot).lines())
+            dotted.append(points)
     for index, points in enumerate(finite):
         if not points:
             continue
@@ -69,7 +77,7 @@ def line_chart(
         ys = [y for _, y in points]
         figure.draw(figure.signal(xs, ys, marker=marker).lines())
     all_xs = [x for points in finite for x, _ in points]
-    all_ys = [y for points in finite for _, y in points]
+    all_ys = [y for points in finite + dotted for _, y in points]
     x_tick_count = max(2, min(7, width // 16))
     y_tick_count = max(2, min(6, height // 3))
     are_whole = max(all_xs) - min(all_xs) >= 1

@@ -170,7 +170,7 @@ def request(state: StateDir, action: str, target: str) -> str:
             answer = apply(db, state, action, target)
             if action in ("forget", "rename"):
                 for job in jobs.job_names(db):
-                    examples.set_standings(db, job, *standings_of(db, job))
+                    examples.set_standings(db, standings_of(db, job))
             if state.snapshot:
                 snapshots.publish_or_raise(state, lock.is_ours)
             return answer

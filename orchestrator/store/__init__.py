@@ -6,4 +6,4 @@ thread. Each of its operations in `write/` is atomic, and `Database.transaction`
 """
 
 # The newest revision in `migrations/`. Knowing it spares readers the import of Alembic.
-REVISION = "0008"
+REVISION = "0009"

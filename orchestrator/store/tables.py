@@ -347,6 +347,31 @@ standings = Table(
     Column("optimism", Float),
 )
 
+# Each job's settings as they were last ranked, under that version of the job.
+settings = Table(
+    "_settings",
+    metadata,
+    Column("job", Text, primary_key=True),
+    Column("setting", Text, primary_key=True),
+    Column("version", Text, nullable=False),
+    Column("rank", Integer, nullable=False),
+    Column("runs", Integer, nullable=False),
+    Column("metric", Text, nullable=False),
+    Column("mean", Float),
+    Column("std", Float),
+    Column("low", Float),
+    Column("high", Float),
+    Column("tied", Boolean),
+)
+
+setting_runs = Table(
+    "_setting_runs",
+    metadata,
+    Column("job", Text, primary_key=True),
+    _owned_by("run", primary_key=True),
+    Column("setting", Text, nullable=False),
+)
+
 # The parts of a `Record` are in this table and the next four.
 records = Table(
     "_records",
@@ -406,6 +431,8 @@ tests = Table(
     Column("data", Text, nullable=False),
     Column("scores", Text, nullable=False),
     Column("tested_at", Text, nullable=False),
+    # For an average, this names its checkpoints, and `identity` ends with it. The evaluation is one of theirs.
+    Column("average", Text, nullable=False, server_default=""),
 )
 
 trainer_logs = Table(

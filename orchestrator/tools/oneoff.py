@@ -107,17 +107,17 @@ def run_once(
     trial: bool = False,
     artifacts: Path | None = None,
     hyperparameters: Hyperparameters | None = None,
-    earlier: Settled | None = None,
-    has_other_data: bool = False,
+    **fields: Any,
 ) -> Report:
     """Evaluates a copy of a checkpoint, and returns the worker's last report with every log line.
 
     Without a checkpoint, the job is only set up. Summaries and dumps are made only if `artifacts` names their folder.
+    `fields` replace those of the worker's request.
     """
     if artifacts:
         require_outside_copies(config.state, artifacts)
     job = config.jobs[name]
-    if not artifacts:
+    if not artifacts or "errand" in fields:
         job = job.model_copy(update={"summaries": [], "dump": []})
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="orchestrator-")))
@@ -144,15 +144,14 @@ def run_once(
             seed=job.seed,
             artifacts=draft,
             scratch=scratch,
-            earlier=earlier or _stored_column_order(config, name),
-            has_other_data=has_other_data,
+            earlier=_stored_column_order(config, name),
             trial=trial,
             setup_only=path is None,
         )
         interim_reports: list[Report] = []
         # The worker's temporary files lie in this call's folder, so the worker must serve no other call.
         stack.callback(pool.tidy, set())
-        report = pool.run(request, interim_reports.append, lambda: False)
+        report = pool.run(replace(request, **fields), interim_reports.append, lambda: False)
         report.logs[:0] = [line for interim in interim_reports for line in interim.logs]
         if artifacts and draft.exists() and isinstance(report.outcome, Result):
             own_files.record(draft)
@@ -160,12 +159,17 @@ def run_once(
         return report
 
 
-def require_scores(report: Report) -> dict[str, float]:
-    """Returns a report's scores by label. Raises OrchestratorError with the reason if the evaluation failed."""
+def require_result(report: Report) -> Result:
+    """Returns a report's result. Raises OrchestratorError with the reason if the evaluation failed."""
     if isinstance(report.outcome, Failure):
         raise OrchestratorError(report.outcome.reason)
     assert report.outcome is not None
-    return {metric_label(*name): value for name, value in report.outcome.scores.items()}
+    return report.outcome
+
+
+def require_scores(report: Report) -> dict[str, float]:
+    """Returns a report's scores by label, or raises as `require_result` does."""
+    return {metric_label(*name): value for name, value in require_result(report).scores.items()}
 
 
 def evaluate(

@@ -8,7 +8,8 @@ import numpy as np
 from orchestrator.config.document import locate_state
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.paths import StateDir
-from orchestrator.reports.errors import choose_dataset, columns_of, episode_id, no_record_error
+from orchestrator.reports.episode_errors import episode_id, info_columns
+from orchestrator.reports.errors import choose_dataset, columns_of, no_record_error
 from orchestrator.reports.score_statistics import ScoreStatistics
 from orchestrator.runtime.dumps import Dump
 from orchestrator.store.connection.reader import open_database
@@ -65,7 +66,8 @@ def examples(
         episodes = example_records.episodes(db, found.id)
         if not episodes:
             raise no_record_error(found)
+        info = info_columns(db, found.id)
     ids = np.array([episode_id(episode) for episode in episodes])
     rewards = np.array([episode["reward"] for episode in episodes], float)
     lengths = np.array([episode["length"] for episode in episodes], float)
-    return {"id": ids, "seed": ids, "reward": rewards, "length": lengths}
+    return info | {"id": ids, "seed": ids, "reward": rewards, "length": lengths}

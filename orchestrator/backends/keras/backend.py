@@ -1,7 +1,7 @@
 """The back end for Keras models whose layers need Keras to run on PyTorch or JAX. They run eagerly."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -11,17 +11,18 @@ import keras
 import numpy as np
 
 from orchestrator.backends.interface import Backend, Log, ModelLoader, Restorer, SampleInputs
-from orchestrator.backends.keras import evaluate, internals, layers, whole_models
+from orchestrator.backends.keras import averaging, evaluate, internals, layers, whole_models
 from orchestrator.backends.keras.files import KerasFile, open_keras_file
 from orchestrator.backends.keras.loss_hints import hint_of, loss_for
+from orchestrator.backends.keras.recurrence import Step, recurrence_of, stateful_layers
 from orchestrator.backends.keras.weights import KerasWeights
-from orchestrator.backends.model import Ending, LossHint, Model, Output, OwnFigure, Prediction, digest_of
+from orchestrator.backends.model import Ending, LossHint, Model, Output, OwnFigure, Prediction, Recurrence, digest_of
 from orchestrator.backends.shared import formats
 from orchestrator.backends.shared.builder import NO_ARCHITECTURE, Builder
 from orchestrator.backends.shared.inputs import Port, arrange, fit, port_of
 from orchestrator.backends.shared.outputs import flat, index_of, outputs_in
 from orchestrator.backends.shared.probe import Probe, WeightsProbe
-from orchestrator.config.jobs import PredictingJob, RestoringJob
+from orchestrator.config.jobs import EpisodesJob, PredictingJob, RestoringJob
 from orchestrator.core.errors import EvaluationError
 from orchestrator.protocol.messages import CheckpointCopy
 from orchestrator.runtime.arrays import dense, mapped
@@ -91,7 +92,7 @@ class _KerasModel(Model):
     def stage(self, x: Any) -> list[Any]:
         if not self.inputs:
             return [mapped(_as_tensor, x)]
-        arrays = arrange(x, self.inputs, self._job.inputs, ordered=not isinstance(self._structure, dict))
+        arrays = arrange(x, self.inputs, self._job.inputs, ordered=self.has_ordered_inputs)
         tensors = [_as_tensor(fit(array, port)) for array, port in zip(arrays, self.inputs, strict=True)]
         return [keras.tree.pack_sequence_as(self._structure, tensors)]
 
@@ -107,6 +108,29 @@ class _KerasModel(Model):
             returned = self.object(staged[0], training=False)
         self.outputs = outputs_in(returned, self._layer_names)
         return returned
+
+    def call_flat(self, tensors: list[Any]) -> Any:
+        return self.call([keras.tree.pack_sequence_as(self._structure, tensors)])
+
+    @property
+    def has_ordered_inputs(self) -> bool:
+        return not isinstance(self._structure, dict)
+
+    def recurrence(self, observations: Any) -> Recurrence | None:
+        if not self.inputs or not isinstance(self._job, EpisodesJob):
+            return None
+        return recurrence_of(self, self._job, observations)
+
+    def on_arrays(self, function: Step) -> Step:
+        return lambda arrays: list(map(_as_array, function(list(map(_as_tensor, arrays)))))
+
+    def reset_state(self) -> None:
+        for layer in stateful_layers(self.object):
+            layer.reset_states()
+
+    @property
+    def remembers_inputs(self) -> bool:
+        return bool(stateful_layers(self.object))
 
     def _prediction(self, returned: Any) -> Prediction:
         chosen = {key: flat(returned)[self._index(key)] for key in self._wanted_keys}
@@ -211,6 +235,9 @@ class _Keras(Backend):
             return digest_of(array for _, array, _ in _arrays_of(target))
 
         return restore
+
+    def average(self, target: CheckpointCopy, others: Iterable[CheckpointCopy], *, trust: bool) -> None:
+        averaging.average(target, others)
 
     def probe(self, attempt: Attempt) -> Probe:
         model = attempt.model.object if isinstance(attempt.model, _KerasModel) else attempt.model

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 from keras.src.backend.common.masking import get_keras_mask
@@ -85,6 +85,21 @@ def nodes_in_order(functional: Any) -> list[Any]:
 def producer_of(tensor: Any) -> Any:
     """Returns the layer or operation whose output is this symbolic tensor."""
     return tensor._keras_history[0]
+
+
+class Origin(NamedTuple):
+    """The call that gave a symbolic tensor: its layer, its tensor arguments, and the tensor's place in its outputs."""
+
+    layer: Any
+    arguments: list[Any]
+    position: int
+
+
+def origin_of(tensor: Any) -> Origin:
+    layer, call, position = tensor._keras_history
+    node = layer._inbound_nodes[call]
+    arguments = node.keras_inputs if hasattr(node, "keras_inputs") else node.input_tensors
+    return Origin(layer, list(arguments), position)
 
 
 def rename(layer: Any, name: str) -> None:

@@ -21,9 +21,13 @@ def outputs_in(returned: Any, layer_names: list[str]) -> list[Output]:
     # Outputs that come from one nested model share its name.
     are_names_distinct = len(set(layer_names)) == len(layer_names) == count
     if not isinstance(returned, dict):
-        if are_names_distinct:
-            return [Output((name, str(position)), position) for position, name in enumerate(layer_names)]
-        return [Output((str(position),), position) for position in range(count)]
+        own_names = [name if layer_names.count(name) == 1 else None for name in layer_names]
+        if len(own_names) != count:
+            own_names = [None] * count
+        return [
+            Output((name, str(position)) if name else (str(position),), position)
+            for position, name in enumerate(own_names)
+        ]
     positions = {key: position for position, key in enumerate(sorted(returned))}
     outputs = []
     for key in returned:

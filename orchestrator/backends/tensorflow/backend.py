@@ -1,10 +1,11 @@
 """The back end for everything that TensorFlow and Keras write."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from orchestrator.backends.interface import Backend, Contents, ModelLoader, Restorer
+from orchestrator.backends.keras import averaging
 from orchestrator.backends.shared.probe import Probe
 from orchestrator.backends.tensorflow.loader import TensorFlowLoader
 from orchestrator.backends.tensorflow.objects.restoring import restorer_for
@@ -29,6 +30,9 @@ class TensorFlow(Backend):
             return digest_of_weights(target)
 
         return restore_and_digest
+
+    def average(self, target: CheckpointCopy, others: Iterable[CheckpointCopy], *, trust: bool) -> None:
+        averaging.average(target, others)
 
     def probe(self, attempt: Attempt) -> Probe:
         from orchestrator.backends.tensorflow.diagnostics.graph_probe import probe_graph

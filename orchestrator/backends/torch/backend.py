@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from orchestrator.backends.model import Model
 from orchestrator.backends.shared.builder import Builder
 from orchestrator.backends.shared.inputs import Port
 from orchestrator.backends.shared.probe import Probe
-from orchestrator.backends.torch import lightning, restoring
+from orchestrator.backends.torch import averaging, lightning, restoring
 from orchestrator.backends.torch.files import load_saved
 from orchestrator.backends.torch.lightning.arguments import arguments_for, names_that_differ, stored_hyperparameters
 from orchestrator.backends.torch.lightning.model import LightningModel, other_hyperparameters
@@ -163,6 +164,9 @@ class Torch(Backend):
             return restoring.digest_of_weights(module)
 
         return restore
+
+    def average(self, target: CheckpointCopy, others: Iterable[CheckpointCopy], *, trust: bool) -> None:
+        averaging.average(target, others, trust=trust)
 
     def probe(self, attempt: Attempt) -> Probe:
         return ModuleProbe(attempt.model)

@@ -101,9 +101,13 @@ def _is_state_dict(value: Any) -> bool:
     return isinstance(value, dict) and any(isinstance(each, torch.Tensor) and each.ndim for each in value.values())
 
 
+def is_safetensors(path: Path) -> bool:
+    return stored_safetensors.read_header(sources.locate(path.parent) / path.name) is not None
+
+
 def _load_file(path: Path, *, trust: bool) -> Any:
     """Loads one file: safetensors, the policy in a Stable-Baselines3 zip, or a file of `torch.save`."""
-    if stored_safetensors.read_header(sources.locate(path.parent) / path.name) is not None:
+    if is_safetensors(path):
         return safetensors.torch.load_file(path)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from orchestrator.checkpoints.copies.space import Space
-from orchestrator.config.ranking import Ranking
 from orchestrator.core.errors import describe, short_list
 from orchestrator.core.paths import StateDir
 from orchestrator.daemon.actions import Action, Scored
@@ -17,6 +16,7 @@ from orchestrator.reports.standings import standings_of
 from orchestrator.store.connection.reader import Reader, open_database
 from orchestrator.store.read import evaluations, example_records
 from orchestrator.store.read.job_summary import summary_of
+from orchestrator.store.read.leaderboard import Standings
 
 _GATHER_SECONDS = 0.3
 # While results keep coming, it takes no more of a core than this.
@@ -30,9 +30,7 @@ Value = TypeVar("Value")
 class StandingsReady:
     """Brings a job's new rows for the leaderboard, which the daemon's thread stores."""
 
-    job: str
-    ranking: Ranking | None
-    rows: list[dict[str, Any]]
+    standings: Standings
 
 
 @dataclass(frozen=True)
@@ -103,6 +101,8 @@ class StatisticsUpdater(Action):
     def enrolled(self, track: Track) -> None:
         self._background.add((track.job, False))
 
+    described = reordered = enrolled
+
     def scored(self, event: Scored) -> None:
         if event.track.job in self._lacking_columns or event.has_outdated_slices:
             self._lacking_columns.discard(event.track.job)
@@ -111,7 +111,7 @@ class StatisticsUpdater(Action):
 
     def _update_standings(self, job: str) -> None:
         with open_database(self._state) as db:
-            self._post(StandingsReady(job, *standings_of(db, job)))
+            self._post(StandingsReady(standings_of(db, job)))
 
     def _update_slices(self, job: str) -> None:
         """Slices the job's records that were sliced by other columns, a few at a time."""

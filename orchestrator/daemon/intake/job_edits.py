@@ -23,7 +23,7 @@ _MAY_MEND = ("id", "slices", "group", "hyperparameters", "keras_backend")
 
 
 def _summary(job: Job) -> JobSummary:
-    keys = job.model_dump(include={"kind", "repeat", "summaries", *_POLICY, *_MAY_MEND})
+    keys = job.model_dump(include={"kind", "repeat", "summaries", "setting", *_POLICY, *_MAY_MEND})
     return JobSummary(**keys, metrics=job.metric_names, measures=job.measures, naming=NAMING_RULES)
 
 

@@ -66,6 +66,9 @@ class _FirstOfVector:
             infos[0],
         )
 
+    def render(self) -> Any:
+        return self.unwrapped.env_method("render", indices=0)[0]
+
     def get_wrapper_attr(self, name: str) -> Any:
         if name == "action_masks":
             return lambda: self.unwrapped.env_method(name, indices=0)[0]
@@ -86,6 +89,7 @@ class Monitored:
         self.action_space = env.action_space
         self.unwrapped = env.unwrapped
         self.close = env.close
+        self.render = env.render
         self.get_wrapper_attr = env.get_wrapper_attr
 
     def _rewards_now(self) -> list[float]:

@@ -13,6 +13,7 @@ from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.core.usercode import import_module, load_callable, module_of
 from orchestrator.evaluation.context import Context
 from orchestrator.evaluation.kinds import Evaluator
+from orchestrator.evaluation.record.own_examples import OwnExamples
 from orchestrator.evaluation.returned import add_scores, summarise_episodes
 from orchestrator.runtime.attempt import Attempt
 
@@ -44,14 +45,17 @@ def factory(job: PythonJob, base: Path, _backend: str) -> Evaluator:
     def evaluate(attempt: Attempt) -> None:
         if {"keras", "tensorflow"} <= sys.modules.keys() and sys.modules["keras"].backend.backend() == "tensorflow":
             load_backend(TENSORFLOW).reset_generators(attempt.request.seed)
-        metrics = run(Context(attempt, partial(restore, attempt)))
+        examples = OwnExamples()
+        metrics = run(Context(attempt, partial(restore, attempt), examples))
         result = attempt.result
         if result.episodes:
             summarise_episodes(result)
-        if not isinstance(metrics, Mapping) and not (metrics is None and result.episodes):
+        if examples:
+            examples.add_to(result)
+        if not isinstance(metrics, Mapping) and not (metrics is None and result.scores):
             raise EvaluationError(f"the job returned {metrics!r:.80}; it must return a dict from metric name to number")
         add_scores(result, metrics or {})
         if not result.scores and not any(attempt.request.artifacts.glob("*")):
-            raise EvaluationError("the job returned no metric, and recorded no episode or artifact")
+            raise EvaluationError("the job returned no metric, and recorded no number or artifact")
 
     return evaluate

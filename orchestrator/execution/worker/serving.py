@@ -8,7 +8,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -36,7 +36,16 @@ from orchestrator.evaluation.kinds import Evaluator, create_evaluator
 from orchestrator.execution.worker import frameworks
 from orchestrator.execution.worker.confining import limit_file_size, with_private_copy
 from orchestrator.protocol.hyperparameters import Hyperparameters, hyperparameter_argument, require_same_choices
-from orchestrator.protocol.messages import Failure, Fault, Ready, Request, Result, WorkerReply
+from orchestrator.protocol.messages import (
+    Averaging,
+    CheckpointCopy,
+    Failure,
+    Fault,
+    Ready,
+    Request,
+    Result,
+    WorkerReply,
+)
 from orchestrator.runtime.attempt import Attempt, seed_everything
 
 # How much a framework logs changes no score, and the job's own key says what Keras runs on.
@@ -245,10 +254,30 @@ class Server:
         self._evaluator = create_evaluator(request.job, request.base, backend_of(request))
         return None
 
+    def _average(self, attempt: Attempt, errand: Averaging) -> Result:
+        """Overwrites the request's checkpoint with the mean. The job's code is imported only if it is trusted."""
+        request = attempt.request
+        _set_up_process(request)
+        frameworks.keep_others_from(backend_of(request))
+        trust = getattr(request.job, "trust", False)
+        for name in request.job.code if trust else ():
+            import_module(module_of(name), request.base)
+        self._send(Ready())
+
+        def others() -> Iterator[CheckpointCopy]:
+            for done, other in enumerate(errand.others):
+                attempt.progress(done, len(errand.others))
+                yield other
+
+        load_backend(backend_of(request)).average(request.checkpoint, others(), trust=trust)
+        return attempt.result
+
     def _score(self, attempt: Attempt) -> Result | Failure:
         """Sets the job up if need be, and scores the checkpoint. Any error is returned as a failure."""
         request = attempt.request
         try:
+            if isinstance(request.errand, Averaging):
+                return self._average(attempt, request.errand)
             if self._evaluator is None:
                 with attempt.phase("data"):
                     if failure := self._set_up(request):

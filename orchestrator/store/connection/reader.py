@@ -13,6 +13,7 @@ from orchestrator.core.errors import OrchestratorError, UsageError
 from orchestrator.core.formatting import duration, storable
 from orchestrator.core.paths import StateDir
 from orchestrator.store import REVISION
+from orchestrator.store.connection import aggregates
 from orchestrator.store.connection.lock import is_live_here
 from orchestrator.store.connection.revisions import stored_revision, too_new_error
 
@@ -208,6 +209,7 @@ def run_query(db: Reader, sql: str) -> tuple[list[str], list[tuple]]:
     """
     views = db.column("SELECT name FROM sqlite_master WHERE type = 'view'")
     connection = db._driver
+    aggregates.add_to(connection)
     connection.set_authorizer(_authorise)
     try:
         cursor = connection.execute(sql)
@@ -217,5 +219,7 @@ def run_query(db: Reader, sql: str) -> tuple[list[str], list[tuple]]:
         text = str(error)
         if any(word in text for word in ("authoriz", "readonly", "cannot modify", "may not be", "transaction")):
             raise OrchestratorError("`query` only reads: it cannot write, attach or change settings") from None
+        if "user-defined aggregate" in text:
+            raise UsageError(f"the query failed: {aggregates.NAMES} take numbers, with P from 0 to 100") from None
         hint = f"; the views are {', '.join(sorted(views))}" if "no such table" in text else ""
         raise UsageError(f"the query failed: {text}{hint}") from None

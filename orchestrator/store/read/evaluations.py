@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from orchestrator.core.errors import OrchestratorError, UsageError
+from orchestrator.config.ranking import Ranking
+from orchestrator.core.errors import OrchestratorError, UsageError, short_list
 from orchestrator.protocol.messages import Outcomes
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.fragments import CURRENT_VERSION, EVALUATIONS, OLDEST_FIRST, ON_THE_LINE
 from orchestrator.store.read import leaderboard
+from orchestrator.store.read.jobs import require_run
 
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".webp")
 # An evaluation's scores, by dataset and metric.
@@ -100,6 +102,37 @@ def _best(db: Reader, run: str | None, job: str | None) -> list[Evaluation]:
         in_run = [by_id(db, leader.evaluation_id) for leader in leaders if run in (None, leader.run)]
         best += in_run[:1]
     return best
+
+
+def best_of_run(db: Reader, run: str, job: str | None) -> Evaluation:
+    """Returns the best evaluation of a run that the user has named. Raises OrchestratorError unless there is one."""
+    run = str(Path(run))
+    require_run(db, run)
+    matches = _best(db, run, job)
+    if not matches:
+        raise OrchestratorError(f"{run} has no finite score yet")
+    if len(matches) > 1:
+        raise OrchestratorError(
+            f"several jobs score {run}; pass --job with one of {short_list(each.job for each in matches)}"
+        )
+    return matches[0]
+
+
+def on_the_line_of(db: Reader, evaluation_id: int, ranking: Ranking) -> list[tuple[int, Evaluation, float]]:
+    """Returns the scored checkpoints on the line of training of this evaluation's run, the oldest first.
+
+    Each comes between the id of the first evaluation that had its weights, and its score in the ranking's metric.
+    """
+    track_id = db.value("SELECT track_id FROM _evaluations WHERE id = ?", evaluation_id)
+    query = """SELECT e.id, coalesce(e.same_as, e.id), s.value FROM _evaluations e
+        JOIN _scores s ON s.evaluation_id = e.id WHERE e.track_id = ? AND s.dataset = ? AND s.metric = ?"""
+    rows = db.rows(query, track_id, ranking.dataset, ranking.metric)
+    scored = {id_: (weights_id, math.nan if value is None else value) for id_, weights_id, value in rows}
+    return [
+        (scored[each.id][0], each, scored[each.id][1])
+        for each in of_track(db, track_id, "done")
+        if each.id in scored and each.repeat == 0 and not each.is_abandoned
+    ]
 
 
 def _latest(db: Reader, run: str, job: str | None) -> list[Evaluation]:

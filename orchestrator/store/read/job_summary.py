@@ -15,6 +15,7 @@ class JobSummary:
     repeat: bool = False
     summaries: list[str] = field(default_factory=list)
     hyperparameters: str | None = None
+    setting: list[str] = field(default_factory=list)
     keras_backend: str | None = None
     select: str | None = None
     every: int | None = None

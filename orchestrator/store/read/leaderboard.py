@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from orchestrator.config.ranking import Ranking, by_first_metric
@@ -27,6 +28,19 @@ class Rival(NamedTuple):
     evaluation_id: int
     run: str
     value: float
+
+
+@dataclass
+class Standings:
+    """What has been worked out of a job's ranking, for the views. Each row is a dictionary by column."""
+
+    job: str
+    version: str | None
+    ranking: Ranking | None
+    runs: list[dict[str, Any]] = field(default_factory=list)
+    settings: list[dict[str, Any]] = field(default_factory=list)
+    # The runs of each setting.
+    members: dict[str, list[str]] = field(default_factory=dict)
 
 
 def ranking_of(db: Reader, job: str) -> Ranking | None:
@@ -111,8 +125,11 @@ def has_examples(db: Reader, job: str, ranking: Ranking) -> bool:
     return any(db.value(query, leader.evaluation_id) for leader in leaders(db, job, ranking))
 
 
-def tests_of(db: Reader, job: str, identity: str) -> dict[int, dict[str, Any]]:
-    """Returns the scores that `export --test` stored for the data with that identity, by evaluation id."""
-    query = """SELECT e.id, x.scores FROM _tests x JOIN _evaluations e ON e.id = x.evaluation_id
-        JOIN _tracks t ON t.id = e.track_id WHERE t.job = ? AND x.identity = ?"""
-    return {id_: json.loads(text) for id_, text in db.rows(query, job, identity)}
+def tests_of(db: Reader, job: str, identity: str) -> dict[tuple[int, str], dict[str, Any]]:
+    """Returns the scores that `--test` stored for the data with that identity.
+
+    Each is under an evaluation's id, and the name of the average that was tested, which is empty for a checkpoint.
+    """
+    query = """SELECT e.id, x.average, x.scores FROM _tests x JOIN _evaluations e ON e.id = x.evaluation_id
+        JOIN _tracks t ON t.id = e.track_id WHERE t.job = ? AND x.identity = ? || x.average"""
+    return {(id_, average): json.loads(text) for id_, average, text in db.rows(query, job, identity)}

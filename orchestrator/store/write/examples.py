@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from orchestrator.config.ranking import Ranking
 from orchestrator.core import limits
 from orchestrator.core.formatting import storable, timestamp
 from orchestrator.protocol.records import POSITION, Record, SliceScore
 from orchestrator.store.connection.writer import Database, atomic
+from orchestrator.store.read.leaderboard import Standings
 
 
 @atomic
@@ -68,22 +68,39 @@ def replace_slices(db: Database, by_record: dict[int, list[SliceScore]], signatu
 
 
 @atomic
-def set_standings(db: Database, job: str, ranking: Ranking | None, rows: Iterable[dict[str, Any]]) -> None:
-    """Replaces the job's intervals and ties on the leaderboard, and stores the ranking if the job has none yet."""
-    if ranking:
-        values = {"job": job, "ranking": json.dumps(ranking._asdict())}
+def set_standings(db: Database, standings: Standings) -> None:
+    """Replaces the job's intervals, ties and settings, and stores the ranking if the job has none yet."""
+    job = {"job": standings.job}
+    if standings.ranking:
+        values = job | {"ranking": json.dumps(standings.ranking._asdict())}
         db.change("UPDATE _jobs SET ranking = :ranking WHERE name = :job AND ranking IS NULL", values)
-    db.change("DELETE FROM _standings WHERE job = :job", {"job": job})
-    for row in rows:
+    for table in ("_standings", "_settings", "_setting_runs"):
+        db.change(f"DELETE FROM {table} WHERE job = :job", job)
+    for row in standings.runs:
         change = """INSERT INTO _standings SELECT id, :job, :low, :high, :tied, :optimism
             FROM _evaluations WHERE id = :evaluation_id"""
         db.change(change, row)
+    for row in standings.settings:
+        change = """INSERT INTO _settings
+            VALUES (:job, :setting, :version, :rank, :runs, :metric, :mean, :std, :low, :high, :tied)"""
+        db.change(change, row | {"version": standings.version})
+    for setting, runs in standings.members.items():
+        change = """INSERT INTO _setting_runs SELECT :job, id, :setting FROM _runs
+            WHERE name IN (SELECT value FROM json_each(:runs))"""
+        db.change(change, job | {"setting": setting, "runs": json.dumps(runs)})
 
 
-def add_test(db: Database, evaluation_id: int, identity: str, data: str, scores: dict[str, Any]) -> None:
-    """Stores an evaluation's scores on test data, and syncs them to the disk."""
-    values = {"id": evaluation_id, "identity": identity, "data": storable(data), "scores": json.dumps(scores)}
-    change = "INSERT OR REPLACE INTO _tests SELECT id, :identity, :data, :scores, :at FROM _evaluations WHERE id = :id"
+def add_test(db: Database, evaluation_id: int, average: str, identity: str, data: str, scores: dict[str, Any]) -> None:
+    """Stores the scores on test data of an evaluation's checkpoint, or of an average with it, and syncs them."""
+    values = {
+        "id": evaluation_id,
+        "identity": identity + average,
+        "data": storable(data),
+        "scores": json.dumps(scores),
+        "average": average,
+    }
+    change = """INSERT OR REPLACE INTO _tests SELECT id, :identity, :data, :scores, :at, :average
+        FROM _evaluations WHERE id = :id"""
     db.transaction(lambda: db.change(change, values | {"at": timestamp()}), durable=True)
 
 

@@ -26,6 +26,8 @@ def test_keras_walks_its_layers_and_nodes(package):
     model = package.Model(x, dense(x))
     assert {model, dense} <= set(of_keras.layers_within(model))
     assert of_keras.producer_of(model.outputs[0]) is dense
+    layer, (argument,), position = of_keras.origin_of(model.outputs[0])
+    assert (layer is dense, argument is x, position) == (True, True, 0)
     assert len(of_keras.nodes_in_order(model)) == 2
     of_keras.rename(dense, "other")
     assert dense.name == "other"

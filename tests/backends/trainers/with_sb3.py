@@ -66,6 +66,17 @@ def dqn_on_a_discrete_observation(run):
 
 
 @case
+def recurrent_ppo_behind_statistics(run):
+    from sb3_contrib import RecurrentPPO
+
+    options = {"net_arch": [], "lstm_hidden_size": 8, "n_lstm_layers": 2}
+    settings = {"n_steps": 32, "batch_size": 32, "learning_rate": 0.03, "policy_kwargs": options}
+    agent, expected = train(run, RecurrentPPO, "Pendulum-v1", settings, VecNormalize, "MlpLstmPolicy")
+    agent.get_vec_normalize_env().save(run / "vecnormalize.pkl")
+    return expected
+
+
+@case
 def td3(run):
     return train(run, sb3.TD3, "Pendulum-v1", OFF_POLICY)[1]
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.stats import trim_mean
 
+from orchestrator.analysis import paired
 from orchestrator.core.errors import EvaluationError, JobError
 from tests.support.inprocess import Scorer
 from tests.support.models import save_graph
@@ -107,3 +108,32 @@ def test_an_environment_of_the_old_gym_is_named_as_such(tmp_path, reset):
     """
     with pytest.raises(JobError, match="old `gym` interface"):
         Scorer(tmp_path, source=source, kind="episodes", env="own.py:Old")("m.keras")
+
+
+GOALS = """
+import gymnasium as gym
+class Goal(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (4,)), gym.spaces.Discrete(2)
+    def reset(self, seed=None, options=None):
+        self.seed, self.steps = seed, 0
+        return np.ones(4, "float32"), {}
+    def step(self, action):
+        self.steps += 1
+        is_over = self.steps > self.seed
+        info = {"distance": self.seed * self.steps, "note": "far"}
+        if is_over: info["is_success"] = self.seed % 2 == 0
+        return np.ones(4, "float32"), 1, is_over, False, info
+"""
+
+
+def test_success_and_other_entries_come_from_each_episodes_last_info(tmp_path):
+    linear(tmp_path / "m.keras", np.ones((4, 2)))
+    keys = {"source": GOALS, "kind": "episodes", "env": "own.py:Goal", "episodes": 6, "max_steps": 3}
+    score = Scorer(tmp_path, info=["distance"], **keys)
+    scores = score("m.keras")
+    # The last three are cut off, and so say nothing of success.
+    assert (scores["success_rate"], scores["distance_mean"]) == pytest.approx((2 / 6, np.mean([0, 2, 6, 9, 12, 15])))
+    assert paired.values_of(score.result.outcomes["default", "success_rate"]).tolist() == [1, 0, 1, 0, 0, 0]
+    for name, reason in (("distanse", "did you mean 'distance'"), ("note", "must be one number")):
+        with pytest.raises(EvaluationError, match=reason):
+            Scorer(tmp_path, info=name, **keys)("m.keras")

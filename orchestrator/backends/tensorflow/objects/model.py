@@ -13,6 +13,7 @@ import tensorflow as tf
 from orchestrator.backends.interface import SampleInputs
 from orchestrator.backends.keras import evaluate, internals, layers
 from orchestrator.backends.keras.loss_hints import hint_of, loss_for
+from orchestrator.backends.keras.recurrence import Step, recurrence_of, stateful_layers
 from orchestrator.backends.model import (
     Ending,
     LossHint,
@@ -21,6 +22,7 @@ from orchestrator.backends.model import (
     OwnFigure,
     Padding,
     Prediction,
+    Recurrence,
     in_fixed_batches,
 )
 from orchestrator.backends.shared import onednn
@@ -39,7 +41,7 @@ from orchestrator.backends.tensorflow.tensors import (
     example_shape,
     first_rows,
 )
-from orchestrator.config.jobs import PredictingJob
+from orchestrator.config.jobs import EpisodesJob, PredictingJob
 from orchestrator.core.errors import EvaluationError, OrchestratorError, describe, short_list
 from orchestrator.runtime.arrays import is_text, leaves, sliced
 
@@ -158,11 +160,9 @@ class CallableModel(Model):
         self._with_loss: dict[str, Compiled] = {}
         self._every_output = self._compiled(self._flat_outputs)
         self._generators = generators_in(self.object)
-        self._stateful = [
-            layer
-            for layer in all_layers
-            if getattr(layer, "stateful", False) and hasattr(layer, "reset_states") and not hasattr(layer, "layers")
-        ]
+        self._stateful = stateful_layers(self.object)
+        self._recurrence: Recurrence | None = None
+        self._steps: list[Compiled] = []
 
     def _compiled(self, function: Callable[..., Any]) -> Compiled:
         return Compiled(
@@ -181,10 +181,10 @@ class CallableModel(Model):
         return call_users_code(function, *arguments, **options)
 
     def begin(self, seed: int) -> None:
-        if seed != self._seed and self._in_use.ops & set(protos.RANDOM_OPS):
+        if seed != self._seed and self.ops & set(protos.RANDOM_OPS):
             self.recompile()  # A trace holds the seed that it was made with.
         self._seed = seed
-        for compiled in (self._forward, self._every_output, *self._with_loss.values()):
+        for compiled in (self._forward, self._every_output, *self._with_loss.values(), *self._steps):
             compiled.begin()
         if not self.is_pure:
             reset_generators(self._generators, seed)
@@ -200,6 +200,25 @@ class CallableModel(Model):
                 f"the model keeps state for batches of {self._fixed_batch}; "
                 f"set batch_size = {self._fixed_batch}, with `max_examples` a multiple of it"
             )
+
+    @property
+    def has_ordered_inputs(self) -> bool:
+        return not isinstance(self._structure, dict)
+
+    def recurrence(self, observations: Any) -> Recurrence | None:
+        if self._recurrence is None and isinstance(self._job, EpisodesJob):
+            self._recurrence = recurrence_of(self, self._job, observations)
+        return self._recurrence
+
+    def on_arrays(self, function: Step) -> Step:
+        compiled = self._compiled(lambda *tensors: function(list(tensors)))
+        self._steps.append(compiled)
+
+        def run(arrays: list[Any]) -> list[Any]:
+            self._in_use = compiled
+            return [tensor.numpy() for tensor in compiled(list(map(as_tensor, arrays)))]
+
+        return run
 
     def reset_state(self) -> None:
         self._was_padded = False
@@ -241,7 +260,7 @@ class CallableModel(Model):
 
     def stage(self, x: Any) -> list[Any]:
         names = self._job.inputs if self.inputs[0].shape is not None or isinstance(x, dict) else []
-        arrays = arrange(x, self.inputs, names, ordered=not isinstance(self._structure, dict))
+        arrays = arrange(x, self.inputs, names, ordered=self.has_ordered_inputs)
         if any(layout_of(array) != "dense" for array in arrays) and not self._has_tried_layouts:
             self._has_tried_layouts = True
             self._take_layouts(arrays)
@@ -303,6 +322,8 @@ class CallableModel(Model):
             returned = self._invoke(self.object, self.packed(tensors), **self._options)
             self.outputs = outputs_in(returned, self._layer_names)
         return returned
+
+    call_flat = call
 
     def by_output(self, returned: Any) -> dict[Output, Any]:
         """Pairs each output with its tensor in what the model returned."""

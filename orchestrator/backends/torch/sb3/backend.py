@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from orchestrator.backends.interface import Contents, Log, ModelLoader, SampleInputs
-from orchestrator.backends.model import Model, Output, Prediction
+from orchestrator.backends.interface import Backend, Contents, Log, ModelLoader, SampleInputs
+from orchestrator.backends.model import Model, Output, Prediction, Recurrence
 from orchestrator.backends.shared.builder import Builder
 from orchestrator.backends.torch import backend, internals, restoring
 from orchestrator.backends.torch.files import load_saved
@@ -154,10 +154,17 @@ class _Policy(Model):
     def stage(self, x: Any) -> list[Any]:
         return [self._statistics.normalised(x) if self._statistics else x]
 
+    def recurrence(self, observations: Any) -> Recurrence | None:
+        return _Lstm(self) if hasattr(self.policy, "lstm_hidden_state_shape") else None
+
     def run(self, staged: list[Any]) -> Prediction:
+        return Prediction({"": self.act(staged[0])[0]})
+
+    def act(self, observations: Any, state: tuple[np.ndarray, ...] | None = None) -> tuple[np.ndarray, Any]:
+        """Returns the likeliest actions, and a recurrent policy's next state."""
         masks = {"action_masks": self.action_masks} if self.takes_action_masks else {}
         try:
-            return Prediction({"": self.policy.predict(staged[0], deterministic=True, **masks)[0]})
+            return self.policy.predict(observations, state=state, deterministic=True, **masks)
         except ValueError as error:
             if "observation shape" not in str(error):
                 raise
@@ -168,6 +175,22 @@ class _Policy(Model):
 
     def weights_digest(self) -> str | None:
         return restoring.digest_of_weights(self.policy)
+
+
+class _Lstm(Recurrence):
+    """The memory of RecurrentPPO's policy, whose two arrays have their layers first and their episodes second."""
+
+    def __init__(self, model: _Policy) -> None:
+        layers, _, size = model.policy.lstm_hidden_state_shape
+        super().__init__([np.zeros((layers, size), "float32")] * 2, [])
+        self._model = model
+
+    def step(self, observations: Any, state: list[np.ndarray]) -> tuple[np.ndarray, list[np.ndarray]]:
+        (staged,) = self._model.stage(observations)
+        actions, next_state = self._model.act(
+            staged, tuple(np.ascontiguousarray(each.swapaxes(0, 1)) for each in state)
+        )
+        return actions, [each.swapaxes(0, 1) for each in next_state]
 
 
 class _Loader:
@@ -204,8 +227,6 @@ class _Loader:
     def _build_policy(self, agent: Agent) -> Any:
         policy_class = agent.setting("policy_class")
         options = dict(agent.setting("policy_kwargs") or {})
-        if "Recurrent" in policy_class.__name__:
-            raise EvaluationError("a recurrent policy keeps state between steps; play it in a `python` job")
         if issubclass(policy_class, ActorCriticPolicy):
             options["use_sde"] = bool(agent.data.get("use_sde"))
         # The third argument is the schedule of the learning rate.
@@ -232,6 +253,8 @@ class _StableBaselines(backend.Torch):
 
     def loader(self, job: PredictingJob, base: Path) -> ModelLoader:
         return _Loader(job, base)
+
+    average = Backend.average
 
     def contents(self, checkpoint: CheckpointCopy, job: ModelJob, base: Path, *, lacks_graph: bool) -> Contents:
         variables = super().contents(checkpoint, job, base, lacks_graph=lacks_graph).variables

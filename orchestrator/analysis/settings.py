@@ -1,0 +1,220 @@
+"""Groups a job's runs into settings. The runs of a setting differ only in their seed."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from orchestrator.core.errors import did_you_mean, short_list
+from orchestrator.core.formatting import natural_order
+from orchestrator.protocol.hyperparameters import differing_names
+
+# These four match a hyperparameter's name once `_words` has spelt it out.
+_SEED_KEY = re.compile(r"(^| )(seed|random state|seed everything)$")
+_RUN_KEY = re.compile(
+    r"(^| )(out|output|log|logs|logging|save|saving|ckpt|checkpoints?|tensorboard|tb|work|working|results?|runs?|exp"
+    r"|experiment|default root|artifacts?) ?(dir|directory|path|folder|file)$"
+    r"|(^| )(run|job|trial|task|wandb|mlflow|slurm) id$|(^| )(run|job|trial|wandb) name$"
+    r"|(^| )(tensorboard log|timestamp|start time|started at|created at|date|uuid|pid|host|hostname|port)$"
+    r"|^(id|name|time|gpus?|gpu id|device)$"
+)
+# Such a hyperparameter may name a whole experiment, or just the run's folder.
+_TITLE_KEY = re.compile(r"(^| )((exp|experiment)( name| id)?|run|tag|title)$")
+# `task_id` usually says what is learnt, unless a scheduler gave it.
+_TASK_KEY = re.compile(r"(?<!array )task id$")
+# The parts of a text that give a seed, each with the separator before it. The short form counts only without the long.
+_SEED_PARTS = (
+    re.compile(r"[_\-/,. ]?(?:seed|random_state)[=_\-:]?(\d+)", re.IGNORECASE),
+    re.compile(r"(?:^|[_\-/,])s(\d+)(?=$|[_\-/,])"),
+)
+_MOST_VALUES_IN_A_NAME = 3
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The runs that were trained alike, under a name that no other setting of the job has."""
+
+    name: str
+    runs: list[str]
+
+
+@dataclass
+class Grouping:
+    """A job's settings, with a sentence for each doubt that kept runs apart."""
+
+    settings: list[Setting]
+    doubts: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What a run's name and hyperparameters say of how it was trained."""
+
+    name: str
+    # Its name without the part that gives a seed.
+    stem: str
+    # Its hyperparameters, less its seeds and those that only name it.
+    values: dict[str, Any]
+    stated_seeds: tuple[str, ...]
+    named_seed: str | None
+
+    @property
+    def seed(self) -> tuple[str | None, ...]:
+        return (*self.stated_seeds, self.named_seed)
+
+    @property
+    def recipe(self) -> str:
+        return json.dumps(self.values, sort_keys=True)
+
+
+def _words(name: str) -> str:
+    """Returns the words of a name in lower case, with spaces between them."""
+    return " ".join(re.findall(r"[A-Z]?[a-z\d]+|[A-Z]+(?![a-z])", name)).lower()
+
+
+def _split_seed(text: str) -> tuple[str, str | None]:
+    """Returns the text without its last part that gives a seed, and that seed, which is None without such a part."""
+    for pattern in _SEED_PARTS:
+        if matches := list(pattern.finditer(text)):
+            last = matches[-1]
+            return text[: last.start()] + text[last.end() :], last[1]
+    return text, None
+
+
+def _only_names(run: str, name: str, value: Any) -> bool:
+    """Returns whether a hyperparameter only says which run this is, or where it ran."""
+    words = _words(name)
+    if _RUN_KEY.search(words) and not _TASK_KEY.search(words):
+        return True
+    if not isinstance(value, str):
+        return False
+    folders = run.split("/")
+    is_path_into_run = "/" in value and f"/{'/'.join(folders[-2:])}/" in f"/{value}/"
+    return is_path_into_run or (bool(_TITLE_KEY.search(words)) and value == folders[-1])
+
+
+def _read_run(name: str, hyperparameters: dict[str, Any]) -> _Run:
+    seeds = {key: value for key, value in hyperparameters.items() if _SEED_KEY.search(_words(key))}
+    stem, named_seed = _split_seed(name)
+    own_seeds = {named_seed, *map(str, seeds.values())} - {None}
+    values = {}
+    for key, value in hyperparameters.items():
+        if key in seeds or _only_names(name, key, value):
+            continue
+        if isinstance(value, str):
+            rest, seed = _split_seed(value)
+            value = rest if seed in own_seeds else value
+        values[key] = float(value) if type(value) is int and abs(value) < 2**53 else value
+    stated = tuple(f"{key}={value}" for key, value in sorted(seeds.items()) if value is not None)
+    return _Run(name, stem, values, stated, named_seed)
+
+
+def _grouped(runs: Iterable[_Run], key: Callable[[_Run], Hashable]) -> list[list[_Run]]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run)
+    return list(groups.values())
+
+
+def _with_values_of_namesakes(runs: list[_Run]) -> list[_Run]:
+    """Gives a run without hyperparameters, such as one that crashed early, those that its other seeds agree on."""
+    completed = []
+    for namesakes in _grouped(runs, lambda run: run.stem):
+        described = [run for run in namesakes if run.values or run.stated_seeds]
+        agree = len({run.recipe for run in described}) == 1
+        for run in namesakes:
+            if agree and run not in described and run.named_seed is not None:
+                run = replace(described[0], name=run.name, named_seed=run.named_seed)
+            completed.append(run)
+    return completed
+
+
+def _have_distinct_seeds(runs: list[_Run]) -> bool:
+    return len({run.seed for run in runs}) == len(runs)
+
+
+def _group_by_seed(runs: list[_Run], doubts: list[str]) -> list[list[_Run]]:
+    """Groups the runs that differ only in their seed, and adds a sentence to `doubts` where that is not certain."""
+    groups = []
+    # Hyperparameters that lack the seed may lack much else, so the names must then agree too.
+    for alike in _grouped(runs, lambda run: (run.recipe, None if run.stated_seeds else run.stem)):
+        # Where a seed repeats, the runs differ in something that only their names may tell.
+        has_repeats = len({run.stated_seeds for run in alike}) < len(alike)
+        namesakes = _grouped(alike, lambda run: run.stem) if has_repeats else [alike]
+        for group in namesakes:
+            if _have_distinct_seeds(group):
+                groups.append(group)
+            else:
+                groups += [[run] for run in group]
+        if all(len(group) == 1 for group in namesakes) and len({run.seed for run in alike}) > 1:
+            doubts.append(
+                f"{short_list([run.name for run in alike], 3)} have the same hyperparameters, and some the same seed, "
+                "so they are not grouped; list what makes a setting in `setting`"
+            )
+    return groups
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _names_of(groups: list[list[_Run]], keys: list[str]) -> list[str]:
+    """Names the groups by the first of these that tells them all apart: a few values, their stems, or more values."""
+    firsts = [group[0] for group in groups]
+    differing = keys or differing_names([run.values for run in firsts])
+    by_values = [
+        ", ".join(f"{key}={_shown(run.values[key])}" for key in differing if key in run.values) for run in firsts
+    ]
+    by_stems = []
+    by_runs = []
+    for first, *others in groups:
+        shares_stem = all(run.stem == first.stem for run in others)
+        by_stems.append(first.stem if shares_stem else "")
+        by_runs.append(f"{first.name} and {len(others)} more" if others else first.name)
+    choices = [by_values, by_stems] if keys or len(differing) <= _MOST_VALUES_IN_A_NAME else [by_stems]
+    # A group that has no name of one kind takes that of its first run.
+    for names in choices:
+        if all(names) and len(set(names)) == len(names):
+            return names
+    mixed = [stem or fallback for stem, fallback in zip(by_stems, by_runs, strict=True)]
+    return mixed if len(set(mixed)) == len(mixed) else by_runs
+
+
+def _group_by_keys(hyperparameters: dict[str, dict[str, Any]], keys: list[str], doubts: list[str]) -> list[list[_Run]]:
+    """Groups the runs by the values of these hyperparameters. A run that has none of them stands alone."""
+    known = {name for values in hyperparameters.values() for name in values}
+    unknown = [key for key in keys if key not in known]
+    if unknown:
+        doubts.append(f"`setting` lists {unknown[0]!r}, which no run has{did_you_mean(unknown[0], known)}")
+    runs = []
+    for name, values in hyperparameters.items():
+        listed = {} if unknown else {key: values[key] for key in keys if key in values}
+        runs.append(_Run(name, name, listed, (), None))
+    return _grouped(runs, lambda run: (run.recipe, None if run.values else run.name))
+
+
+def group_runs(hyperparameters: dict[str, dict[str, Any]], keys: list[str]) -> Grouping:
+    """Returns the settings of the runs that have these hyperparameters. `keys` is the job's `setting`."""
+    in_order = {name: hyperparameters[name] for name in sorted(hyperparameters, key=natural_order)}
+    doubts: list[str] = []
+    if keys:
+        groups = _group_by_keys(in_order, keys, doubts)
+    else:
+        runs = [_read_run(name, values) for name, values in in_order.items()]
+        groups = _group_by_seed(_with_values_of_namesakes(runs), doubts)
+    names = _names_of(groups, keys)
+    settings = [Setting(name, [run.name for run in group]) for name, group in zip(names, groups, strict=True)]
+    return Grouping(settings, doubts)
+
+
+def telling_names(by_run: dict[str, dict[str, Any]]) -> list[str]:
+    """Lists the hyperparameters whose values differ between these runs, apart from those that only name a run."""
+    telling = [
+        {name: value for name, value in values.items() if not _only_names(run, name, value)}
+        for run, values in by_run.items()
+    ]
+    return differing_names(telling)
