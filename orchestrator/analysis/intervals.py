@@ -141,7 +141,8 @@ def difference_interval(first: Sample, second: Sample) -> Interval | None:
     count = int(np.count_nonzero(first.weights))
     if count < 2 or not np.isfinite(terms).all():
         return None
-    if first.is_proportion and second.is_proportion and not first.is_grouped:
+    count_alike = np.array_equal(first.weights, second.weights)
+    if first.is_proportion and second.is_proportion and count_alike and not first.is_grouped:
         low, high = _bonett_price(gap, terms, first.weights)
         return Interval(gap, low, high, count, "Bonett-Price")
     if first.size < 1.5:

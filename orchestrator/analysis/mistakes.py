@@ -11,6 +11,7 @@ from orchestrator.analysis.slices import rows_by_slice
 # The odds against a suspect's label are higher than the odds for this share of the labels that are always met.
 _LEAST_SURE_SHARE = 1 / 3
 _ROUNDING = 1e-7
+_TUKEYS_FENCE = 1.5
 
 
 def badness(examples: Examples) -> np.ndarray | None:
@@ -36,9 +37,10 @@ def suspects(examples: Examples, late: list[Examples]) -> tuple[np.ndarray, np.n
     """Returns the rows of the examples whose labels may be wrong, and their mean losses in `late`, highest first.
 
     All of `late` get them wrong, and are about as sure against their labels as they are for those that they get right.
-    A model is less sure of an example that is merely hard.
+    A model is less sure of an example that is merely hard. An example with many positions has only means of both, so
+    it stands out by a loss far above those of the other errors.
     """
-    is_wrong = np.ones(examples.count, bool)
+    is_wrong = examples.counts.copy()
     is_right = examples.counts.copy()
     losses = []
     confidences = []
@@ -51,16 +53,19 @@ def suspects(examples: Examples, late: list[Examples]) -> tuple[np.ndarray, np.n
             is_right &= right[rows]
             losses.append(loss[rows])
             confidences.append(other.answers["confidence"][rows])
-    if not losses or not is_right.any():
+    if not losses or not is_wrong.any():
         return np.zeros(0, int), np.zeros(0)
-    confidence = np.clip(np.mean(confidences, 0, dtype=float), _ROUNDING, 1 - _ROUNDING)
     mean_loss = np.mean(losses, 0)
-    odds_for_label = np.log(confidence / (1 - confidence))[is_right]
-    odds_against_label = np.log(confidence) + mean_loss
-    stands_out = odds_against_label >= np.quantile(odds_for_label, _LEAST_SURE_SHARE)
-    mean = np.where(is_wrong & stands_out, mean_loss, -np.inf)
-    worst = worst_first(mean)
-    return worst, mean[worst]
+    if examples.has_one_class_each and is_right.any():
+        confidence = np.clip(np.mean(confidences, 0, dtype=float), _ROUNDING, 1 - _ROUNDING)
+        odds_for_label = np.log(confidence / (1 - confidence))[is_right]
+        odds_against_label = np.log(confidence) + mean_loss
+        stands_out = odds_against_label >= np.quantile(odds_for_label, _LEAST_SURE_SHARE)
+    else:
+        lower, upper = np.quantile(mean_loss[is_wrong], [0.25, 0.75])
+        stands_out = mean_loss > upper + _TUKEYS_FENCE * (upper - lower)
+    worst = worst_first(np.where(is_wrong & stands_out, mean_loss, -np.inf))
+    return worst, mean_loss[worst]
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ _RUN_KEY = re.compile(
     r"(^| )(out|output|log|logs|logging|save|saving|ckpt|checkpoints?|tensorboard|tb|work|working|results?|runs?|exp"
     r"|experiment|default root|artifacts?) ?(dir|directory|path|folder|file)$"
     r"|(^| )(run|job|trial|task|wandb|mlflow|slurm) id$|(^| )(run|job|trial|wandb) name$"
-    r"|(^| )(tensorboard log|timestamp|start time|started at|created at|date|uuid|pid|host|hostname|port)$"
-    r"|^(id|name|time|gpus?|gpu id|device)$"
+    r"|(^| )(tensorboard log|timestamp|start time|started at|created at|uuid|pid|host|hostname|port)$"
+    r"|^(id|name|date|time|gpus?|gpu id|device)$"
 )
 # Such a hyperparameter may name a whole experiment, or just the run's folder.
 _TITLE_KEY = re.compile(r"(^| )((exp|experiment)( name| id)?|run|tag|title)$")
-# `task_id` usually says what is learnt, unless a scheduler gave it.
-_TASK_KEY = re.compile(r"(?<!array )task id$")
+# These say what a run starts from, or what it learns.
+_INPUT_KEY = re.compile(r"\b(init|initial|pretrained|load|base|teacher|source)\b|(?<!array )task id$")
 # The parts of a text that give a seed, each with the separator before it. The short form counts only without the long.
 _SEED_PARTS = (
     re.compile(r"[_\-/,. ]?(?:seed|random_state)[=_\-:]?(\d+)", re.IGNORECASE),
@@ -59,6 +59,8 @@ class _Run:
     values: dict[str, Any]
     stated_seeds: tuple[str, ...]
     named_seed: str | None
+    # Its hyperparameter `name`, which may be its own or its model's.
+    title: str = ""
 
     @property
     def seed(self) -> tuple[str | None, ...]:
@@ -86,7 +88,7 @@ def _split_seed(text: str) -> tuple[str, str | None]:
 def _only_names(run: str, name: str, value: Any) -> bool:
     """Returns whether a hyperparameter only says which run this is, or where it ran."""
     words = _words(name)
-    if _RUN_KEY.search(words) and not _TASK_KEY.search(words):
+    if _RUN_KEY.search(words) and not _INPUT_KEY.search(words):
         return True
     if not isinstance(value, str):
         return False
@@ -98,6 +100,10 @@ def _only_names(run: str, name: str, value: Any) -> bool:
 def _read_run(name: str, hyperparameters: dict[str, Any]) -> _Run:
     seeds = {key: value for key, value in hyperparameters.items() if _SEED_KEY.search(_words(key))}
     stem, named_seed = _split_seed(name)
+    is_spelt_out = bool(_SEED_PARTS[0].search(name))
+    if seeds and not is_spelt_out and named_seed not in map(str, seeds.values()):
+        # In `vit_s16` with the seed 42, the number is something else.
+        stem, named_seed = name, None
     own_seeds = {named_seed, *map(str, seeds.values())} - {None}
     values = {}
     for key, value in hyperparameters.items():
@@ -108,7 +114,7 @@ def _read_run(name: str, hyperparameters: dict[str, Any]) -> _Run:
             value = rest if seed in own_seeds else value
         values[key] = float(value) if type(value) is int and abs(value) < 2**53 else value
     stated = tuple(f"{key}={value}" for key, value in sorted(seeds.items()) if value is not None)
-    return _Run(name, stem, values, stated, named_seed)
+    return _Run(name, stem, values, stated, named_seed, str(hyperparameters.get("name")))
 
 
 def _grouped(runs: Iterable[_Run], key: Callable[[_Run], Hashable]) -> list[list[_Run]]:
@@ -135,14 +141,22 @@ def _have_distinct_seeds(runs: list[_Run]) -> bool:
     return len({run.seed for run in runs}) == len(runs)
 
 
+def _split_by_names(alike: list[_Run]) -> list[list[_Run]]:
+    """Splits runs with the same hyperparameters, where their names show that they differ in more than their seed."""
+    by_stem = _grouped(alike, lambda run: run.stem)
+    for parts in (by_stem, _grouped(alike, lambda run: run.title)):
+        if len(parts) > 1 and all(len(part) > 1 for part in parts):
+            return parts
+    has_repeated_seeds = len({run.stated_seeds for run in alike}) < len(alike)
+    return by_stem if has_repeated_seeds else [alike]
+
+
 def _group_by_seed(runs: list[_Run], doubts: list[str]) -> list[list[_Run]]:
     """Groups the runs that differ only in their seed, and adds a sentence to `doubts` where that is not certain."""
     groups = []
     # Hyperparameters that lack the seed may lack much else, so the names must then agree too.
     for alike in _grouped(runs, lambda run: (run.recipe, None if run.stated_seeds else run.stem)):
-        # Where a seed repeats, the runs differ in something that only their names may tell.
-        has_repeats = len({run.stated_seeds for run in alike}) < len(alike)
-        namesakes = _grouped(alike, lambda run: run.stem) if has_repeats else [alike]
+        namesakes = _split_by_names(alike)
         for group in namesakes:
             if _have_distinct_seeds(group):
                 groups.append(group)

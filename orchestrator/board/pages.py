@@ -66,9 +66,11 @@ def _settings_overlaid(
 
 
 def _ranked_settings(db: Reader, job: str, ranking: Ranking | None) -> list[Setting]:
-    if ranking is None:
-        return settings_of(db, job).settings
-    return [Setting(row.setting, [each.run for each in row.members]) for row in study_of(db, job, ranking).rows]
+    """Returns the job's settings, the best first, or none unless one of them has several runs."""
+    settings = settings_of(db, job).settings
+    if all(len(setting.runs) == 1 for setting in settings):
+        return []
+    return study_of(db, job, ranking).settings if ranking else settings
 
 
 def overlay(
@@ -96,7 +98,7 @@ def overlay(
     metrics = sorted(selected_scores, key=lambda metric: metric != ranked_metric)
     metric = metrics[metric_turn % len(metrics)]
     settings = _ranked_settings(db, job.name, ranking) if with_bands else []
-    if any(len(setting.runs) > 1 for setting in settings):
+    if settings:
         shown = _settings_overlaid(db, job, selected, metric, settings)
     else:
         shown = _runs_overlaid(db, job, selected, metric, ranking)

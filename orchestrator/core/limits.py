@@ -30,8 +30,9 @@ SLICES_PER_COLUMN = 200
 SMALL_SLICE = 30
 # Beyond this many labels in a dataset, only each example's loss and confidence are recorded.
 RECORDED_POSITIONS = 1_000_000
-# These bound what a job gives to `ctx.example`: its names of values, one text, and the texts of one evaluation.
+# These bound what a job gives to `ctx.example`: its names of values, an id, one text, and the texts of one evaluation.
 VALUES_PER_EXAMPLE = 64
+EXAMPLE_ID_CHARACTERS = 200
 EXAMPLE_TEXT_CHARACTERS = 1_000
 RECORDED_TEXT_CHARACTERS = 8_000_000
 RECORD_BYTES = 2_000_000_000

@@ -10,7 +10,7 @@ from orchestrator.config.ranking import Ranking
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.formatting import metric_label
 from orchestrator.reports.compare import Comparison, mode_of, verdict_of
-from orchestrator.reports.study import SettingStanding, Study, study_of
+from orchestrator.reports.study import SettingStanding, Study, notes_on_members, study_of
 from orchestrator.store.connection.reader import Reader
 from orchestrator.store.read import evaluations, leaderboard
 from orchestrator.store.read.evaluations import Evaluation
@@ -114,4 +114,6 @@ def describe_settings_of(db: Reader, a: Evaluation, b: Evaluation) -> str | None
     else:
         better = setting_a if ranking.merit(test.difference) > 0 else setting_b
         verdict = f"{better.setting} is the better one"
-    return f"As to their settings, {verdict} in {setting_a.label} (p = {test.p:.2g}); see --settings."
+    notes = short_list(notes_on_members(setting_a) + notes_on_members(setting_b), 3, "; ")
+    doubt = f", but {notes}" if notes else ""
+    return f"As to their settings, {verdict} in {setting_a.label} (p = {test.p:.2g}){doubt}. See --settings."

@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from orchestrator.analysis.bands import band_of
-from orchestrator.analysis.settings import Setting, telling_names
+from orchestrator.analysis.settings import telling_names
 from orchestrator.core import formatting, limits
 from orchestrator.core.errors import OrchestratorError
 from orchestrator.core.files.outputs import write_output
@@ -95,7 +95,7 @@ class _Section:
         self.answer = describe_winner(self.board, self.names) if self.board else None
         self.study = study_of(db, job.name, ranking) if ranking else Study()
         self.study_answer = describe_study(self.study)
-        self._settings = [Setting(row.setting, [each.run for each in row.members]) for row in self.study.rows]
+        self._settings = self.study.settings
         self.setting_colours = dict(zip((setting.name for setting in self._settings), figures.COLOURS, strict=False))
         if self.study.has_seeds:
             # A run has the colour of its setting.

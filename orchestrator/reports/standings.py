@@ -17,7 +17,7 @@ def standings_of(db: Reader, job: str) -> Standings:
         return standings
     study = study_of(db, job, ranking)
     standings.settings = list(map(asdict, study.rows))
-    standings.members = {row.setting: [member.run for member in row.members] for row in study.rows}
+    standings.members = {setting.name: setting.runs for setting in study.settings}
     if has_examples(db, job, ranking):
         # This imports NumPy, which a daemon with other jobs does without.
         from orchestrator.reports.leaderboard import rank_runs

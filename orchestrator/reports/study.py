@@ -1,5 +1,6 @@
 """Ranks a job's settings by the mean of their runs' best scores, and says in words which is better."""
 
+import time
 from dataclasses import dataclass, field
 
 from orchestrator.analysis import seeds
@@ -16,6 +17,7 @@ from orchestrator.store.read.studies import RunProgress
 
 # A run that has not reached this share of its furthest sibling's steps is unfinished.
 _NEARLY_AS_FAR = 0.9
+_LIVE_SECONDS = 3600
 _MOST_NAMED = 3
 
 
@@ -74,6 +76,10 @@ class Study:
         """Whether some setting has several runs."""
         return any(len(row.members) > 1 for row in self.rows)
 
+    @property
+    def settings(self) -> list[Setting]:
+        return [Setting(row.setting, [member.run for member in row.members]) for row in self.rows]
+
     def setting_of(self, run: str) -> SettingStanding | None:
         return next((row for row in self.rows if any(member.run == run for member in row.members)), None)
 
@@ -87,7 +93,7 @@ def settings_of(db: Reader, job: str) -> Grouping:
     )
 
 
-def _note_on(progress: RunProgress, leader: Leader | None, furthest: int) -> str | None:
+def _note_on(progress: RunProgress, leader: Leader | None, furthest: int, furthest_of_all: int) -> str | None:
     """Returns why a run's best score may not be what its training could give, or None if nothing is amiss."""
     if leader is None:
         if progress.has_diverged:
@@ -97,18 +103,24 @@ def _note_on(progress: RunProgress, leader: Leader | None, furthest: int) -> str
         return "diverged, and counts with its best score before that"
     if progress.has_failed_last:
         return "failed to be scored at its last checkpoint"
-    if progress.step is not None and progress.step < _NEARLY_AS_FAR * furthest and not progress.has_ended:
-        return f"is unfinished or stopped early, at step {progress.step} of {furthest}"
+    if progress.step is not None and not progress.has_ended:
+        if progress.step < _NEARLY_AS_FAR * furthest:
+            return f"is unfinished or stopped early, at step {progress.step} of {furthest}"
+        # Another setting may simply take more steps, so that counts only while this run is still saving.
+        is_live = time.time() - (progress.saved_at or 0) < _LIVE_SECONDS
+        if is_live and progress.step < _NEARLY_AS_FAR * furthest_of_all:
+            return f"may be unfinished: it is at step {progress.step}, and another setting at {furthest_of_all}"
     return "has checkpoints that wait to be scored" if progress.has_waiting else None
 
 
 def _members_of(setting: Setting, progress: dict[str, RunProgress], leaders: dict[str, Leader]) -> list[Member]:
     furthest = max(progress[run].step or 0 for run in setting.runs)
+    furthest_of_all = max(each.step or 0 for each in progress.values())
     members = []
     first_with: dict[str, str] = {}
     for run in setting.runs:
         leader = leaders.get(run)
-        note = _note_on(progress[run], leader, furthest)
+        note = _note_on(progress[run], leader, furthest, furthest_of_all)
         weights = progress[run].weights
         if not note and weights and first_with.setdefault(weights, run) != run:
             note = f"has the very weights of {first_with[weights]}, so check that the trainer uses its seed"
@@ -150,9 +162,9 @@ def study_of(db: Reader, job: str, ranking: Ranking) -> Study:
     return Study(rows, grouping.doubts, is_of_agents)
 
 
-def _verdict_on_first(scored: list[SettingStanding]) -> str:
-    first, *others = scored
-    if all(row.runs == 1 for row in scored):
+def _verdict_on_first(rows: list[SettingStanding]) -> str:
+    first, *others = rows
+    if all(row.runs <= 1 for row in rows):
         return "With one seed of each setting, training's own luck is unmeasured, so none is shown to be better."
     if not others:
         return f"{first.setting} is the only setting, so its runs differ by luck alone."
@@ -164,7 +176,7 @@ def _verdict_on_first(scored: list[SettingStanding]) -> str:
     if tied:
         sentences.append(f"The seeds cannot tell it from {short_list(tied, _MOST_NAMED, '; ')}.")
     if untested:
-        sentences.append(f"There is no test against {counted(untested, 'setting')} with one seed.")
+        sentences.append(f"There is no test against {counted(untested, 'setting')} with fewer than two scored seeds.")
     if not tied and not untested:
         sentences.append("It is better than every other, beyond the luck of seeds.")
     return " ".join(sentences)
@@ -172,10 +184,9 @@ def _verdict_on_first(scored: list[SettingStanding]) -> str:
 
 def describe_study(study: Study) -> str:
     """Returns sentences that say which setting is better, and how sure that is."""
-    scored = [row for row in study.rows if row.runs]
-    if not scored:
+    if not any(row.runs for row in study.rows):
         return "No setting has a score yet."
-    sentences = [_verdict_on_first(scored)]
+    sentences = [_verdict_on_first(study.rows)]
     noted = [member for row in study.rows for member in row.members if member.note]
     if noted and study.has_seeds:
         sentences.append(f"Read that with care, since something is amiss with {counted(len(noted), 'run')}.")

@@ -32,7 +32,19 @@ def test_hyperparameters_are_grouped_less_their_seed_and_what_names_the_run(key)
     assert grouped({f"r/v{n}": of(n) for n in range(4)}) == {"lr=1": ["r/v0", "r/v1"], "lr=0.1": ["r/v2", "r/v3"]}
 
 
-@pytest.mark.parametrize("key", ["data_dir", "model_name_or_path", "model.name", "seed_size", "task_id", "algo"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "data_dir",
+        "model_name_or_path",
+        "model.name",
+        "seed_size",
+        "task_id",
+        "algo",
+        "init_checkpoint_path",
+        "train_start_date",
+    ],
+)
 def test_a_value_that_says_what_is_trained_keeps_runs_apart(key):
     runs = {"r/a": {"seed": 1, key: "a"}, "r/b": {"seed": 2, key: "org/b"}}
     assert list(grouped(runs).values()) == [["r/a"], ["r/b"]]
@@ -42,6 +54,16 @@ def test_runs_with_the_same_seed_are_not_grouped():
     assert list(grouped({"a": {"seed": 1}, "b": {"seed": 1}}).values()) == [["a"], ["b"]]
     in_doubt = group_runs({f"v{n}": {"seed": n % 2} for n in range(4)}, [])
     assert (len(in_doubt.settings), "`setting`" in in_doubt.doubts[0]) == (4, True)
+
+
+def test_a_number_in_a_name_is_no_seed_where_another_is_stated():
+    assert len(grouped({f"vit_s{size}": {"model": f"vit_s{size}", "seed": 42} for size in (8, 16)})) == 2
+
+
+def test_names_keep_settings_apart_whose_seeds_do_not_overlap():
+    assert list(grouped({f"{'ab'[n // 2]}_seed{n}": {"seed": n} for n in range(4)})) == ["a", "b"]
+    by_title = grouped({f"v{n}": {"seed": n, "name": "ab"[n // 2]} for n in range(4)})
+    assert list(by_title.values()) == [["v0", "v1"], ["v2", "v3"]]
 
 
 def test_names_tell_what_hyperparameters_leave_out():

@@ -81,7 +81,8 @@ class RunningMean:
             return
         if name in self._weights:
             _require_a_mean(name, value)
-        if mean.dtype.kind not in "fc":
+        # A lone number that is no weight may be a learning rate, or a callback's best score.
+        if mean.dtype.kind not in "fc" or (not mean.ndim and name not in self._weights):
             return
         with np.errstate(all="ignore"):
             step = np.subtract(value, mean, out=np.zeros_like(mean), where=differs)

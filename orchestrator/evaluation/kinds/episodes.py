@@ -171,7 +171,9 @@ class _Player:
                 attempt.log("an episode goes otherwise among others than alone, so they are played one at a time")
                 episodes = self._play(self._restore(attempt), attempt, indices, route, {})
         attempt.result.episodes = [each.episode for each in episodes]
-        summarise_episodes(attempt.result, episode_info.by_name([each.entries for each in episodes]))
+        assert isinstance(request.job, EpisodesJob)
+        entries = episode_info.by_name([each.entries for each in episodes], request.job, attempt.log)
+        summarise_episodes(attempt.result, entries)
 
     def _second_opinion(self, model: Model, attempt: Attempt, index: int, among_others: lockstep.Trail) -> Route:
         """Replays one episode alone, and returns "plain" if playing it among others has changed it."""

@@ -20,12 +20,12 @@ from orchestrator.protocol.records import OWN_NUMBER, OWN_TEXT, ROW, Record, Rec
 
 def _checked_id(id_: Any) -> int | str:
     """Returns an example's id as a whole number or as text. Raises EvaluationError if it is neither."""
-    if isinstance(id_, str) and len(id_) <= limits.EXAMPLE_TEXT_CHARACTERS:
-        return storable(str(id_))
+    if isinstance(id_, str) and len(id_) <= limits.EXAMPLE_ID_CHARACTERS:
+        return hide_in_text(storable(str(id_)))
     with suppress(TypeError):
         return operator.index(id_)
     raise EvaluationError(
-        f"an example's id must be a whole number or a text of up to {limits.EXAMPLE_TEXT_CHARACTERS} characters, "
+        f"an example's id must be a whole number or a text of up to {limits.EXAMPLE_ID_CHARACTERS} characters, "
         f"not the {type(id_).__name__} {id_!r:.60}"
     )
 
@@ -35,7 +35,8 @@ class OwnExamples:
 
     def __init__(self) -> None:
         # Each example's place in the order of recording, by its id.
-        self._places: dict[int | str, int] = {}
+        self._places: dict[str, int] = {}
+        self._are_ids_numbers = True
         # These hold the values of each name by the place of their example.
         self._numbers: dict[str, dict[int, float]] = {}
         self._texts: dict[str, dict[int, str]] = {}
@@ -47,11 +48,12 @@ class OwnExamples:
     def add(self, id_: Any, values: dict[str, Any]) -> None:
         """Records one example. Raises EvaluationError for a repeated id, for an unfit value, or past a limit."""
         id_ = _checked_id(id_)
-        if id_ in self._places:
+        if str(id_) in self._places:
             raise EvaluationError(f"the example {id_!r:.60} was recorded twice; give each example an id of its own")
         if len(self) >= limits.PAIRED_EXAMPLES:
             raise EvaluationError(f"the job recorded over {limits.PAIRED_EXAMPLES} examples, which is the limit")
-        place = self._places[id_] = len(self)
+        place = self._places[str(id_)] = len(self)
+        self._are_ids_numbers &= isinstance(id_, int) and abs(id_) < 2**63
         for name, value in values.items():
             if isinstance(value, str):
                 self._texts.setdefault(name, {})[place] = self._kept_part(value)
@@ -80,8 +82,7 @@ class OwnExamples:
 
         They are sorted by id, so that two evaluations pair up in whatever order they met them.
         """
-        are_numbers = all(isinstance(id_, int) and abs(id_) < 2**63 for id_ in self._places)
-        ids = np.array(list(self._places) if are_numbers else list(map(str, self._places)))
+        ids = np.array(list(self._places), np.int64 if self._are_ids_numbers else str)
         order = np.argsort(ids, kind="stable").tolist()
         ids = ids[order]
         example_set = paired.fingerprint(ids)

@@ -12,6 +12,7 @@ class RunProgress(NamedTuple):
 
     run: str
     step: int | None
+    saved_at: float | None
     # The digest of its weights, where the back end gives one.
     weights: str | None
     # Its weights or its last score in the ranking's metric are NaN or infinite.
@@ -24,7 +25,7 @@ class RunProgress(NamedTuple):
 def progress_of_runs(db: Reader, job: str, ranking: Ranking) -> list[RunProgress]:
     """Returns the progress of each run of the job's current version."""
     of_track = f"FROM _evaluations e WHERE e.track_id = t.id AND {ON_THE_LINE}"
-    query = f"""SELECT r.name, last.step, last.weights,
+    query = f"""SELECT r.name, last.step, last.modified, last.weights,
             EXISTS (SELECT 1 FROM _scores WHERE evaluation_id = last.id AND dataset = ?2 AND metric = ?3
                 AND NOT coalesce(abs(value) < 9e999, 0))
             OR EXISTS (SELECT 1 FROM _alerts

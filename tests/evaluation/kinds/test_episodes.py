@@ -134,6 +134,8 @@ def test_success_and_other_entries_come_from_each_episodes_last_info(tmp_path):
     # The last three are cut off, and so say nothing of success.
     assert (scores["success_rate"], scores["distance_mean"]) == pytest.approx((2 / 6, np.mean([0, 2, 6, 9, 12, 15])))
     assert paired.values_of(score.result.outcomes["default", "success_rate"]).tolist() == [1, 0, 1, 0, 0, 0]
+    assert "success_rate" not in score("m.keras", seed=9)
+    assert Scorer(tmp_path, best={"metric": "success_rate"}, **keys)("m.keras", seed=9)["success_rate"] == 0
     for name, reason in (("distanse", "did you mean 'distance'"), ("note", "must be one number")):
         with pytest.raises(EvaluationError, match=reason):
             Scorer(tmp_path, info=name, **keys)("m.keras")
