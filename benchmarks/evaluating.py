@@ -98,7 +98,9 @@ def recurrent(folder: Path) -> Iterator[Row]:
         with warm_daemon(folder, 'kind = "episodes"\nenv = "Pendulum-v1"\nepisodes = 100', files[:1]) as project:
             deliveries = [deliver(project, files) for _ in range(REPEATS)]
         seconds[name] = [(finished - saved) / len(files) for saved, _, finished in deliveries]
-    yield at_most("100 episodes of a stateful LSTM, against a dense policy", *seconds.values(), 3)
+    yield at_most(
+        "100 episodes of a stateful LSTM, against a dense policy", seconds["stateful"], seconds["stateless"], 3
+    )
 
 
 def delay(folder: Path) -> Iterator[Row]:

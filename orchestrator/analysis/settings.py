@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ _RUN_KEY = re.compile(
     r"(^| )(out|output|log|logs|logging|save|saving|ckpt|checkpoints?|tensorboard|tb|work|working|results?|runs?|exp"
     r"|experiment|default root|artifacts?) ?(dir|directory|path|folder|file)$"
     r"|(^| )(run|job|trial|task|wandb|mlflow|slurm) id$|(^| )(run|job|trial|wandb) name$"
-    r"|(^| )(tensorboard log|timestamp|start time|started at|created at|uuid|pid|host|hostname|port)$"
+    r"|(^| )(tensorboard log|timestamp|start time|started at|created at|uuid|pid|host|hostname|port|dist url|master addr)$"
     r"|^(id|name|date|time|gpus?|gpu id|device)$"
 )
 # Such a hyperparameter may name a whole experiment, or just the run's folder.
@@ -28,7 +28,11 @@ _INPUT_KEY = re.compile(r"\b(init|initial|pretrained|load|base|teacher|source)\b
 _SEED_PARTS = (
     re.compile(r"[_\-/,. ]?(?:seed|random_state)[=_\-:]?(\d+)", re.IGNORECASE),
     re.compile(r"(?:^|[_\-/,])s(\d+)(?=$|[_\-/,])"),
+    # CleanRL puts the seed before the time.
+    re.compile(r"__(\d+)(?=__\d{10}$)"),
 )
+# A time of day after a date, or the seconds since 1970.
+_MOMENT = re.compile(r"[_\-/]*(?<!\d)(20\d\d-?\d\d-?\d\d[_\-T]?\d\d([\-:]?\d\d){1,2}|1\d{9})(?!\d)")
 _MOST_VALUES_IN_A_NAME = 3
 
 
@@ -77,11 +81,11 @@ def _words(name: str) -> str:
 
 
 def _split_seed(text: str) -> tuple[str, str | None]:
-    """Returns the text without its last part that gives a seed, and that seed, which is None without such a part."""
+    """Returns the text less its last part that gives a seed and less any time, and that seed. Without one it is None."""
     for pattern in _SEED_PARTS:
         if matches := list(pattern.finditer(text)):
             last = matches[-1]
-            return text[: last.start()] + text[last.end() :], last[1]
+            return _MOMENT.sub("", text[: last.start()] + text[last.end() :]), last[1]
     return text, None
 
 
@@ -93,26 +97,37 @@ def _only_names(run: str, name: str, value: Any) -> bool:
     if not isinstance(value, str):
         return False
     folders = run.split("/")
-    is_path_into_run = "/" in value and f"/{'/'.join(folders[-2:])}/" in f"/{value}/"
+    is_for_output = words in ("save", "out", "output", "log", "logs")
+    is_path_into_run = "/" in value and (is_for_output or f"/{'/'.join(folders[-2:])}/" in f"/{value}/")
     return is_path_into_run or (bool(_TITLE_KEY.search(words)) and value == folders[-1])
 
 
+def _is_seed(name: str, value: Any) -> bool:
+    return bool(_SEED_KEY.search(_words(name))) and not isinstance(value, bool)
+
+
+def _without_seeds(value: Any, seeds: Container[str | None]) -> Any:
+    """Returns a value without the parts of its texts that give one of these seeds, and with whole numbers as floats."""
+    if isinstance(value, list):
+        return [_without_seeds(each, seeds) for each in value]
+    if isinstance(value, str):
+        rest, seed = _split_seed(value)
+        return rest if seed in seeds else value
+    return float(value) if type(value) is int and abs(value) < 2**53 else value
+
+
 def _read_run(name: str, hyperparameters: dict[str, Any]) -> _Run:
-    seeds = {key: value for key, value in hyperparameters.items() if _SEED_KEY.search(_words(key))}
+    seeds = {key: value for key, value in hyperparameters.items() if _is_seed(key, value)}
     stem, named_seed = _split_seed(name)
     is_spelt_out = bool(_SEED_PARTS[0].search(name))
-    if seeds and not is_spelt_out and named_seed not in map(str, seeds.values()):
+    if seeds and not is_spelt_out and named_seed not in list(map(str, seeds.values())):
         # In `vit_s16` with the seed 42, the number is something else.
         stem, named_seed = name, None
     own_seeds = {named_seed, *map(str, seeds.values())} - {None}
     values = {}
     for key, value in hyperparameters.items():
-        if key in seeds or _only_names(name, key, value):
-            continue
-        if isinstance(value, str):
-            rest, seed = _split_seed(value)
-            value = rest if seed in own_seeds else value
-        values[key] = float(value) if type(value) is int and abs(value) < 2**53 else value
+        if key not in seeds and not _only_names(name, key, value):
+            values[key] = _without_seeds(value, own_seeds)
     stated = tuple(f"{key}={value}" for key, value in sorted(seeds.items()) if value is not None)
     return _Run(name, stem, values, stated, named_seed, str(hyperparameters.get("name")))
 

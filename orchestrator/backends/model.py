@@ -328,6 +328,11 @@ class Model(ABC):
         return False
 
     @property
+    def rows_of_state(self) -> int:
+        """The size of the batch for which it keeps state."""
+        return 1
+
+    @property
     def carries_batches_over(self) -> bool:
         """Whether its outputs are known to depend on the batches before, so that none may be left out."""
         return self.remembers_inputs

@@ -122,6 +122,8 @@ def _compare_settings(db: Reader, a: str, b: str, job: str | None, max_drop: flo
     first = find_setting(db, study, a, job)
     second = find_setting(db, study, b, job)
     comparisons = compare_settings(db, study, ranking, first, second)
+    if max_drop is not None and first.runs < len(first.members):
+        raise OrchestratorError(f"a run of {first.setting} has no score, so A is not shown to be within --max-drop")
 
     def show() -> None:
         for letter, row in (("A", first), ("B", second)):

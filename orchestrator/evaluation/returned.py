@@ -45,7 +45,7 @@ def checked_scores(metrics: Mapping[Any, Any], source: str) -> dict[str, float]:
 def add_scores(result: Result, metrics: Mapping[Any, Any]) -> None:
     """Adds a job's own metrics to the result. Each replaces any other value of that name, and its outcomes."""
     for name, value in checked_scores(metrics, "the job").items():
-        if not math.isclose(value, result.scores.get(("default", name), math.nan), rel_tol=1e-6):
+        if not math.isclose(value, result.scores.get(("default", name), math.nan), rel_tol=1e-5):
             result.outcomes.pop(("default", name), None)
         result.scores["default", name] = value
 

@@ -93,7 +93,9 @@ def _rows_of(columns: dict[str, np.ndarray], rows: np.ndarray) -> list[Row]:
 
     An example with many positions, such as a sequence, shows how many of them are wrong instead of each one.
     """
-    shown = {name: values[rows].tolist() for name, values in columns.items() if values.ndim == 1 and name != "weight"}
+    shown = {name: values[rows].tolist() for name, values in columns.items() if values.ndim == 1}
+    if "label" in columns:
+        shown.pop("weight", None)
     if "label" in columns and columns["label"].ndim > 1 and "confidence" in columns:
         is_counted = columns["weight"][rows] > 0
         is_wrong = (columns["label"][rows] != columns["prediction"][rows]) & is_counted

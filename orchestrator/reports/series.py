@@ -1,5 +1,6 @@
 """Reads a metric's curves across runs: ours, and those that the trainers logged."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -95,6 +96,7 @@ def setting_bands(settings: list[Setting], by_run: dict[str, list[tuple[float, f
     bands = {}
     for setting in settings:
         curves = [by_run[run] for run in setting.runs if by_run.get(run)]
+        curves = [points for points in curves if any(math.isfinite(value) for _, value in points)] or curves
         if curves:
             of_all = "" if len(curves) == len(setting.runs) else f"{len(curves)} of "
             bands[f"{setting.name} ({of_all}{counted(len(setting.runs), 'run')})"] = band_of(curves)

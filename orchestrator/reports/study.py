@@ -165,7 +165,10 @@ def study_of(db: Reader, job: str, ranking: Ranking) -> Study:
 def _verdict_on_first(rows: list[SettingStanding]) -> str:
     first, *others = rows
     if all(row.runs <= 1 for row in rows):
-        return "With one seed of each setting, training's own luck is unmeasured, so none is shown to be better."
+        return (
+            "With one seed of each setting, training's own luck is unmeasured, so none is shown to be better. "
+            "If some runs do differ only in their seed, list what makes a setting in `setting`."
+        )
     if not others:
         return f"{first.setting} is the only setting, so its runs differ by luck alone."
     if first.runs == 1:
@@ -190,7 +193,7 @@ def describe_study(study: Study) -> str:
     noted = [member for row in study.rows for member in row.members if member.note]
     if noted and study.has_seeds:
         sentences.append(f"Read that with care, since something is amiss with {counted(len(noted), 'run')}.")
-    sentences += [f"{doubt}." for doubt in study.doubts[:_MOST_NAMED]]
+    sentences += [doubt if doubt.endswith("?") else f"{doubt}." for doubt in study.doubts[:_MOST_NAMED]]
     return " ".join(sentences)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.checkpoints.copies.copying import describe_copy
+from orchestrator.checkpoints.runs import is_watched
 from orchestrator.config.ranking import Ranking
 from orchestrator.config.schema import Config
 from orchestrator.core.errors import OrchestratorError, short_list
@@ -146,6 +147,8 @@ def average(
         ranking = leaderboard.require_ranking(db, best.job)
         candidates = _candidates(db, best, ranking, newest_first=last is not None)
         places = {each.id: place for place, (_, each, _) in enumerate(evaluations.on_the_line_of(db, best.id, ranking))}
+    if any(is_watched(target, each, config.base) for each in config.jobs.values()):
+        raise OrchestratorError(f"`watch` matches {target}, so the average would be ranked as a run; name another -o")
     if test:
         with_data(config, best.job, test)
     with export_folder.replacing(target) as draft, worker_pool(config.settings) as pool:

@@ -66,6 +66,16 @@ def test_names_keep_settings_apart_whose_seeds_do_not_overlap():
     assert list(by_title.values()) == [["v0", "v1"], ["v2", "v3"]]
 
 
+@pytest.mark.parametrize("form", ["a_seed{}_2026010{}-101512", "a__{}__170000003{}", "2026-01-0{1}_10-15/a_s{0}"])
+def test_the_time_beside_a_seed_in_a_name_is_left_out(form):
+    assert len(grouped([form.format(seed, seed) for seed in (1, 2)])) == 1
+
+
+def test_a_switch_is_no_seed_and_a_tag_may_repeat_one():
+    assert len(grouped({"a": {"fixed_seed": True}, "b": {"fixed_seed": False}})) == 2
+    assert len(grouped({f"v{n}": {"seed": n, "tags": ["a", f"seed{n}"], "save": f"/out/{n}"} for n in range(2)})) == 1
+
+
 def test_names_tell_what_hyperparameters_leave_out():
     runs = {f"{name}_s{seed}": {"seed": seed} for name in "ab" for seed in (1, 2)}
     assert grouped(runs) == {"a": ["a_s1", "a_s2"], "b": ["b_s1", "b_s2"]}

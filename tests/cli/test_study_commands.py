@@ -79,6 +79,7 @@ def test_compare_tests_two_settings_as_welch_does(study):
     assert (found, row["verdict"]) == (pytest.approx((test.pvalue, *test.confidence_interval())), "tied")
     assert "A is better" in study.run("compare", "runs/steady_seed0", "runs/[b]<i>poor", "--settings").stdout
     study.run("compare", "best", "runs/steady", "--settings", "--max-drop", 0.01, status=1)
+    assert "has no score" in study.run("compare", "runs/steady", "best", "--settings", "--max-drop", 9, status=1).stderr
     assert "both of the setting" in study.run("compare", "best", "runs/lucky", "--settings", status=1).stderr
 
 
@@ -107,6 +108,8 @@ def test_query_has_aggregates_that_equal_numpys(study):
     (row,) = json.loads(study.run("query", sql, "--format", "json").stdout)
     expected = [np.std(values, ddof=1), np.median(values), np.percentile(values, 90), None, None]
     assert list(row.values()) == pytest.approx(expected)
+    beside_infinity = "WITH t(x) AS (VALUES (1), (2), (1e999)) SELECT median(x) AS m FROM t"
+    assert json.loads(study.run("query", beside_infinity, "--format", "json").stdout) == [{"m": 2}]
     assert "take numbers" in study.run("query", "SELECT median(run) FROM results", status=2).stderr
 
 

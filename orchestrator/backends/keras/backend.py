@@ -14,7 +14,7 @@ from orchestrator.backends.interface import Backend, Log, ModelLoader, Restorer,
 from orchestrator.backends.keras import averaging, evaluate, internals, layers, whole_models
 from orchestrator.backends.keras.files import KerasFile, open_keras_file
 from orchestrator.backends.keras.loss_hints import hint_of, loss_for
-from orchestrator.backends.keras.recurrence import Step, recurrence_of, stateful_layers
+from orchestrator.backends.keras.recurrence import Step, recurrence_of, rows_of_state, stateful_layers
 from orchestrator.backends.keras.weights import KerasWeights
 from orchestrator.backends.model import Ending, LossHint, Model, Output, OwnFigure, Prediction, Recurrence, digest_of
 from orchestrator.backends.shared import formats
@@ -127,6 +127,10 @@ class _KerasModel(Model):
     def reset_state(self) -> None:
         for layer in stateful_layers(self.object):
             layer.reset_states()
+
+    @property
+    def rows_of_state(self) -> int:
+        return rows_of_state(self.object)
 
     @property
     def remembers_inputs(self) -> bool:

@@ -67,6 +67,15 @@ def stateful_layers(model: Any) -> list[Any]:
     ]
 
 
+def rows_of_state(model: Any) -> int:
+    """Returns the size of the batch for which a model's layers keep state, which is 1 until they are built."""
+    for layer in stateful_layers(model):
+        for state in keras.tree.flatten(list(getattr(layer, "states", None) or ())):
+            if state is not None:
+                return state.shape[0]
+    return 1
+
+
 @contextmanager
 def _with_state_from(state: list[Any], layer: Any) -> Iterator[None]:
     """For the length of the block, the layer starts from this list of tensors, and leaves its next state in it."""

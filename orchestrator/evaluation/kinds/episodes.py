@@ -92,9 +92,8 @@ def _environment_maker(job: EpisodesJob, base: Path) -> Callable[..., Any]:
 
 def _outputs_of(model: Model, observations: Any) -> np.ndarray:
     """Runs the model. One that keeps state for a batch of a fixed size gets its lone episode in every row."""
-    shape = model.inputs[0].shape if model.inputs and model.remembers_inputs else None
-    if shape and shape[0]:
-        repeated = mapped(lambda array: np.repeat(array, shape[0] or 1, 0), observations)
+    if model.remembers_inputs and model.rows_of_state > 1:
+        repeated = mapped(lambda array: np.repeat(array, model.rows_of_state, 0), observations)
         return model.predict(model.stage(repeated))[:1]
     return model.predict(model.stage(observations))
 

@@ -1,5 +1,6 @@
 """Evaluates a checkpoint with the function that a user's own factory returns."""
 
+import math
 import sys
 from collections.abc import Mapping
 from functools import partial
@@ -54,7 +55,13 @@ def factory(job: PythonJob, base: Path, _backend: str) -> Evaluator:
             examples.add_to(result)
         if not isinstance(metrics, Mapping) and not (metrics is None and result.scores):
             raise EvaluationError(f"the job returned {metrics!r:.80}; it must return a dict from metric name to number")
+        from_examples = {name: result.scores["default", name] for name in examples.number_names}
         add_scores(result, metrics or {})
+        for name, mean in from_examples.items():
+            if ("default", name) not in result.outcomes and math.isfinite(mean):
+                raise EvaluationError(
+                    f"the job returned another {name!r} than its examples' mean, {mean:g}; rename one"
+                )
         if not result.scores and not any(attempt.request.artifacts.glob("*")):
             raise EvaluationError("the job returned no metric, and recorded no number or artifact")
 

@@ -45,6 +45,10 @@ class OwnExamples:
     def __len__(self) -> int:
         return len(self._places)
 
+    @property
+    def number_names(self) -> list[str]:
+        return list(map(storable, self._numbers))
+
     def add(self, id_: Any, values: dict[str, Any]) -> None:
         """Records one example. Raises EvaluationError for a repeated id, for an unfit value, or past a limit."""
         id_ = _checked_id(id_)

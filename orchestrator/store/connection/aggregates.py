@@ -39,10 +39,14 @@ class _Percentile(_Numbers):
         super().step(value)
 
     def finalize(self) -> float | None:
-        import numpy as np
-
-        with np.errstate(invalid="ignore"):
-            return float(np.percentile(self.values, self.percent)) if self.values else None
+        if not self.values:
+            return None
+        # NumPy's would give NaN beside an infinity, even at a rank that is whole.
+        ordered = sorted(self.values)
+        rank = (len(ordered) - 1) * self.percent / 100
+        lower = ordered[math.floor(rank)]
+        upper = ordered[math.ceil(rank)]
+        return lower if lower == upper else lower * (1 - rank % 1) + upper * (rank % 1)
 
 
 def add_to(connection: sqlite3.Connection) -> None:

@@ -217,7 +217,10 @@ def run_query(db: Reader, sql: str) -> tuple[list[str], list[tuple]]:
         return names, [tuple(row) for row in cursor]
     except (sqlite3.Error, UnicodeError) as error:
         text = str(error)
-        if any(word in text for word in ("authoriz", "readonly", "cannot modify", "may not be", "transaction")):
+        is_about_windows = "window function" in text
+        if not is_about_windows and any(
+            word in text for word in ("authoriz", "readonly", "cannot modify", "may not be", "transaction")
+        ):
             raise OrchestratorError("`query` only reads: it cannot write, attach or change settings") from None
         if "user-defined aggregate" in text:
             raise UsageError(f"the query failed: {aggregates.NAMES} take numbers, with P from 0 to 100") from None

@@ -22,15 +22,22 @@ class Drift(gym.Env):
     def step(self, action):
         self.left -= 1
         return self.np_random.normal(size=3).astype("float32"), float(action[0]), not self.left, False, {}
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.memory, self.head = keras.layers.GRU(3, stateful=True), keras.layers.Dense(1)
+    def call(self, x):
+        return self.head(self.memory(x[:, None]))
 """
+
+exec(DRIFT, OWN := {"np": np, "keras": keras})
 
 
 def by_hand(start):
     """`start` begins an episode, and returns the function that acts in it."""
-    exec(DRIFT, names := {"np": np})
     rewards = []
     for seed in range(KEYS["episodes"]):
-        env, act, total, is_over = names["Drift"](), start(), 0.0, False
+        env, act, total, is_over = OWN["Drift"](), start(), 0.0, False
         observation = env.reset(seed=seed)[0]
         while not is_over:
             observation, reward, is_over, _, _ = env.step(np.ravel(act(observation[None])))
@@ -62,6 +69,18 @@ def test_a_stateful_model_plays_in_lockstep_with_a_state_for_each_episode(tmp_pa
         return lambda observation: forward(np.repeat(observation[None], batch, 0))[0]
 
     assert by_hand(start) == played(tmp_path, name)
+
+
+def test_a_subclassed_stateful_model_does_so_too(tmp_path):
+    model = OWN["Subclassed"]()
+    model(np.zeros((1, 3), "float32"))
+    model.save_weights(tmp_path / "m.weights.h5")
+
+    def start():
+        model.memory.reset_states()
+        return model
+
+    assert by_hand(start) == played(tmp_path, "m.weights.h5", model="own.py:Subclassed")
 
 
 def with_state(model, *sizes, arrange=lambda x, state: [x, *state], take=list):

@@ -13,7 +13,7 @@ import tensorflow as tf
 from orchestrator.backends.interface import SampleInputs
 from orchestrator.backends.keras import evaluate, internals, layers
 from orchestrator.backends.keras.loss_hints import hint_of, loss_for
-from orchestrator.backends.keras.recurrence import Step, recurrence_of, stateful_layers
+from orchestrator.backends.keras.recurrence import Step, recurrence_of, rows_of_state, stateful_layers
 from orchestrator.backends.model import (
     Ending,
     LossHint,
@@ -136,8 +136,11 @@ class CallableModel(Model):
         A model that is not built would pass every check, and then run on random weights.
         """
         if not _find_declared_inputs(self.object):
+            # A stateful policy's first call fixes the size of its batch.
+            is_stateful_policy = self._stateful and isinstance(self._job, EpisodesJob)
+            rows = np.zeros(self.rows_of_state, int) if is_stateful_policy else slice(2)
             try:
-                self.call(self.stage(sliced(sample(None), slice(2))))
+                self.call(self.stage(sliced(sample(None), rows)))
             except OrchestratorError:
                 raise
             except Exception as error:
@@ -224,6 +227,10 @@ class CallableModel(Model):
         self._was_padded = False
         for layer in self._stateful:
             layer.reset_states()
+
+    @property
+    def rows_of_state(self) -> int:
+        return rows_of_state(self.object)
 
     @property
     def remembers_inputs(self) -> bool:
