@@ -5,7 +5,6 @@ import json
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,15 @@ from orchestrator.protocol.records import IMAGE_PATH, LABEL, OWN_NUMBER, OWN_TEX
 
 
 def pack(arrays: dict[str, np.ndarray], *, compress: bool) -> bytes:
-    """Returns the arrays as bytes: a mark for compression, a line of their names, and then each as an `.npy`."""
+    """Returns the arrays as bytes: a mark for compression, a line of their names, and then each as an `.npy`.
+
+    An array of objects holds texts, and is stored as one value with their JSON, so that none takes the longest's room.
+    """
     output = io.BytesIO()
     output.write(json.dumps(list(arrays)).encode() + b"\n")
     for array in arrays.values():
+        if array.dtype == object:
+            array = np.array(json.dumps(array.tolist(), ensure_ascii=False).encode())
         np.save(output, array, allow_pickle=False)
     if compress:
         return b"z" + zlib.compress(output.getvalue(), 1)
@@ -29,7 +33,8 @@ def unpack(packed: bytes) -> dict[str, np.ndarray]:
     is_compressed = packed[:1] == b"z"
     content = io.BytesIO(zlib.decompress(packed[1:]) if is_compressed else packed[1:])
     names = json.loads(content.readline())
-    return {name: np.load(content, allow_pickle=False) for name in names}
+    arrays = {name: np.load(content, allow_pickle=False) for name in names}
+    return {name: each if each.ndim else np.array(json.loads(each.item()), object) for name, each in arrays.items()}
 
 
 def pack_column(values: np.ndarray) -> bytes:
@@ -38,11 +43,6 @@ def pack_column(values: np.ndarray) -> bytes:
 
 def unpack_column(packed: bytes) -> np.ndarray:
     return unpack(packed)[""]
-
-
-def pack_texts(texts: list[str | None]) -> np.ndarray:
-    """Returns texts as one array of bytes. An array of strings would give each the room of the longest."""
-    return np.frombuffer(json.dumps(texts, ensure_ascii=False).encode(), np.uint8)
 
 
 @dataclass(frozen=True)
@@ -128,11 +128,15 @@ class Examples:
         """The numbers that the job gave to `ctx.example`, by name. An example that lacks one has NaN."""
         return self._answers_starting(OWN_NUMBER)
 
-    @cached_property
+    @property
     def own_texts(self) -> dict[str, np.ndarray]:
         """The texts that the job gave to `ctx.example`, by name. An example that lacks one has None."""
-        packed = self._answers_starting(OWN_TEXT)
-        return {name: np.array(json.loads(each.tobytes()), object) for name, each in packed.items()}
+        return self._answers_starting(OWN_TEXT)
+
+    @property
+    def are_written(self) -> bool:
+        """Whether the predictions are answers that a model has written."""
+        return "is_cut" in self.answers
 
     def judged_by(self, name: str, *, is_lower_better: bool) -> "Examples":
         """Returns the examples with one of their own numbers as the measure of how bad each is."""

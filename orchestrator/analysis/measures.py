@@ -8,6 +8,7 @@ import numpy as np
 from orchestrator.analysis import counts, paired
 from orchestrator.analysis.examples import Examples
 from orchestrator.analysis.intervals import Sample
+from orchestrator.config.metric_names import OF_THE_CORPUS
 from orchestrator.protocol.messages import Outcomes
 
 # The metrics that follow from the order of the examples' scores.
@@ -38,6 +39,8 @@ def _without_interval(value: float, weights: np.ndarray) -> Sample:
 
 def _of_outcomes(name: str, whole: float, outcomes: Outcomes, rows: np.ndarray | slice) -> Sample | None:
     """Returns the sample of a metric that stores a value for each example, or None if none of these rows counts."""
+    if name in OF_THE_CORPUS and not isinstance(rows, slice):
+        return None  # Its values lie on the whole set's tangent, which says too little of a part.
     values = paired.values_of(outcomes)[rows]
     weights = paired.weights_of(outcomes)[rows]
     if not weights.any():

@@ -7,10 +7,13 @@ from orchestrator.analysis.intervals import Interval, Sample, difference_interva
 from orchestrator.protocol.messages import Outcomes
 
 
+def content_of(array: np.ndarray) -> bytes:
+    return repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+
+
 def fingerprint(array: np.ndarray) -> str:
     """Returns a hash of the array's values."""
-    content = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
-    return xxhash.xxh3_64_hexdigest(content)
+    return xxhash.xxh3_64_hexdigest(content_of(array))
 
 
 def pack(examples: str, values: np.ndarray, weights: np.ndarray | None = None) -> Outcomes:

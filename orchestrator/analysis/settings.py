@@ -17,7 +17,8 @@ _RUN_KEY = re.compile(
     r"(^| )(out|output|log|logs|logging|save|saving|ckpt|checkpoints?|tensorboard|tb|work|working|results?|runs?|exp"
     r"|experiment|default root|artifacts?) ?(dir|directory|path|folder|file)$"
     r"|(^| )(run|job|trial|task|wandb|mlflow|slurm) id$|(^| )(run|job|trial|wandb) name$"
-    r"|(^| )(tensorboard log|timestamp|start time|started at|created at|uuid|pid|host|hostname|port|dist url|master addr)$"
+    r"|(^| )(tensorboard log|timestamp|start time|started at|created at|uuid)$"
+    r"|(^| )(pid|host|hostname|port|dist url|master addr)$"
     r"|^(id|name|date|time|gpus?|gpu id|device)$"
 )
 # Such a hyperparameter may name a whole experiment, or just the run's folder.
@@ -81,7 +82,7 @@ def _words(name: str) -> str:
 
 
 def _split_seed(text: str) -> tuple[str, str | None]:
-    """Returns the text less its last part that gives a seed and less any time, and that seed. Without one it is None."""
+    """Returns the text less its last part that gives a seed and less any time, and that seed or None."""
     for pattern in _SEED_PARTS:
         if matches := list(pattern.finditer(text)):
             last = matches[-1]

@@ -56,6 +56,8 @@ class Contents:
     problem: str | None = None
     # The config keys of a job that would usually score it, where its outputs do not suggest them.
     usual_keys: dict[str, Any] = field(default_factory=dict)
+    # For a language model: "causal", "masked", or "pair" for an encoder-decoder.
+    language_task: str | None = None
 
     def explain_unclear_endpoints(self) -> str | None:
         """Returns a message that says why a job would have to set `inputs` or `output`, or None if it need not."""

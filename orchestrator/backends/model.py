@@ -1,7 +1,7 @@
 """The interface of a restored model, as evaluators see it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from orchestrator.backends.shared.inputs import Port
-from orchestrator.backends.shared.preparing import Preparer
+from orchestrator.backends.shared.preparing import Answer, Preparer, Question
 from orchestrator.core.errors import EvaluationError, JobError, short_list
 from orchestrator.protocol.messages import BROKEN_WEIGHTS
 from orchestrator.protocol.task import Label
@@ -50,6 +50,18 @@ class Output:
     position: int | None = None
 
 
+@dataclass(frozen=True)
+class TokenCounts:
+    """How many tokens count in each example's loss, and how the trainer batched the examples for its own."""
+
+    counts: np.ndarray
+    batch_size: int
+    # Whether it left out the examples in which no token counts.
+    drops_empty: bool
+    # Whether each batch counted the same, and not by its number of examples.
+    weighs_batches_alike: bool
+
+
 @dataclass
 class Prediction:
     """What a model returns for one batch. Outputs, masks and losses are keyed as the job's `scored_outputs` are."""
@@ -59,6 +71,8 @@ class Prediction:
     masks: dict[str, np.ndarray] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
     example_losses: np.ndarray | None = None
+    # This is set where the loss is a mean over tokens.
+    tokens: TokenCounts | None = None
 
 
 @dataclass(frozen=True)
@@ -144,6 +158,8 @@ class Model(ABC):
     action_masks: np.ndarray | None = None
     # Whether it runs as it was written, without any of its back end's shortcuts. This may change between batches.
     is_plain = False
+    # Whether `run` returns its outputs. One that writes answers is spared that where no metric reads them.
+    gives_outputs = True
     # Whether its loss comes from `loss_of_set`, and not with each batch.
     has_loss_of_set = False
     # Whether its trainer's own code decides how it is evaluated, as a `test_step` or a `validation_step` does.
@@ -215,6 +231,13 @@ class Model(ABC):
     def predict(self, staged: list[Any]) -> np.ndarray:
         """Runs the model on a staged batch, and returns the first scored output."""
         return next(iter(self.run(staged).outputs.values()))
+
+    def answers(self, questions: Sequence[Question], room: int) -> Iterator[dict[int, Answer]]:
+        """Answers its preparer's questions, and yields some answers at a time by the index of their question.
+
+        `room` is the number of tokens that the set's longest reference takes.
+        """
+        raise NotImplementedError
 
     def all_outputs(self, staged: list[Any]) -> list[np.ndarray]:
         """Runs the model on a staged batch, and returns its outputs as a list."""

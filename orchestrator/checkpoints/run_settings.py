@@ -3,13 +3,17 @@
 import json
 import re
 import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checkpoints import sources
+from orchestrator.checkpoints import sources, trainer_settings
+from orchestrator.checkpoints.candidate import FOLDER, Candidate
+from orchestrator.checkpoints.formats.transformers import ARGUMENTS, CONFIG, STATE, WEIGHTS
+from orchestrator.checkpoints.listing import list_candidates
 from orchestrator.checkpoints.sources.base import FileState, SourcePath
 from orchestrator.core import limits
 from orchestrator.core.errors import describe
@@ -117,16 +121,21 @@ def _as_json_value(value: Any, budget: _Budget, name_length: int = 0, depth: int
     return value if value is None or isinstance(value, int | float) else text
 
 
+def _document_in(directory: SourcePath, name: str) -> Any:
+    folder, _, own_name = name.rpartition("/")
+    if own_name == ARGUMENTS:
+        return trainer_settings.settings_in(directory / folder if folder else directory)
+    return _parse(name, (directory / name).read_bytes(limits.CONFIG_BYTES))
+
+
 def _read(directory: SourcePath, state: FileState) -> SettingsFile:
     """Reads and parses a file of hyperparameters. A problem is returned in the record, and not raised."""
     if state.size > limits.CONFIG_BYTES:
         return SettingsFile(state, None, f"it is over {size(limits.CONFIG_BYTES)}")
     try:
-        content = (directory / state.name).read_bytes(limits.CONFIG_BYTES)
+        document = _as_json_value(_document_in(directory, state.name), _Budget())
     except OSError as error:
         return SettingsFile(state, None, str(error.strerror), may_clear=True)
-    try:
-        document = _as_json_value(_parse(state.name, content), _Budget())
     except Exception as error:  # Each parser has errors of its own.
         return SettingsFile(state, None, hide_in_text(describe(error, 200).partition(' in "<')[0]))
     if not isinstance(document, dict):
@@ -134,21 +143,51 @@ def _read(directory: SourcePath, state: FileState) -> SettingsFile:
     return SettingsFile(state, Hyperparameters.of(document))
 
 
-def read_settings(directory: SourcePath, name: str | None, earlier: SettingsFile | None = None) -> SettingsFile | None:
-    """Returns the run's file of hyperparameters, or None if it has none.
+def _trainers_file(directory: SourcePath, candidates: Iterable[Candidate] | None) -> FileState | None:
+    """Returns the Trainer's arguments in the run's newest finished checkpoint, or else in the run's own folder."""
+    with suppress(OSError):
+        if candidates is None:
+            candidates = list_candidates(directory).candidates.values()
+        folders = [each for each in candidates if each.grouping == FOLDER]
+        for candidate in sorted(folders, key=lambda each: each.modified, reverse=True):
+            arguments = candidate.file(f"{candidate.name}/{ARGUMENTS}")
+            if arguments and candidate.file(f"{candidate.name}/{STATE}"):
+                return arguments
+        return (directory / ARGUMENTS).state()
+    return None
+
+
+def _first_present(directory: SourcePath, names: Iterable[str]) -> FileState | None:
+    for name in names:
+        with suppress(OSError):
+            return (directory / name).state()
+    return None
+
+
+def _is_a_models_config(directory: SourcePath, state: FileState) -> bool:
+    """Returns whether the file is the config that Transformers saves beside a model's weights."""
+    return state.name == CONFIG and _first_present(directory, WEIGHTS) is not None
+
+
+def read_settings(
+    directory: SourcePath,
+    name: str | None,
+    earlier: SettingsFile | None = None,
+    candidates: Iterable[Candidate] | None = None,
+) -> SettingsFile | None:
+    """Returns the run's file of hyperparameters, or None if it has none. Without one of its own, the Trainer's serves.
 
     `name` is the job's `hyperparameters` key. A file that has not changed since `earlier` is not read again.
+    `candidates` are the run's, if they have been listed already.
     """
-    file_names = [name] if name else DEFAULT_FILES
-    for file_name in file_names:
-        try:
-            state = (directory / file_name).state()
-        except OSError:
-            continue
-        if earlier and earlier.state == state and not earlier.may_clear:
-            return earlier
-        return _read(directory, state)
-    return None
+    state = _first_present(directory, [name] if name else DEFAULT_FILES)
+    if not name and (state is None or _is_a_models_config(directory, state)):
+        state = _trainers_file(directory, candidates) or state
+    if state is None:
+        return None
+    if earlier and earlier.state == state and not earlier.may_clear:
+        return earlier
+    return _read(directory, state)
 
 
 def restore_secrets(stored: Hyperparameters | None, directory: Path, name: str | None) -> Hyperparameters | None:

@@ -59,7 +59,7 @@ def _print_changes(changes: dict[str, Any], top: int) -> None:
     """Prints the examples that A has fixed and broken against B, and their counts by class and by slice."""
     print(f"\nAgainst B, A has fixed {counted(changes['fixed'], 'example')} and broken {changes['broken']}.")
     if changes["judged_by"]:
-        print(printable(f"The worst are those with the {changes['judged_by']}."))
+        print(printable(f"The worst are the {changes['judged_by']}."))
     print_rows("By class", [row for row in changes["classes"] if row["fixed"] or row["broken"]][:top])
     print_rows("By slice", changes["slices"][:top])
     print_rows("Broken", changes["broken_examples"])

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from orchestrator.core.formatting import interval, printable
+from orchestrator.core.formatting import interval, printable, shortened
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 # Strings are matched too, so that the word inside one is left alone.
@@ -50,6 +50,23 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         print("  ".join(cells).rstrip())
 
 
+def _print_answers(rows: list[dict[str, Any]]) -> None:
+    """Prints each written answer under its input and its reference, since they are too long for a table."""
+    for row in rows:
+        in_b = "prediction in B" in row
+        texts = {
+            "input": "input",
+            "label": "reference",
+            "prediction": "A" if in_b else "answer",
+            "prediction in B": "B",
+        }
+        facts = [f"{name} {_format_cell(value)}" for name, value in row.items() if name not in (*texts, "is_cut")]
+        print(printable(", ".join([*facts, "cut at the limit"] if row["is_cut"] else facts)))
+        for name, title in texts.items():
+            if name in row:
+                print(f"  {title:<9}  {printable(shortened(row[name]))}")
+
+
 def print_rows(title: str, rows: list[dict[str, Any]]) -> None:
     """Prints a table under a title, or nothing if there are no rows.
 
@@ -63,7 +80,10 @@ def print_rows(title: str, rows: list[dict[str, Any]]) -> None:
             row[""] = "small" if row.pop("small") else ""
     if shown:
         print(f"\n{title}\n")
-        print_table(list(shown[0]), (list(row.values()) for row in shown))
+        if "input" in shown[0] and "is_cut" in shown[0]:
+            _print_answers(shown)
+        else:
+            print_table(list(shown[0]), (list(row.values()) for row in shown))
 
 
 def print_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -194,11 +194,13 @@ def print_errors(
     if found.dataset != "default":
         title += f", on {found.dataset}"
     print(printable(title))
+    if found.cut_answers:
+        print(f"Cut at the limit: {counted(found.cut_answers, 'answer')}. `generate` sets the limit.")
     print_rows("The weakest classes", found.classes)
     print_rows("The weakest slices", found.slices)
     print_rows("The commonest confusions", found.confusions)
     worst = "The worst seeds" if found.is_of_episodes else "The worst examples"
-    print_rows(printable(f"{worst}, by {found.judged_by}") if found.judged_by else worst, found.worst)
+    print_rows(printable(f"{worst}: {found.judged_by}") if found.judged_by else worst, found.worst)
     print_rows(f"Suspects: {found.about_suspects}", found.suspects)
 
 

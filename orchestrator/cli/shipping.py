@@ -44,7 +44,11 @@ def _say_written(state: StateDir, card: dict[str, Any], output: Path) -> None:
 
     for note in notes_on_ranking(state, card["job"], card["run"]):
         say(note)
-    say(f"wrote {output / card['checkpoint']} and {output / CARD}, from {card['run']}")
+    path = output / card["checkpoint"]
+    # `from_pretrained` takes the folder that holds the weights.
+    if card["format"] == "transformers" and not path.is_dir():
+        path = output
+    say(f"wrote {path} and {output / CARD}, from {card['run']}")
 
 
 def export(

@@ -332,6 +332,7 @@ class DatasetJob(PredictingJob):
     batch_size: Scoring[Count | None] = None
     max_examples: Scoring[Count | None] = None
     max_length: Scoring[Count | None] = None
+    generate: Scoring[dict[str, Any]] = {}
     encoding: Scoring[Encoding | None] = None
     cache: Size = 512_000_000
     label: Scoring[Column | list[Column] | dict[str, Column | list[Column]] | None] = None
@@ -442,6 +443,16 @@ class DatasetJob(PredictingJob):
     @property
     def wants_outputs(self) -> bool:
         return self.predictions or any(entry.name != "loss" or entry.output for entry in self.metric_entries)
+
+    @property
+    def may_want_answers(self) -> bool:
+        """Returns whether answers are generated, if the model writes and the data has something to answer."""
+        return self.predictions or any(entry.reads_answers for entry in self.metric_entries)
+
+    @property
+    def wants_more_than_answers(self) -> bool:
+        """Returns whether a metric needs the model's outputs even where answers are generated."""
+        return any(not entry.reads_answers and entry.name != "loss" for entry in self.metric_entries)
 
     @property
     def wants_xla(self) -> bool:

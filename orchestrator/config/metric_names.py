@@ -10,6 +10,8 @@ from orchestrator.core.usercode import is_reference
 
 Mode = Literal["max", "min"]
 
+# These are no means over examples, but follow from counts that are added up over the set.
+OF_THE_CORPUS = ("bleu", "chrf", "wer", "cer")
 TEXT = ("bleu", "chrf", "rouge1", "rouge2", "rouge_l", "wer", "cer", "label_error_rate")
 _AVERAGED = ("precision", "recall", "f1", "auc", "average_precision", "mean_iou", "dice")
 CLASSIFICATION = (
@@ -75,6 +77,11 @@ class MetricEntry:
     def stored_name(self) -> str:
         """Returns the name under which its score is stored. A function's name comes without its module."""
         return self.under_output(self.alias or self.name.rpartition(":")[2])
+
+    @property
+    def reads_answers(self) -> bool:
+        """Whether it is given the texts, where a model writes answers."""
+        return self.name in (*TEXT, "exact_match") or is_reference(self.name)
 
     def under_output(self, name: str) -> str:
         """Puts the name of its output, if it has one, before a score's name."""

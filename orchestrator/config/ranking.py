@@ -23,9 +23,14 @@ class Ranking(NamedTuple):
         return value if self.mode == "max" else -value
 
 
+def is_for_choosing(name: str) -> bool:
+    """Returns whether a set has one of the usual names of a validation set."""
+    return bool(_FOR_CHOOSING.fullmatch(name))
+
+
 def choose_ranking_set(names: Sequence[str]) -> str:
     """Picks the validation set. Choosing by the training set rewards memorising, and the test set would be spoilt."""
-    usual = filter(_FOR_CHOOSING.fullmatch, names)
+    usual = filter(is_for_choosing, names)
     others = (name for name in names if not _NOT_FOR_CHOOSING.search(name))
     unseen = (name for name in names if "train" not in name.lower())
     return next(chain(usual, others, unseen, names))

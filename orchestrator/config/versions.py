@@ -4,6 +4,7 @@ import ast
 import glob
 import json
 import os
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,6 +21,8 @@ from orchestrator.core.files.drafts import write_atomically
 from orchestrator.core.paths import absolute, is_url, shown
 from orchestrator.core.usercode import is_reference, module_of, source_file
 
+# A trainer that maps over a saved dataset leaves these in its folder.
+_CACHED_BY_DATASETS = re.compile(r"cache-[\w-]+\.arrow|tmp\w{8}")
 # A file's size, modification time and change time, or None if it is missing.
 Stamp = tuple[int, int, int] | None
 Stamps = tuple[tuple[str, Stamp], ...]
@@ -90,7 +93,9 @@ def _named_files(job: Job, base: Path) -> list[Path]:
     for pattern in filterfalse(is_url, (*job.data_patterns, *job.depends_on, *job.other_files)):
         for path in expand(pattern, base):
             if os.path.isdir(path):
-                files += _files_in(path, enter_links=pattern in job.data_patterns)
+                is_data = pattern in job.data_patterns
+                inside = _files_in(path, enter_links=is_data)
+                files += [file for file in inside if not (is_data and _CACHED_BY_DATASETS.fullmatch(file.name))]
             else:
                 files.append(path)
     return files + _script_files(job, base)

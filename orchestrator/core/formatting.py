@@ -92,3 +92,8 @@ def without_addresses(text: str) -> str:
 def interval(low: float | None, high: float | None) -> str:
     """Formats an interval as "low to high", or returns "" if there is none."""
     return "" if low is None else f"{number(low)} to {number(high)}"
+
+
+def shortened(text: str, most: int = 400) -> str:
+    """Returns a long text without its middle, since a prompt's question often stands at its end."""
+    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"

@@ -3,6 +3,7 @@
 CONFIG_BYTES = 1_000_000
 HEADER_BYTES = 64_000_000
 CSV_LINE_CHARACTERS = 16_000_000
+JSON_CHARACTERS = 500_000_000
 VOCABULARY_BYTES = 256_000_000
 # An archive is refused when it passes both of these.
 ARCHIVE_BYTES = 1_000_000_000
@@ -30,10 +31,11 @@ SLICES_PER_COLUMN = 200
 SMALL_SLICE = 30
 # Beyond this many labels in a dataset, only each example's loss and confidence are recorded.
 RECORDED_POSITIONS = 1_000_000
-# These bound what a job gives to `ctx.example`: its names of values, an id, one text, and the texts of one evaluation.
+# These bound the names of values and the ids that a job gives to `ctx.example`.
 VALUES_PER_EXAMPLE = 64
 EXAMPLE_ID_CHARACTERS = 200
-EXAMPLE_TEXT_CHARACTERS = 1_000
+# These bound one recorded text, and all the texts of one set.
+EXAMPLE_TEXT_CHARACTERS = 10_000
 RECORDED_TEXT_CHARACTERS = 8_000_000
 RECORD_BYTES = 2_000_000_000
 CONFUSED_PAIRS = 20_000

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from orchestrator.checkpoints.formats.transformers import Transformers
 from orchestrator.core import limits
 from orchestrator.core.errors import EvaluationError
 from orchestrator.evaluation.record.own_examples import OwnExamples
@@ -32,6 +33,9 @@ class Context:
         self._attempt = attempt
         self._restore = restore
         self.checkpoint: Path = attempt.request.checkpoint.path
+        # `from_pretrained` takes a folder, and a run's final model lies in none of its own.
+        if attempt.request.checkpoint.format == Transformers.name and not self.checkpoint.is_dir():
+            self.checkpoint = self.checkpoint.parent
         self.step: int | None = attempt.request.step
         self.run: str = attempt.request.run
         self.seed: int = attempt.request.seed

@@ -14,7 +14,7 @@ from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
 from orchestrator.evaluation.metrics import MetricSet
 from orchestrator.evaluation.metrics.base import Metric
 from orchestrator.evaluation.metrics.regression import Loss
-from orchestrator.evaluation.metrics.view import View
+from orchestrator.evaluation.metrics.view import ANSWERS, View, view_for
 from orchestrator.evaluation.predictions import PredictionWriter
 from orchestrator.evaluation.task.evidence import BatchOutput
 from orchestrator.runtime.arrays import aligned, sliced
@@ -33,8 +33,11 @@ def broken_rows(seen: BatchOutput) -> tuple[np.ndarray, bool]:
 class Scores:
     """Feeds one dataset's batches to the job's metrics and prediction files."""
 
-    def __init__(self, job: DatasetJob, dataset: str, metrics: MetricSet, attempt: Attempt) -> None:
+    def __init__(
+        self, job: DatasetJob, dataset: str, metrics: MetricSet, attempt: Attempt, *, has_own_batches: bool
+    ) -> None:
         self._dataset = dataset
+        self._has_own_batches = has_own_batches
         self._attempt = attempt
         self._metrics = metrics.start()
         outputs = job.scored_outputs if job.predictions else []
@@ -60,17 +63,22 @@ class Scores:
                 self._attempt.suspect_batch = Batch.of(sliced(batch.x, rows[:FIXED_BATCH_SIZE]))
             if has_nan:
                 self._outputs_with_nan.add(output)
+        if ANSWERS in views and self._attempt.result.has_broken_weights:
+            self._outputs_with_nan.add("")
+        if batch.fingerprint:
+            self._fingerprints.append(batch.fingerprint)
         with np.errstate(all="ignore"):
             for entry, metric in self._metrics:
                 if isinstance(metric, Loss):
-                    if prediction.losses:
+                    if prediction.tokens and prediction.example_losses is not None:
+                        own_batch = len(self._fingerprints) if self._has_own_batches else None
+                        metric.add_by_tokens(prediction.example_losses, prediction.tokens, own_batch)
+                    elif prediction.losses:
                         metric.add(prediction.losses[entry.output], prediction.example_losses, batch.size)
                 elif not self._is_spoilt(entry):
-                    metric.update(views[entry.output])
+                    metric.update(view_for(entry, views))
         for output, writer in self._writers.items():
-            writer.add(prediction.outputs[output])
-        if batch.fingerprint:
-            self._fingerprints.append(batch.fingerprint)
+            writer.add(views[ANSWERS].outputs.astype(str) if ANSWERS in views else prediction.outputs[output])
 
     def add_loss_of_set(self, loss: float) -> None:
         """Adds a loss that the model has worked out for the whole set at once."""

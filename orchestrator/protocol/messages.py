@@ -161,6 +161,10 @@ class Result:
     second_opinions: list[SecondOpinion] = field(default_factory=list)
 
     @property
+    def has_broken_weights(self) -> bool:
+        return bool(self.weights and self.weights.startswith(BROKEN_WEIGHTS))
+
+    @property
     def stored_bytes(self) -> int:
         """Estimates the bytes that its rows take in the database."""
         packed = sum(len(outcomes.values) + len(outcomes.weights or b"") for outcomes in self.outcomes.values())

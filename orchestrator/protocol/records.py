@@ -8,6 +8,7 @@ from orchestrator.protocol.task import Kind, Label
 
 # Among an example set's columns, ours have names that no table's header is likely to have.
 LABEL = ":label"
+INPUT = ":input"
 WEIGHT = ":weight"
 POSITION = ":position"
 # The column that names each example of a folder of images.

@@ -9,6 +9,7 @@ from orchestrator.analysis.examples import Examples
 from orchestrator.core import limits
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.formatting import counted
+from orchestrator.protocol.records import INPUT
 from orchestrator.reports.compare import mode_of
 from orchestrator.reports.episode_errors import Row, changed_episodes, hard_seeds, worst_seeds
 from orchestrator.reports.score_statistics import ScoreStatistics
@@ -17,6 +18,7 @@ from orchestrator.store.read import evaluations, example_records, leaderboard, w
 from orchestrator.store.read.evaluations import Evaluation
 
 _LATE_CHECKPOINTS = 10
+_PROMPTS_OVER_TIME = 4
 
 
 @dataclass
@@ -32,7 +34,9 @@ class Errors:
     suspects: list[Row] = field(default_factory=list)
     late_checkpoints: int = 0
     is_of_episodes: bool = False
-    # For the examples that a job has recorded itself: what makes one the worst, such as "lowest recall".
+    # This counts the written answers that were stopped at the limit.
+    cut_answers: int = 0
+    # Where the worst examples are not those with the highest loss, this says which they are.
     judged_by: str | None = None
 
     @property
@@ -75,11 +79,12 @@ def columns_of(examples: Examples, statistics: ScoreStatistics) -> dict[str, np.
     """Returns what is known of each example, as columns under the names that users see."""
     label = examples.label
     prediction = examples.prediction
-    columns: dict[str, np.ndarray | None] = {"id": examples.ids(statistics.id)}
+    columns: dict[str, np.ndarray | None] = {"id": examples.ids(statistics.id), "input": examples.column(INPUT)}
     if label is not None and prediction is not None:
         columns["label"] = examples.named(label)
         columns["prediction"] = examples.named(prediction)
     columns["confidence"] = examples.answers.get("confidence")
+    columns["is_cut"] = examples.answers.get("is_cut")
     columns["loss"] = examples.answers.get("loss")
     columns["weight"] = examples.weight if label is not None else None
     columns |= examples.own_numbers | examples.own_texts
@@ -108,6 +113,8 @@ def _judged(db: Reader, job: str, examples: Examples) -> tuple[Examples, str | N
 
     They are judged by the metric that ranks the job, or else by their first number.
     """
+    if examples.are_written:
+        return examples, "answers least like their references"
     names = list(examples.own_numbers)
     if not names:
         return examples, None
@@ -115,7 +122,7 @@ def _judged(db: Reader, job: str, examples: Examples) -> tuple[Examples, str | N
     name = ranking.metric if ranking and ranking.metric in names else names[0]
     is_lower_better = mode_of(name, ranking) == "min"
     worst = "highest" if is_lower_better else "lowest"
-    return examples.judged_by(name, is_lower_better=is_lower_better), f"{worst} {name}"
+    return examples.judged_by(name, is_lower_better=is_lower_better), f"examples with the {worst} {name}"
 
 
 def _episode_errors(db: Reader, evaluation: Evaluation, most: int) -> Errors:
@@ -157,6 +164,7 @@ def errors_of(db: Reader, evaluation: Evaluation, dataset: str, most: int, *, wi
     if examples is None:
         return errors
     examples, errors.judged_by = _judged(db, evaluation.job, examples)
+    errors.cut_answers = int(np.sum(examples.answers.get("is_cut", 0)))
     badness = mistakes.badness(examples)
     if badness is None:
         return errors
@@ -225,3 +233,24 @@ def changes_between(db: Reader, a: Evaluation, b: Evaluation, dataset: str, most
         "fixed_examples": _rows_of(columns, changes.fixed[:most]),
         "broken_examples": _rows_of(columns, changes.broken[:most]),
     }
+
+
+def answers_over_time(
+    db: Reader, evaluation: Evaluation, dataset: str, evaluation_ids: dict[int, int | None]
+) -> list[Row]:
+    """Returns a few of a set's prompts, each with its answers in these evaluations, whose steps are given by id."""
+    statistics = ScoreStatistics(db, evaluation.job)
+    examples = statistics.examples(evaluation.id, dataset)
+    if examples is None or not examples.are_written:
+        return []
+    places = np.unique(np.linspace(0, examples.count - 1, _PROMPTS_OVER_TIME).astype(int))
+    prompts = _rows_of(columns_of(examples, statistics), places)
+    for prompt in prompts:
+        prompt["answers"] = []
+    for other_id, step in evaluation_ids.items():
+        other = statistics.examples(other_id, dataset)
+        rows = other.aligned_with(examples) if other and other.are_written else None
+        if other and rows is not None:
+            for prompt, text in zip(prompts, other.answers["prediction"][rows[places]], strict=True):
+                prompt["answers"].append({"step": step, "text": text})
+    return prompts

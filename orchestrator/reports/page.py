@@ -19,7 +19,7 @@ from orchestrator.core.paths import StateDir
 from orchestrator.protocol.animations import small_gif
 from orchestrator.protocol.pictures import small_png
 from orchestrator.reports import figures
-from orchestrator.reports.errors import choose_dataset, errors_of
+from orchestrator.reports.errors import answers_over_time, choose_dataset, errors_of
 from orchestrator.reports.leaderboard import Standing, describe_winner, rank_runs
 from orchestrator.reports.names import short_names
 from orchestrator.reports.series import ABOUT_BANDS, mean_line, read_curves
@@ -39,6 +39,7 @@ _LOGGED_POINTS = 300
 _MOST_HYPERPARAMETERS = 12
 _MOST_CLASSES = 24
 _MOST_RUNS_IN_DEPTH = 6
+_MOST_ANSWERS = 6
 _MOST_BOXES = 16
 _MOST_IMAGES_OF_A_RUN = 12
 _IMAGE_SIDE = 384
@@ -192,6 +193,15 @@ class _Section:
         cells = {(pair.label, pair.predicted): pair.examples for pair in pairs}
         return {"classes": [name for name in totals if name in chosen], "totals": totals, "cells": cells}
 
+    def answers(self) -> list[dict[str, Any]]:
+        """Returns a few prompts with their answers as the subject's run went on, if its model writes any."""
+        if not self.subject or not self.errors:
+            return []
+        done = evaluations.of_track(self._db, self._tracks[self.subject.run], "done")
+        on_the_line = [each for each in done if not (each.is_abandoned or each.is_alias or each.repeat)]
+        chosen = on_the_line[:1] + _thin_out(on_the_line[1:], _MOST_ANSWERS - 1)
+        return answers_over_time(self._db, self.subject, self.errors.dataset, {each.id: each.step for each in chosen})
+
     def rewards(self) -> list[Markup]:
         """Returns a box plot of the rewards by step, for each of the first runs that has episodes."""
         drawn: list[Markup] = []
@@ -234,6 +244,7 @@ def write_report(state: StateDir, path: Path) -> None:
         "size": formatting.size,
         "cell": figures.format_value,
         "picture": _picture_url,
+        "shortened": formatting.shortened,
         "runs": runs_cell,
         "notes": notes_on_members,
     }

@@ -9,6 +9,10 @@ import numpy as np
 Rows = slice | np.ndarray
 
 
+class Structured(str):
+    """The JSON of a cell that holds objects, such as a conversation. As text, it goes wherever a batch's cells do."""
+
+
 def leaves(structure: Any) -> list[Any]:
     """Lists the arrays in a structure. Dicts are read in the order of their keys, as in Keras, and None is skipped."""
     if isinstance(structure, dict):

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from orchestrator.checkpoints.watch.overlooked import unknown_format_note
 from orchestrator.core.errors import OrchestratorError, short_list
 from orchestrator.core.paths import run_name, shown
 from orchestrator.protocol.hyperparameters import DEFAULT_FILES, PARAMETERS
+from orchestrator.tools.guessing import base_models, column_names, find_data
 from orchestrator.tools.opening import open_checkpoint, plain_job
 from orchestrator.tools.survey import newest_checkpoint
 
@@ -27,8 +29,6 @@ if TYPE_CHECKING:
 _DEPTH = 4
 _MOST_DIRECTORIES = 2000
 _SKIPPED_FOLDER = re.compile(r"^\.|^(venv|env|node_modules|__pycache__|site-packages|variables|assets)$")
-_DATA_SUFFIXES = (".npz", ".csv", ".tsv", ".parquet")
-_DATA_NAMES = ("val", "dev", "eval", "test")
 _BUILDER = re.compile(r"build|(build|create|make|get)_(\w+_)?(model|net|network)")
 _MODULE = re.compile(r"\b(nn\.Module|LightningModule)$")
 _SUBFOLDER = re.compile(
@@ -194,13 +194,12 @@ def _add_label(draft: Draft, table: Path) -> None:
 
 
 def _add_data(draft: Draft, files: list[Path], base: Path, *, has_labels: bool = True) -> Path | None:
-    """Sets `data` to the file that looks most like validation data, and returns that file if there is one."""
-    found = [path for path in files if path.suffix in _DATA_SUFFIXES and not re.search("train|log|history", path.name)]
+    """Sets `data` to what looks most like validation data, and returns that file or folder if there is one."""
+    well_named, found = find_data(files, base)
     if not found:
-        to_do = 'name the validation data: an .npz with x and y, a CSV, or "file.py:function"'
+        to_do = 'name the validation data: an .npz with x and y, a table, or "file.py:function"'
         draft.set("data", "data/valid.npz", to_do)
         return None
-    well_named = [path for word in _DATA_NAMES for path in found if word in path.name.lower()]
     chosen = well_named[0] if well_named else found[0]
     doubt = None
     if not well_named and len(found) > 1:
@@ -209,6 +208,19 @@ def _add_data(draft: Draft, files: list[Path], base: Path, *, has_labels: bool =
     if chosen.suffix in (".csv", ".tsv") and has_labels and not sources.traits_of(chosen).is_remote:
         _add_label(draft, chosen)
     return chosen
+
+
+def _language_metrics(task: str, data: Path | None) -> list[str]:
+    """Returns the metrics that suit a language model on this data. Text metrics need their extra."""
+    has_text_metrics = find_spec("sacrebleu") is not None
+    if task == "pair":
+        return ["chrf", "bleu", "rouge_l", "loss"] if has_text_metrics else ["loss", "exact_match"]
+    if task == "masked":
+        return ["loss", "accuracy"]
+    columns = set(column_names(data)) if data else set()
+    if "input_ids" not in columns and ("messages" in columns or {"prompt", "completion"} <= columns):
+        return ["loss", "chrf", "exact_match"] if has_text_metrics else ["loss", "exact_match"]
+    return ["perplexity"]
 
 
 def _seems_to_classify(contents: "Contents", data: Path | None) -> bool:
@@ -269,11 +281,15 @@ def _add_model(draft: Draft, contents: "Contents", files: list[Path], base: Path
         draft.set(key, example, problem, commented=not problem.startswith("set `output`"))
 
 
-def _add_watch(draft: Draft, folders: list[Path], base: Path, given: Path) -> None:
-    """Sets `watch`, and `subfolders` if needed, so that the job finds the checkpoints in these folders."""
+def _add_watch(draft: Draft, folders: list[Path], base: Path, given: Path, unwanted: set[Path]) -> None:
+    """Sets `watch`, and `subfolders` if needed, to find the checkpoints in these folders, and none in the unwanted."""
     run_by_folder = {folder: _run_of(folder, base, folders) for folder in folders}
     runs = list(dict.fromkeys(run_by_folder.values()))
     patterns = _watch_patterns(runs, base, given)
+    if any(
+        Path(run_name(folder, base)).match(pattern) for folder in unwanted for pattern in patterns if "*" in pattern
+    ):
+        patterns = sorted(glob.escape(run_name(run, base)) for run in runs)
     draft.set("watch", patterns[0] if len(patterns) == 1 else patterns)
     subfolders = {folder.name for folder, run in run_by_folder.items() if folder != run}
     if subfolders:
@@ -290,9 +306,11 @@ def _add_job_keys(draft: Draft, checkpoint: Path, files: list[Path], base: Path)
             draft.set("env", "CartPole-v1", 'name the environment that the agent was trained in, or "file.py:function"')
             return
         metrics = contents.usual_keys.get("metrics")
-        data = _add_data(draft, files, base, has_labels=metrics != ["perplexity"])
+        data = _add_data(draft, files, base, has_labels=not contents.language_task)
         _add_model(draft, contents, files, base)
-        if not metrics:
+        if contents.language_task:
+            metrics = _language_metrics(contents.language_task, data)
+        elif not metrics:
             metrics = ["accuracy"] if _seems_to_classify(contents, data) else ["mae", "rmse"]
     if contents.has_loss and len(contents.outputs) == 1:
         metrics = [*metrics, "loss"]
@@ -306,6 +324,8 @@ def draft_config(directory: Path, base: Path) -> Draft:
     for folder, _ in walked:
         if candidate := newest_checkpoint(folder):
             newest[folder] = candidate
+    bases = base_models(newest, base)
+    newest = {folder: candidate for folder, candidate in newest.items() if folder not in bases}
     files = []
     for folder, names in (*_walk(base), *walked):
         files += [folder / name for name in names]
@@ -320,6 +340,6 @@ def draft_config(directory: Path, base: Path) -> Draft:
         draft.set("metrics", ["accuracy"])
         return draft
     folders = sorted(newest, key=lambda folder: -newest[folder].modified)
-    _add_watch(draft, folders, base, directory)
+    _add_watch(draft, folders, base, directory, set(bases.values()))
     _add_job_keys(draft, folders[0] / newest[folders[0]].name, files, base)
     return draft

@@ -5,6 +5,7 @@ import sacrebleu
 import tensorflow as tf
 from rouge_score.rouge_scorer import RougeScorer
 
+from orchestrator.analysis.paired import values_of
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.evaluation.metrics import text
 from tests.support.inprocess import Scorer
@@ -97,3 +98,21 @@ def test_a_missing_extra_gives_the_command(tmp_path, monkeypatch):
     monkeypatch.setattr(text, "find_spec", lambda _: None)
     with pytest.raises(JobError, match="pip install sacrebleu"):
         scorer(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["bleu", "chrf", "wer", "cer"])
+def test_the_error_of_a_corpus_score_is_that_of_a_bootstrap(tmp_path, name):
+    references, hypotheses = np.array(sentences(LABELS)), np.array(sentences(GUESSES))
+    of_corpus = {
+        "bleu": lambda right, given: sacrebleu.corpus_bleu(given, [right]).score,
+        "chrf": lambda right, given: sacrebleu.corpus_chrf(given, [right]).score,
+        "wer": jiwer.wer,
+        "cer": jiwer.cer,
+    }[name]
+    draws = np.random.default_rng(0).integers(0, 23, (300, 23))
+    spread = np.std([of_corpus(references[rows].tolist(), hypotheses[rows].tolist()) for rows in draws])
+    score = scorer(tmp_path, metrics=[name])
+    found = score("m.keras")[name]
+    values = values_of(score.result.outcomes["default", name])
+    assert values.mean() == pytest.approx(found)
+    assert values.std() / np.sqrt(23) == pytest.approx(spread, rel=0.15)

@@ -2,13 +2,31 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from orchestrator.backends.shared.inputs import ImageShape
 
 # A part of a batch: the slice of its rows, with their inputs and their labels.
 Piece = tuple[slice, Any, Any]
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
+
+
+class Question(NamedTuple):
+    """An example that a model is to answer in writing."""
+
+    prompt: list[int]
+    # The prompt as people read it, and the answer that is wanted.
+    text: str
+    reference: str
+    # The tokens that the reference takes, with its end.
+    room: int
+
+
+class Answer(NamedTuple):
+    """What a model has written, and whether it was stopped at the limit."""
+
+    text: str
+    is_cut: bool
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,10 @@ class Preparer:
             if name in x:
                 return {key: value for key, value in x.items() if key != name}, x[name]
         return x, y
+
+    def questions(self, x: Any, y: Any) -> list[Question] | None:
+        """Returns what a model that writes is to answer in a batch as the data gave it, or None if there is nothing."""
+        return None
 
     def __call__(self, x: Any, y: Any) -> Iterator[Piece]:
         """Yields the prepared batch, in one piece or in several."""

@@ -22,6 +22,7 @@ from orchestrator.checkpoints.formats import zips
 from orchestrator.checkpoints.formats.base import FOR_TRAINING
 from orchestrator.checkpoints.formats.safetensors import Safetensors
 from orchestrator.checkpoints.formats.torch_file import TorchFile
+from orchestrator.checkpoints.formats.transformers import ARGUMENTS
 from orchestrator.protocol.messages import CheckpointCopy
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
@@ -37,7 +38,7 @@ def _weight_files(checkpoint: CheckpointCopy) -> dict[Path, str]:
     return {
         path: _SHARD_NUMBER.sub("", str(path.relative_to(folder))) + ": "
         for path in sorted(folder.rglob("*"))
-        if path.suffix in _SUFFIXES and path.name != "training_args.bin" and not FOR_TRAINING.fullmatch(path.name)
+        if path.suffix in _SUFFIXES and path.name != ARGUMENTS and not FOR_TRAINING.fullmatch(path.name)
     }
 
 

@@ -64,7 +64,7 @@ def identifying_files(candidate: Candidate) -> list[FileState]:
         return [file for file, parts in inner.items() if not any(map(PASSED_OVER.search, parts))]
     companions = {candidate.name + ending for ending in COMPANIONS}
     others = (file for file in candidate.files if file.name not in companions)
-    return [file for file in others if not file.name.endswith(transformers.CHAT_TEMPLATES)]
+    return [file for file in others if not file.name.endswith(transformers.NOT_IDENTIFYING)]
 
 
 def named_like(name: str) -> list[Format]:

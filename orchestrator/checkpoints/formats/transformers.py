@@ -30,17 +30,17 @@ WEIGHTS = (
     "pytorch_model.bin",
     f"pytorch_model.bin{INDEX}",
 )
-_STATE = "trainer_state.json"
-_ARGUMENTS = "training_args.bin"
+STATE = "trainer_state.json"
+ARGUMENTS = "training_args.bin"
 _MARKER = "checkpoint-is-incomplete.txt"
 _BY_THE_TRAINER = re.compile(r"checkpoint-\d+")
-# They are shipped with the weights, and change no score.
-CHAT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+# They are copied with the weights, but do not tell one checkpoint from another.
+NOT_IDENTIFYING = ("chat_template.jinja", "chat_template.json", ARGUMENTS)
 _BESIDE_THE_WEIGHTS = (
     *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
     *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
-    *CHAT_TEMPLATES,
+    *NOT_IDENTIFYING,
 )
 # What FSDP and DeepSpeed save for each process to resume from.
 _SHARDED_STATE = re.compile(r"pytorch_model_fsdp.*|(optimizer_\d+|global_step\d+)(/.*)?")
@@ -72,11 +72,11 @@ def _read_trainer_state(folder: SourcePath) -> tuple[int | None, float | None]:
     """
     if (folder / _MARKER).exists():
         raise Incomplete(f"it has {_MARKER}, so the Trainer has not finished it")
-    if not (folder / _STATE).exists():
-        is_from_trainer = _BY_THE_TRAINER.fullmatch(folder.name) and (folder / _ARGUMENTS).exists()
+    if not (folder / STATE).exists():
+        is_from_trainer = _BY_THE_TRAINER.fullmatch(folder.name) and (folder / ARGUMENTS).exists()
         if not is_from_trainer:
             return None, None
-    state = read_json(folder / _STATE)
+    state = read_json(folder / STATE)
     rates = [entry["learning_rate"] for entry in state.get("log_history") or () if "learning_rate" in entry]
     step = as_step(state.get("global_step"))
     rate = float(rates[-1]) if rates else None
@@ -110,7 +110,7 @@ class PlainFolder(Format):
     backend = TORCH
 
     def claims_folder(self, folder: SourcePath) -> bool:
-        marks = (_STATE, _ARGUMENTS, _MARKER) if _BY_THE_TRAINER.fullmatch(folder.name) else ()
+        marks = (STATE, ARGUMENTS, _MARKER) if _BY_THE_TRAINER.fullmatch(folder.name) else ()
         if not any((folder / name).exists() for name in (*WEIGHTS, *marks)):
             return False
         # A run's own folder has the final weights beside its checkpoints.
@@ -119,7 +119,7 @@ class PlainFolder(Format):
     def needs(self, name: str) -> bool:
         # The arguments are never read, but their coming shows that the Trainer is at work.
         is_for_training = FOR_TRAINING.fullmatch(name.rpartition("/")[2]) or _SHARDED_STATE.fullmatch(name)
-        return name == _ARGUMENTS or not is_for_training
+        return name == ARGUMENTS or not is_for_training
 
     def identifies(self, name: str) -> bool:
         if "/" in name:
@@ -127,7 +127,7 @@ class PlainFolder(Format):
         return not name.endswith(_EXPORTS)
 
     def tells_apart(self, name: str) -> bool:
-        return name.endswith((".safetensors", ".bin")) and not name.endswith(_ARGUMENTS)
+        return name.endswith((".safetensors", ".bin")) and not name.endswith(ARGUMENTS)
 
     def _examine_weights(self, directory: SourcePath, candidate: Candidate) -> Metadata:
         """Returns the candidate's metadata. Raises Incomplete unless its weights and the Trainer's state are whole."""
@@ -137,7 +137,7 @@ class PlainFolder(Format):
         if step is not None and candidate.file(_weights_of(candidate)) is None:
             _refuse_other_weights(directory / candidate.name)
         safetensors.require_whole(directory, candidate, _weights_of(candidate))
-        state = candidate.file(f"{candidate.name}/{_STATE}")
+        state = candidate.file(f"{candidate.name}/{STATE}")
         # A copy may bring the files in any order, and a resumed run writes over them.
         is_closed = state is not None and all(file.ctime_ns <= state.ctime_ns for file in candidate.essentials)
         return Metadata(self, step, rate, must_settle=not is_closed)
@@ -150,7 +150,7 @@ class PlainFolder(Format):
         safetensors.verify_weights(directory, _weights_of(candidate))
 
     def seconds_to_settle(self, candidate: Candidate, earlier: Candidate | None) -> float | None:
-        state = candidate.file(f"{candidate.name}/{_STATE}")
+        state = candidate.file(f"{candidate.name}/{STATE}")
         is_half_rewritten = bool(earlier and state in earlier.files and set(candidate.files) - set(earlier.files))
         is_stateless = state is None and _BY_THE_TRAINER.fullmatch(candidate.name.rpartition("/")[2])
         return _STATELESS_SECONDS if is_stateless or (state and is_half_rewritten) else None

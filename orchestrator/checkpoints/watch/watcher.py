@@ -153,7 +153,7 @@ class RunWatcher:
         if self.first_scan and sources.traits_of(self.directory).is_remote and listing:
             self.quiet_since = seen_at - min(map(self._age, listing.values()))
         self._drop_changed(listing, seen_at)
-        self._read_settings()
+        self._read_settings(found)
         self._forget_recognised()
         new = [candidate for candidate in listing.values() if not self._is_judged(candidate)]
         first_group, *later_groups = self._split_backlog(new)
@@ -191,14 +191,14 @@ class RunWatcher:
         unfinished = [each.candidate for each in self._settling.waiting]
         self.pins.space.note_saves(self.run, self.directory, saves, listing.values(), unfinished)
 
-    def _read_settings(self) -> None:
+    def _read_settings(self, found: Listing) -> None:
         """Reads the run's files of hyperparameters, and reports those that are new or changed.
 
         This comes after the listing and before its arrivals, so that a checkpoint finds what was written before it.
         """
         for name in dict.fromkeys(job.hyperparameters for job in self.jobs):
             earlier = self._settings.get(name)
-            current = read_settings(self._source_path, name, earlier)
+            current = read_settings(self._source_path, name, earlier, found.candidates.values())
             self._require_source()
             self._settings[name] = current
             if current and current.found and current is not earlier:

@@ -1,9 +1,11 @@
 """Opens text as editors and spreadsheets save it."""
 
 import codecs
+import gzip
+import io
 import json
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from orchestrator.core import limits
 from orchestrator.core.errors import JobError
@@ -15,9 +17,19 @@ _GUESS = "cp1252"
 ENCODING_ADVICE = 'save it as UTF-8, or set `encoding` to its code page, such as "cp1252" or "cp1251"'
 
 
+def is_gzipped(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def open_bytes(path: Path) -> Any:
+    """Opens a file for reading, and unpacks it on the way if it is gzipped."""
+    return gzip.open(path) if is_gzipped(path) else path.open("rb")
+
+
 def unicode_encoding(path: Path) -> str | None:
     """Detects a file's Unicode encoding from its start. Returns None for a file that is not Unicode."""
-    with path.open("rb") as file:
+    with open_bytes(path) as file:
         head = file.read(_SNIFF_BYTES)
     encoding = json.detect_encoding(head)
     try:
@@ -34,8 +46,8 @@ def open_text(path: Path, code_page: str | None = None) -> TextIO:
     """
     encoding = unicode_encoding(path) or code_page
     if encoding:
-        return path.open(encoding=encoding)
-    return path.open(encoding=_GUESS, errors="replace")
+        return io.TextIOWrapper(open_bytes(path), encoding)
+    return io.TextIOWrapper(open_bytes(path), _GUESS, "replace")
 
 
 def read_lines(path: Path, key: str, code_page: str | None) -> list[str]:

@@ -1,5 +1,6 @@
 """Opens a job's data. Each source yields `(x, y, weights)` in batches, as often as it is asked."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from copy import deepcopy
@@ -11,19 +12,23 @@ from orchestrator.backends.shared.preparing import Preparer
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.config.versions import expand
 from orchestrator.core.errors import EvaluationError, JobError, OrchestratorError
+from orchestrator.core.files.textfiles import is_gzipped, open_bytes, open_text
 from orchestrator.core.usercode import describe_with_location, is_reference, load_callable
 from orchestrator.evaluation.data import columns, sampling
 from orchestrator.evaluation.data.batch import Batch, as_arrays, is_several_arrays
-from orchestrator.evaluation.data.files import csv_files, image_folders, numpy_files, tfrecord_files
+from orchestrator.evaluation.data.files import csv_files, image_folders, numpy_files, saved_datasets, tfrecord_files
+from orchestrator.evaluation.data.files.tables import TableOpener
 from orchestrator.evaluation.data.functions import callables
 from orchestrator.evaluation.data.functions.opened_files import OpenedFiles
 from orchestrator.evaluation.data.source import DOWNLOADED, DataSource, DependsOnModel, ModelNeeds, Opener
 from orchestrator.runtime.arrays import leaves, sliced
 from orchestrator.runtime.attempt import seed_everything
 
-# The first bytes of gzip, bzip2, xz and Zstandard.
-_COMPRESSION_MARKS = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
+# The first bytes of bzip2, xz and Zstandard.
+_COMPRESSION_MARKS = (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _NUMPY_MARKS = (b"PK\x03\x04", b"PK\x05\x06", b"\x93NUMPY")
+_BINARY_MARKS = (*_NUMPY_MARKS, b"PAR1", b"\x80")
+_TAR_HEADER_BYTES = 512
 
 
 def _opener(text: str, job: DatasetJob, base: Path) -> Opener:
@@ -33,6 +38,8 @@ def _opener(text: str, job: DatasetJob, base: Path) -> Opener:
     matches = expand(DOWNLOADED.get(text, text), base)
     paths = [path for path in matches if path.is_file()]
     if len(matches) == 1 and matches[0].is_dir():
+        if saved_datasets.is_saved_dataset(matches[0]):
+            return saved_datasets.opener(matches[0], job)
         paths = sorted(matches[0].glob("[!._]*.parquet"))
         if not paths:
             return image_folders.opener(matches[0], job)
@@ -40,6 +47,21 @@ def _opener(text: str, job: DatasetJob, base: Path) -> Opener:
         hint = f'; for a function, write "{text}:name"' if text.endswith(".py") else "; create it or correct `data`"
         raise JobError(f"there is no such file in {base}{hint}")
     return _file_opener(paths, job)
+
+
+def table_names(text: str, job: DatasetJob, base: Path) -> list[str]:
+    """Returns the names of the columns of what an entry of `data` names, or none if it is no table with names."""
+    opener = _opener(text, job, base)
+    return opener.table.names or [] if isinstance(opener, TableOpener) else []
+
+
+def _is_json(path: Path, job: DatasetJob) -> bool:
+    """Returns whether a file of text is named as JSON, or starts with an object or with a list of them."""
+    if {".json", ".jsonl", ".ndjson"}.intersection(suffix.lower() for suffix in path.suffixes[-2:]):
+        return True
+    with suppress(UnicodeError), open_text(path, job.encoding) as file:
+        return bool(re.match(r'\s*(\[\s*)?\{\s*"', file.read(_TAR_HEADER_BYTES)))
+    return False
 
 
 def _file_opener(paths: list[Path], job: DatasetJob) -> Opener:
@@ -50,8 +72,11 @@ def _file_opener(paths: list[Path], job: DatasetJob) -> Opener:
         raise JobError("it is empty")
     if tfrecord_files.is_tfrecord(paths[0]):
         return tfrecord_files.opener(paths, job)
-    if head.startswith(_COMPRESSION_MARKS):
-        raise JobError("it is compressed; unpack it, and name the unpacked file")
+    with open_bytes(paths[0]) as file:
+        unpacked_head = file.read(_TAR_HEADER_BYTES)
+    is_packed_binary = is_gzipped(paths[0]) and (unpacked_head.startswith(_BINARY_MARKS) or b"\0ustar" in unpacked_head)
+    if head.startswith(_COMPRESSION_MARKS) or is_packed_binary:
+        raise JobError("it is compressed, and only gzipped tables of text can be read so; name the unpacked file")
     if head.startswith(b"PAR1\x15"):
         # Arrow takes time and memory to load, which other jobs are spared.
         from orchestrator.evaluation.data.files import parquet_files
@@ -68,6 +93,10 @@ def _file_opener(paths: list[Path], job: DatasetJob) -> Opener:
         raise JobError(
             "it is not a NumPy file, and pickles are never loaded; save it with numpy.savez, or name a function"
         )
+    if _is_json(paths[0], job):
+        from orchestrator.evaluation.data.files import json_files
+
+        return json_files.opener(paths[0], job)
     return csv_files.opener(paths[0], job)
 
 

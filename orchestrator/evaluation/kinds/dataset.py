@@ -18,13 +18,14 @@ from orchestrator.config.jobs import DatasetJob
 from orchestrator.core.errors import JobError
 from orchestrator.evaluation import data_checks, guesses
 from orchestrator.evaluation.advice import likely_mistakes, may_be_unscaled
+from orchestrator.evaluation.answering import Answering, Written, is_answered
 from orchestrator.evaluation.data import Dataset, Datasets
 from orchestrator.evaluation.data.batch import FIXED_BATCH_SIZE, Batch
 from orchestrator.evaluation.data.identity import identity_of
 from orchestrator.evaluation.data.source import ModelNeeds, rows_for_outputs
 from orchestrator.evaluation.kinds import Evaluator
 from orchestrator.evaluation.metrics import MetricSet
-from orchestrator.evaluation.metrics.view import View
+from orchestrator.evaluation.metrics.view import ANSWERS, View
 from orchestrator.evaluation.record import Recorder
 from orchestrator.evaluation.running import Runner
 from orchestrator.evaluation.scores import Scores, broken_rows
@@ -51,6 +52,7 @@ class _Step:
     prediction: Prediction
     # The keys are the outputs' names.
     seen: dict[str, BatchOutput]
+    written: Written | None = None
 
 
 class _Scorer:
@@ -96,6 +98,8 @@ class _Scorer:
             attempt.result.weights = model.weights_digest()
         with attempt.phase("data"):
             self._fit_data(model)
+        are_all_answered = all(is_answered(self._job, model, dataset) for dataset in self._datasets)
+        model.gives_outputs = not are_all_answered or self._job.wants_more_than_answers
         model.labelling = lambda output: self._labelling(model, output)
         return model
 
@@ -213,6 +217,12 @@ class _Scorer:
         for dataset in self._datasets:
             model.reset_state()
             batches = _batches_of(dataset, attempt)
+            answering = None
+            if is_answered(self._job, model, dataset):
+                answering = Answering(model, dataset, partial(_batches_of, dataset, attempt))
+                report = partial(_report_answers, attempt, done, total)
+                batches = answering.batches(report, is_broken=attempt.result.has_broken_weights)
+            first_of_set = done
             with closing(self._runner.predictions(model, dataset, batches, attempt)) as predictions:
                 for batch, prediction in predictions:
                     seen = {
@@ -220,8 +230,14 @@ class _Scorer:
                     }
                     data_checks.require_filled_gaps(dataset, batch, list(seen.values()), model)
                     done += batch.size
-                    attempt.progress(done, total)
-                    yield _Step(dataset, batch, prediction, seen)
+                    attempt.progress(max(done, first_of_set + answering.count) if answering else done, total)
+                    yield _Step(dataset, batch, prediction, seen, answering.take() if answering else None)
+            if answering and answering.cut:
+                advice = "if they should go on, raise max_new_tokens in `generate`"
+                attempt.log(
+                    f"{dataset.text}: {answering.cut} of {answering.count} answers were cut at the limit; {advice}",
+                    "warning",
+                )
 
     def _batch_output(self, model: Model, key: str, batch: Batch, prediction: Prediction) -> BatchOutput:
         """Returns one output of the prediction, with its part of the batch's labels and weights."""
@@ -289,15 +305,17 @@ class _Scorer:
 
     def _score_set(self, model: Model, dataset: Dataset, steps: Iterator[_Step], attempt: Attempt) -> None:
         """Adds one set's scores and its record of examples to the result."""
-        scores = Scores(self._job, dataset.name, self._metrics, attempt)
+        scores = Scores(self._job, dataset.name, self._metrics, attempt, has_own_batches=dataset.source.has_own_batches)
         recorder = Recorder(self._job, dataset, self._metrics, attempt)
         answers = guesses.ClassCounts()
         digests = []
         for step in steps:
             views = {key: View(seen, self._readings[key], step.batch.y) for key, seen in step.seen.items()}
+            if step.written:
+                views[ANSWERS] = step.written.view(step.batch)
             scores.add(step.batch, step.prediction, views)
             if not scores.has_nan:
-                recorder.add(step.batch, views, step.prediction.example_losses)
+                recorder.add(step.batch, views, step.prediction.example_losses, step.written)
                 if len(views) == 1:
                     (only_view,) = views.values()
                     answers.add(only_view)
@@ -313,6 +331,10 @@ class _Scorer:
                 self._check_guesses(model, dataset, answers)
         if digests:
             attempt.result.examples[dataset.name] = identity_of(digests)
+
+
+def _report_answers(attempt: Attempt, before: int, total: int | None, count: int) -> None:
+    attempt.progress(before + count, total)
 
 
 def _batches_of(dataset: Dataset, attempt: Attempt) -> Iterable[Batch]:

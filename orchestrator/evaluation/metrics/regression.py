@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from orchestrator.backends.model import TokenCounts
 from orchestrator.core import limits
 from orchestrator.core.errors import EvaluationError
 from orchestrator.evaluation.metrics.base import EachExample, Mean, Metric, require_weight
@@ -95,6 +96,8 @@ class Loss(Metric):
         self._sum = 0.0
         self._count = 0
         self._parts: list[np.ndarray | None] = []
+        self._by_tokens: list[tuple[np.ndarray, ...]] = []
+        self._weighs_batches_alike = False
 
     def update(self, view: View) -> None:
         raise TypeError("the loss comes from the model, through `add`")
@@ -105,10 +108,33 @@ class Loss(Metric):
         self._count += size
         self._parts.append(example_losses if self._count <= limits.PAIRED_EXAMPLES else None)
 
+    def add_by_tokens(self, example_losses: np.ndarray, tokens: TokenCounts, own_batch: int | None) -> None:
+        """Adds examples whose loss is a mean over tokens. `own_batch` numbers their batch, if the data has made it."""
+        kept = tokens.counts > 0 if tokens.drops_empty else np.ones(len(example_losses), bool)
+        if own_batch is None:
+            batches = (self._count + np.cumsum(kept) - kept) // tokens.batch_size
+        else:
+            batches = np.full(len(kept), own_batch)
+        self._count += int(kept.sum())
+        self._weighs_batches_alike = tokens.weighs_batches_alike
+        self._by_tokens.append((example_losses, tokens.counts, kept, batches))
+
+    def _weighted_by_tokens(self) -> tuple[np.ndarray, np.ndarray]:
+        """Returns each example's loss and its weight: its share of its batch's tokens times the batch's weight."""
+        losses, counts, kept, batches = map(np.concatenate, zip(*self._by_tokens, strict=True))
+        tokens_in_batch = np.bincount(batches, counts)[batches]
+        weight_of_batch = 1 if self._weighs_batches_alike else np.bincount(batches, kept)[batches]
+        return losses, counts * weight_of_batch / np.maximum(tokens_in_batch, 1)
+
     def result(self) -> float:
+        if self._by_tokens:
+            losses, weights = self._weighted_by_tokens()
+            return float(losses @ weights / require_weight(weights.sum()))
         return self._sum / self._count
 
     def each_example(self) -> EachExample:
+        if self._by_tokens:
+            return self._weighted_by_tokens() if self._count <= limits.PAIRED_EXAMPLES else None
         parts = [part for part in self._parts if part is not None]
         if len(parts) < len(self._parts):
             return None

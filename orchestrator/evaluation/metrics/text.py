@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -12,66 +13,105 @@ import numpy as np
 
 from orchestrator.config import metric_names
 from orchestrator.config.jobs import DatasetJob
+from orchestrator.core import limits
 from orchestrator.core.errors import EvaluationError, JobError, missing_extra
 from orchestrator.evaluation.metrics import classification
-from orchestrator.evaluation.metrics.base import MeanOfExamples, Metric, require_weight
+from orchestrator.evaluation.metrics.base import EachExample, MeanOfExamples, Metric, require_weight
 from orchestrator.evaluation.metrics.decoding import Decoder
 from orchestrator.evaluation.metrics.view import View
 
 Texts = Callable[[View], tuple[list[str], list[str]]]
 # Thai, Lao, Burmese, Khmer, kana and Han.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff]")
+_NUDGE = 1e-5
 _ROUGE_TYPES = {"rouge1": "rouge1", "rouge2": "rouge2", "rouge_l": "rougeL"}
 
 
-class Corpus(Metric):
+class _OfCounts(Metric):
+    """A score that follows from counts which are added up over the examples."""
+
+    def __init__(self, texts: Texts) -> None:
+        self._texts = texts
+        self._totals: Any = 0.0
+        self._weight = 0.0
+        self._examples = 0
+        self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+
+    @abstractmethod
+    def _count(self, references: list[str], hypotheses: list[str]) -> np.ndarray:
+        """Returns a row of counts for each example."""
+
+    @abstractmethod
+    def _score(self, totals: np.ndarray) -> float:
+        """Returns the score of these totals."""
+
+    def update(self, view: View) -> None:
+        counts = self._count(*self._texts(view))
+        weights = view.example_weights
+        self._totals += weights @ counts
+        self._weight += weights.sum()
+        self._examples += len(counts)
+        if self._examples <= limits.PAIRED_EXAMPLES:
+            self._parts.append((counts, weights))
+
+    def result(self) -> float:
+        require_weight(self._weight)
+        return self._score(self._totals)
+
+    def each_example(self) -> EachExample:
+        """Maps the examples' counts onto the score's tangent at their mean, so a t interval is the delta method."""
+        if self._examples > limits.PAIRED_EXAMPLES:
+            return None
+        counts, weights = map(np.concatenate, zip(*self._parts, strict=True))
+        totals = self._totals
+        slopes = [
+            (self._score(totals + nudge) - self._score(totals - nudge)) / (2 * nudge.sum()) if nudge.any() else 0.0
+            for nudge in np.diag(totals * _NUDGE)
+        ]
+        return self.result() + (counts * self._weight - totals) @ slopes, weights
+
+
+class Corpus(_OfCounts):
     """BLEU or chrF. Only sacrebleu's per-sentence counts allow weights and streaming."""
 
     def __init__(self, texts: Texts, name: str, **options: Any) -> None:
         import sacrebleu
 
-        self._texts = texts
+        super().__init__(texts)
         self._scorer = sacrebleu.BLEU(force=True, **options) if name == "bleu" else sacrebleu.CHRF()
-        self._counts: Any = 0.0
-        self._weight = 0.0
 
-    def update(self, view: View) -> None:
-        references, hypotheses = self._texts(view)
-        weights = view.example_weights
-        self._counts += weights @ np.array(self._scorer._extract_corpus_statistics(hypotheses, [references]))
-        self._weight += weights.sum()
+    def _count(self, references: list[str], hypotheses: list[str]) -> np.ndarray:
+        return np.array(self._scorer._extract_corpus_statistics(hypotheses, [references]))
 
-    def result(self) -> float:
-        require_weight(self._weight)
-        return float(self._scorer._compute_score_from_stats(self._counts.tolist()).score)
+    def _score(self, totals: np.ndarray) -> float:
+        return float(self._scorer._compute_score_from_stats(totals.tolist()).score)
 
     def signature(self) -> str:
         return str(self._scorer.get_signature())
 
 
-class ErrorRate(Metric):
+class ErrorRate(_OfCounts):
     """The word or character error rate: all edits over the length of all references."""
 
     def __init__(self, texts: Texts, name: str) -> None:
         import jiwer
 
-        self._texts = texts
+        super().__init__(texts)
         self._align = jiwer.process_words if name == "wer" else jiwer.process_characters
-        self._edits = self._length = 0.0
 
-    def update(self, view: View) -> None:
-        references, hypotheses = self._texts(view)
-        weights = view.example_weights
-        for weight in np.unique(weights):
-            rows = np.flatnonzero(weights == weight)
-            counts: Any = self._align([references[row] for row in rows], [hypotheses[row] for row in rows])
-            self._edits += weight * (counts.substitutions + counts.deletions + counts.insertions)
-            self._length += weight * (counts.substitutions + counts.deletions + counts.hits)
+    def _count(self, references: list[str], hypotheses: list[str]) -> np.ndarray:
+        rows = []
+        for reference, hypothesis in zip(references, hypotheses, strict=True):
+            counts: Any = self._align([reference], [hypothesis])
+            missed = counts.substitutions + counts.deletions
+            rows.append([missed + counts.insertions, missed + counts.hits])
+        return np.array(rows)
 
-    def result(self) -> float:
-        if not self._length:
+    def _score(self, totals: np.ndarray) -> float:
+        edits, length = totals
+        if not length:
             raise EvaluationError("every reference is empty; check the labels and `end_token`")
-        return float(self._edits / self._length)
+        return float(edits / length)
 
 
 class _WordTokenizer:

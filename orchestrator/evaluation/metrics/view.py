@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, log_softmax, logit, softmax
 
+from orchestrator.config.metric_names import MetricEntry
 from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.evaluation.task import Reading
 from orchestrator.evaluation.task.evidence import BatchOutput
@@ -14,6 +15,14 @@ from orchestrator.evaluation.task.form import add_up_to_one, are_in_range
 from orchestrator.evaluation.task.kind import are_one_hot, lacks_axis, without_last_one
 from orchestrator.protocol.task import DEFAULT_THRESHOLD, Label
 from orchestrator.runtime.arrays import aligned, is_text
+
+# Among a batch's views by output, that of the answers which a model has written goes by this name.
+ANSWERS = ":answers"
+
+
+def view_for(entry: MetricEntry, views: dict[str, "View"]) -> "View":
+    """Returns the view that a metric reads."""
+    return views[ANSWERS if ANSWERS in views and entry.reads_answers else entry.output]
 
 
 def _product(parts: list[np.ndarray | None]) -> np.ndarray | None:

@@ -8,11 +8,12 @@ from typing import TypeVar
 import numpy as np
 import xxhash
 
-from orchestrator.analysis import slices
+from orchestrator.analysis import paired, slices
 from orchestrator.analysis.examples import Examples, pack, pack_column
 from orchestrator.analysis.measures import Measure
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.core import limits
+from orchestrator.evaluation.answering import Written
 from orchestrator.evaluation.data import Dataset
 from orchestrator.evaluation.data.batch import Batch
 from orchestrator.evaluation.metrics import MetricSet
@@ -20,6 +21,7 @@ from orchestrator.evaluation.metrics.view import View
 from orchestrator.evaluation.record.answers import Answers, answers_of
 from orchestrator.evaluation.record.sliced import SlicedMetrics
 from orchestrator.evaluation.record.tally import Tally
+from orchestrator.evaluation.record.texts import WrittenTexts
 from orchestrator.evaluation.record.worst import WorstPictures
 from orchestrator.protocol.records import LABEL, POSITION, WEIGHT, Record, RecordHeader, SliceScore, slicing_signature
 from orchestrator.runtime.attempt import Attempt
@@ -66,6 +68,7 @@ class Recorder:
         self._tallies: dict[str, Tally] = {}
         self._sliced = SlicedMetrics(job, metrics)
         self._pictures = WorstPictures(dataset.pictures)
+        self._texts = WrittenTexts(wants_exact_match=any(entry.name == "exact_match" for entry in job.metric_entries))
         self._header = RecordHeader(0)
         self._batches = 0
         self._positions = 0
@@ -73,10 +76,14 @@ class Recorder:
         self._parts: dict[str, list[np.ndarray]] = {}
         self._columns: dict[str, list[np.ndarray]] = {}
 
-    def add(self, batch: Batch, views: dict[str, View], example_losses: np.ndarray | None) -> None:
+    def add(
+        self, batch: Batch, views: dict[str, View], example_losses: np.ndarray | None, written: Written | None
+    ) -> None:
         """Adds one batch to the tallies and the slices, and keeps its examples unless there are too many."""
         wants_scores = any(entry.name in ("auc", "average_precision") for entry in self._job.metric_entries)
-        by_output = {output: answers_of(view, wants_scores=wants_scores) for output, view in views.items()}
+        by_output = {
+            output: answers_of(view, wants_scores=wants_scores) for output, view in views.items() if not written
+        }
         for output, answers in by_output.items():
             if answers.about.kind != "regression" and "label" in answers.arrays:
                 self._tallies.setdefault(output, Tally(answers.about)).add(answers)
@@ -90,6 +97,16 @@ class Recorder:
             self._columns = {}
         else:
             self._keep_examples(batch, start, answers, example_losses)
+            if written:
+                self._keep_written(written, batch)
+
+    def _keep_written(self, written: Written, batch: Batch) -> None:
+        shared, answers = self._texts.arrays(written)
+        if batch.weights is not None:
+            shared[WEIGHT] = batch.weights
+        for parts, arrays in ((self._columns, shared), (self._parts, answers)):
+            for name, array in arrays.items():
+                parts.setdefault(name, []).append(array)
 
     def _choose_output(self, by_output: dict[str, Answers]) -> tuple[str, Answers]:
         """Returns the output whose examples are kept: the ranked one if it has answers, or else the first that has."""
@@ -145,7 +162,7 @@ class Recorder:
             answers["order"] = _in_smallest_type(np.argsort(in_order))
             key.update(digests[in_order].tobytes())
         for name in (LABEL, WEIGHT):
-            key.update(columns[name].tobytes() if name in columns else b"-")
+            key.update(paired.content_of(columns[name]) if name in columns else b"-")
         return key.hexdigest(), columns
 
     def _store_examples(self, record: Record, scores: dict[str, float]) -> dict[tuple, SliceScore]:
@@ -154,8 +171,9 @@ class Recorder:
         answers = self._whole(self._parts)
         record.example_set, columns = self._take_shared(answers)
         examples = Examples(self._header, record.example_set, answers, columns.get)
-        has_positions = "prediction" in answers and answers["prediction"].ndim > 1
-        record.answers = pack(answers, compress=has_positions)
+        prediction = answers.get("prediction")
+        is_large = prediction is not None and (prediction.ndim > 1 or prediction.dtype == object)
+        record.answers = pack(answers, compress=is_large)
         record.columns = self._dataset.packed_columns(record.example_set, columns, pack_column)
         record.pictures = self._pictures.encoded(examples.order, record.example_set)
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from orchestrator.analysis import paired
-from orchestrator.analysis.examples import pack, pack_column, pack_texts
+from orchestrator.analysis.examples import pack, pack_column
 from orchestrator.core import limits
 from orchestrator.core.errors import EvaluationError
 from orchestrator.core.formatting import storable
 from orchestrator.core.secrets import hide_in_text
+from orchestrator.evaluation.record.texts import TextRoom
 from orchestrator.evaluation.returned import as_number
 from orchestrator.protocol.messages import Result
 from orchestrator.protocol.records import OWN_NUMBER, OWN_TEXT, ROW, Record, RecordHeader
@@ -40,7 +41,7 @@ class OwnExamples:
         # These hold the values of each name by the place of their example.
         self._numbers: dict[str, dict[int, float]] = {}
         self._texts: dict[str, dict[int, str]] = {}
-        self._text_characters = 0
+        self._room = TextRoom()
 
     def __len__(self) -> int:
         return len(self._places)
@@ -60,7 +61,7 @@ class OwnExamples:
         self._are_ids_numbers &= isinstance(id_, int) and abs(id_) < 2**63
         for name, value in values.items():
             if isinstance(value, str):
-                self._texts.setdefault(name, {})[place] = self._kept_part(value)
+                self._texts.setdefault(name, {})[place] = hide_in_text(self._room.kept_part(value))
             elif value is not None:
                 self._numbers.setdefault(name, {})[place] = as_number(
                     value, f"an example's {name!r}, unless it is text,"
@@ -73,13 +74,6 @@ class OwnExamples:
             raise EvaluationError(
                 f"the examples have over {limits.VALUES_PER_EXAMPLE} names of values, which is the limit"
             )
-
-    def _kept_part(self, text: str) -> str:
-        """Returns as much of the text as the limits allow. An ellipsis marks a cut."""
-        room = min(limits.EXAMPLE_TEXT_CHARACTERS, max(0, limits.RECORDED_TEXT_CHARACTERS - self._text_characters))
-        kept = text if len(text) <= room else text[:room] + "…"
-        self._text_characters += len(kept)
-        return hide_in_text(storable(kept))
 
     def add_to(self, result: Result) -> None:
         """Adds each number's mean to the scores, and the examples to the record.
@@ -100,6 +94,6 @@ class OwnExamples:
             result.outcomes["default", storable(name)] = outcomes
             answers[OWN_NUMBER + storable(name)] = values
         for name, texts in self._texts.items():
-            answers[OWN_TEXT + storable(name)] = pack_texts([texts.get(place) for place in order])
+            answers[OWN_TEXT + storable(name)] = np.array([texts.get(place) for place in order], object)
         header = RecordHeader(len(ids))
         result.records["default"] = Record(header, example_set, {ROW: pack_column(ids)}, pack(answers, compress=True))

@@ -14,7 +14,7 @@ from orchestrator.core import limits
 from orchestrator.evaluation.data.batch import Batch
 from orchestrator.evaluation.metrics import MetricSet
 from orchestrator.evaluation.metrics.base import Mean, Metric
-from orchestrator.evaluation.metrics.view import View
+from orchestrator.evaluation.metrics.view import View, view_for
 from orchestrator.evaluation.record.answers import Answers
 from orchestrator.evaluation.task.evidence import BatchOutput
 from orchestrator.protocol.records import SliceScore
@@ -83,7 +83,7 @@ class SlicedMetrics:
         for entry, metric in list(self._running[key]):
             try:
                 with np.errstate(all="ignore"):
-                    metric.update(views[entry.output])
+                    metric.update(view_for(entry, views))
             except Exception:  # The whole set has shown that the metric works. A slice may be too small for it.
                 self._running[key].remove((entry, metric))
 

@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 from torch import nn
@@ -14,6 +14,7 @@ from orchestrator.backends.torch.files import TRUST_ADVICE, load_saved
 from orchestrator.backends.torch.transformers.loading import load_pretrained, read_config
 from orchestrator.checkpoints.formats.transformers import ADAPTER_CONFIG
 from orchestrator.config.jobs import ModelJob
+from orchestrator.config.versions import stamp
 from orchestrator.core.errors import EvaluationError, JobError, describe, missing_extra
 from orchestrator.core.paths import absolute
 
@@ -21,6 +22,7 @@ _CLASSES = {
     "SEQ_CLS": "AutoModelForSequenceClassification",
     "TOKEN_CLS": "AutoModelForTokenClassification",
     "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
 }
 _HEAD = re.compile(r"base_model\.(model\.)?(classifier|score)(\.out_proj)?\.weight")
 # An adapter's weights are named with one of these prefixes. Those that add a prompt have the shorter one.
@@ -144,30 +146,78 @@ def _require_fit(
     differences.check("; check `base_model`")
 
 
-def load_adapter(folder: Path, built: Any, job: ModelJob, base: Path) -> Any:
-    """Returns the base model with the adapter on it. `built` is the base, if the job's `model` gives it."""
-    try:
-        import peft
-    except ModuleNotFoundError:
-        raise JobError(missing_extra("transformers", "peft", "an adapter")) from None
-    settings = peft.PeftConfig.from_pretrained(str(folder))
-    stored = load_saved(folder, trust=job.trust)
-    if getattr(settings, "megatron_config", None) and not job.trust:
-        raise EvaluationError(f"its {ADAPTER_CONFIG} names a module to import; {TRUST_ADVICE}")
-    if built is None:
-        network, lacking = _load_base(folder, settings, stored, job, base)
-    else:
-        network = built
-        lacking = Differences()
-    settings.inference_mode = True
-    has_tokens = _embeddings_of(network) is not None or isinstance(network, peft.PeftModel)
-    _make_room_for_added_tokens(network, stored)
-    try:
-        model = network if isinstance(network, peft.PeftModel) else peft.get_peft_model(network, settings)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise EvaluationError(f"the adapter does not fit its base; check `base_model`: {describe(error)}") from error
-    needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-    possible = peft.get_peft_model_state_dict(model, save_embedding_layers=has_tokens) | needed
-    _require_fit(stored, needed, possible, lacking)
-    peft.set_peft_model_state_dict(model, dict(stored))
-    return model.eval()
+def _leaves_its_base_alone(settings: Any, stored: dict[str, Any]) -> bool:
+    """Returns whether an adapter is plain LoRA, which can be taken off without a trace."""
+    is_plain = getattr(settings, "init_lora_weights", None) in (True, False, "gaussian")
+    is_added = all(".lora_" in name for name in stored)
+    return is_plain and is_added and not getattr(settings, "layer_replication", None)
+
+
+class _Warm(NamedTuple):
+    """The last adapter on its base."""
+
+    # These tell whether another adapter has the same base, and whether it also has the same form.
+    base_key: object
+    form: object
+    model: Any
+    lacking: Differences
+    is_removable: bool
+
+
+class Adapters:
+    """Puts each checkpoint's adapter on its base. A language model's base is kept for the next."""
+
+    def __init__(self, job: ModelJob, base: Path) -> None:
+        self._job = job
+        self._base = base
+        self._warm: _Warm | None = None
+
+    def _base_key(self, folder: Path, settings: Any) -> object:
+        place, options = base_of(folder, self._job, self._base)
+        stamps = [stamp(path) for path in sorted(place.iterdir())] if isinstance(place, Path) else []
+        return place, options, stamps, settings.task_type
+
+    def _network(self, folder: Path, settings: Any, stored: dict[str, Any], form: object) -> tuple[Any, Differences]:
+        """Returns the last adapter if it has this form, or else the base alone, and how the base's weights differ."""
+        warm, self._warm = self._warm, None
+        if warm and warm.base_key == self._base_key(folder, settings):
+            if warm.form == form:
+                return warm.model, warm.lacking
+            if warm.is_removable:
+                return warm.model.unload(), warm.lacking
+        # Two bases must not be in memory at once.
+        del warm
+        return _load_base(folder, settings, stored, self._job, self._base)
+
+    def load(self, folder: Path, built: Any) -> Any:
+        """Returns the base model with the adapter on it. `built` is the base, if the job's `model` gives it."""
+        try:
+            import peft
+        except ModuleNotFoundError:
+            raise JobError(missing_extra("transformers", "peft", "an adapter")) from None
+        job = self._job
+        settings = peft.PeftConfig.from_pretrained(str(folder))
+        stored = load_saved(folder, trust=job.trust)
+        if getattr(settings, "megatron_config", None) and not job.trust:
+            raise EvaluationError(f"its {ADAPTER_CONFIG} names a module to import; {TRUST_ADVICE}")
+        form = settings.to_dict(), {name: tensor.shape for name, tensor in stored.items()}
+        network, lacking = self._network(folder, settings, stored, form) if built is None else (built, Differences())
+        settings.inference_mode = True
+        is_wrapped = isinstance(network, peft.PeftModel)
+        has_tokens = _embeddings_of(network) is not None or is_wrapped
+        _make_room_for_added_tokens(network, stored)
+        try:
+            model = network if is_wrapped else peft.get_peft_model(network, settings)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise EvaluationError(
+                f"the adapter does not fit its base; check `base_model`: {describe(error)}"
+            ) from error
+        needed = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        possible = peft.get_peft_model_state_dict(model, save_embedding_layers=has_tokens) | needed
+        _require_fit(stored, needed, possible, lacking)
+        peft.set_peft_model_state_dict(model, dict(stored))
+        # A classifier's config is changed for each adapter, so its base is not kept.
+        if built is None and settings.task_type in ("CAUSAL_LM", "SEQ_2_SEQ_LM"):
+            is_removable = _leaves_its_base_alone(settings, stored)
+            self._warm = _Warm(self._base_key(folder, settings), form, model, lacking, is_removable)
+        return model.eval()

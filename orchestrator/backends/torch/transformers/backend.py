@@ -14,7 +14,7 @@ from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.setup import bound_threads, seed_library
 from orchestrator.backends.torch.transformers import adapters, images, loading
 from orchestrator.backends.torch.transformers.model import TransformersModel, task_of
-from orchestrator.backends.torch.transformers.text import Tokenisers
+from orchestrator.backends.torch.transformers.text import LANGUAGE_TASKS, Tokenisers
 from orchestrator.backends.torch.transformers.training import read_training
 from orchestrator.checkpoints.formats.transformers import ADAPTER_CONFIG, CONFIG
 from orchestrator.config.jobs import ModelJob, PredictingJob
@@ -26,6 +26,7 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 # The library imports its parts on first use, and a fork server should have the slow ones.
 _PRELOADED = transformers.PreTrainedModel, transformers.AutoConfig, transformers.AutoTokenizer
+_ADAPTER_TASKS = {"CAUSAL_LM": "causal", "SEQ_2_SEQ_LM": "pair"}
 
 
 def _folder_of(checkpoint: CheckpointCopy) -> Path:
@@ -38,6 +39,7 @@ class _Loader(backend.TorchLoader):
     def __init__(self, job: PredictingJob, base: Path) -> None:
         super().__init__(job, base)
         self._tokenisers = Tokenisers()
+        self._adapters = adapters.Adapters(job, base)
 
     def _with_processor(self, module: Any, folder: Path) -> TorchModel:
         """Returns the Model for the module, with the folder's tokeniser or image processor, or else its base's."""
@@ -68,7 +70,7 @@ class _Loader(backend.TorchLoader):
         if is_adapter:
             if built is None:
                 adapters.require_older_base(folder, checkpoint.saved_at, job, self.base)
-            module = adapters.load_adapter(folder, built, job, self.base)
+            module = self._adapters.load(folder, built)
             if module.active_peft_config.is_prompt_learning and module.active_peft_config.task_type == "CAUSAL_LM":
                 raise EvaluationError("the adapter adds tokens of its own to a text; score it in a `python` job")
         else:
@@ -96,8 +98,11 @@ class _Transformers(backend.Torch):
         else:
             contents.format = f"Transformers {name}"
         contents.has_architecture = True
-        if settings.get("task_type") == "CAUSAL_LM" or task_of(name) == "causal":
-            contents.usual_keys = {"metrics": ["perplexity"]}
+        task = _ADAPTER_TASKS.get(settings.get("task_type")) or task_of(
+            name, has_encoder=bool(settings.get("is_encoder_decoder"))
+        )
+        if task in LANGUAGE_TASKS:
+            contents.language_task = task
         elif settings.get("problem_type") == "regression" or len(settings.get("id2label") or ()) == 1:
             contents.usual_keys = {"metrics": ["mae", "rmse"]}
         return contents

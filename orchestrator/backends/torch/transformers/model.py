@@ -1,20 +1,25 @@
 """A model of Transformers, whose config says what its inputs and outputs are."""
 
 import inspect
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from orchestrator.backends.interface import Log
-from orchestrator.backends.model import Ending, LossHint, Output, Prediction
-from orchestrator.backends.shared.preparing import Preparer
+from orchestrator.backends.model import Ending, LossHint, Output, Prediction, TokenCounts
+from orchestrator.backends.shared.preparing import Answer, Preparer, Question
 from orchestrator.backends.torch.model import TorchModel
 from orchestrator.backends.torch.transformers.images import ImagePreparer
+from orchestrator.backends.torch.transformers.language import CausalPreparer, PairPreparer
 from orchestrator.backends.torch.transformers.text import (
     COUNTED,
+    FIRST_IS_LABELLED,
+    LANGUAGE_TASKS,
     PADDED_BY_US,
     TOKENISED,
     SavedTokeniser,
@@ -22,8 +27,9 @@ from orchestrator.backends.torch.transformers.text import (
     TextPreparer,
 )
 from orchestrator.backends.torch.transformers.training import Training
-from orchestrator.config.jobs import PredictingJob
-from orchestrator.core.errors import EvaluationError
+from orchestrator.backends.torch.transformers.writing import Writer
+from orchestrator.config.jobs import DatasetJob, PredictingJob
+from orchestrator.core.errors import EvaluationError, JobError
 from orchestrator.runtime.arrays import dense
 from orchestrator.runtime.labels import PADDING_LABEL
 
@@ -33,8 +39,12 @@ _LABEL_NAMES = ("label", "labels", "ner_tags", "tags")
 _NO_LIMIT = 10**8
 
 
-def task_of(name: str) -> Task | None:
+def task_of(name: str, *, has_encoder: bool) -> Task | None:
     """Returns the task of a model with that class name, or None if it is not one of the tasks on text."""
+    if has_encoder and name.endswith(("ForConditionalGeneration", "MTModel", "EncoderDecoderModel", "ForSeq2SeqLM")):
+        return "pair"
+    if name.endswith("ForMaskedLM"):
+        return "masked"
     if name.endswith(("ForCausalLM", "LMHeadModel")):
         return "causal"
     if "TokenClassification" in name:
@@ -56,12 +66,14 @@ class TransformersModel(TorchModel):
         super().__init__(module, job)
         self._network: Any = self.module.get_base_model() if hasattr(self.module, "get_base_model") else self.module
         config = self._config = self._network.config
-        tasks = (task_of(kind.__name__) for kind in type(self._network).__mro__)
+        has_encoder = config.is_encoder_decoder and self._network.main_input_name == "input_ids"
+        tasks = (task_of(kind.__name__, has_encoder=has_encoder) for kind in type(self._network).__mro__)
         self._task = next(filter(None, tasks), None)
+        self._is_language = self._task in LANGUAGE_TASKS
         self._reads_images = self._network.main_input_name == "pixel_values"
         self._training = training or Training()
         self._parameters = inspect.signature(self._network.forward).parameters
-        label_names = ("labels",) if self._task == "causal" else _LABEL_NAMES
+        label_names = ("labels",) if self._is_language else _LABEL_NAMES
         self._logits = Output(("logits", *label_names))
         self.outputs = [self._logits]
         self.inputs = []
@@ -73,7 +85,7 @@ class TransformersModel(TorchModel):
     def _make_preparer(self, base: Path, processor: Any) -> Preparer:
         config = self._config
         common: dict[str, Any] = {"label": getattr(self.job, "label", None), "batch_size": _BATCH_SIZE}
-        if self.job.wants_loss and self._task in ("token", "causal"):
+        if self.job.wants_loss and self._task in ("token", *LANGUAGE_TASKS):
             # Their loss is a mean over each batch's tokens, so it is the Trainer's only in the Trainer's batches.
             common["batch_size"] = self._training.evaluation_batch_size or _BATCH_SIZE
         if self._reads_images:
@@ -98,24 +110,52 @@ class TransformersModel(TorchModel):
     def _make_text_preparer(self, task: Task, saved: SavedTokeniser, common: dict[str, Any]) -> TextPreparer:
         possible = self._longest_possible(saved.tokeniser)
         max_length = getattr(self.job, "max_length", None)
-        uses_saved_cut = not max_length and saved.cut is not None and saved.cut < possible
-        longest = max_length or min(possible, saved.cut or possible)
+        tuning = self._training.tuning if task == "causal" else None
+        uses_saved_cut = not (max_length or tuning) and saved.cut is not None and saved.cut < possible
+        if max_length:
+            longest = max_length
+        elif tuning:
+            # TRL cuts by its own setting, whatever the tokeniser's limit.
+            longest = tuning.max_length or possible
+        else:
+            longest = saved.cut if uses_saved_cut and saved.cut and task != "pair" else possible
         padding, side, padded_to = self._choose_padding(saved)
         names = [*TOKENISED, *self._parameters]
         if task == "causal":
             names += COUNTED
-        return TextPreparer(
+        kind: Any = TextPreparer
+        is_cut_in_doubt = uses_saved_cut and task != "pair" and self._training.mean_length(self._network) > longest + 1
+        if task == "causal":
+            kind = partial(CausalPreparer, tuning=tuning, needs_labels=self._needs_labels)
+        elif task == "pair":
+            kind = partial(PairPreparer, saved_cut=saved.cut, are_sources_in_doubt=uses_saved_cut)
+        return kind(
             **common,
             task=task,
             digest=saved.digest,
             tokeniser=saved.tokeniser,
             longest=longest if longest < _NO_LIMIT / 2 else None,
-            is_cut_in_doubt=uses_saved_cut and self._training.mean_length(self._network) > longest + 1,
+            is_cut_in_doubt=is_cut_in_doubt,
             padding=padding,
             side=side,
             padded_to=padded_to,
             input_names=tuple(name for name in dict.fromkeys(names) if name != "labels"),
-            outputs_per_token=self._config.get_text_config().vocab_size if task == "causal" else 1,
+            outputs_per_token=self._config.get_text_config().vocab_size if self._is_language else 1,
+        )
+
+    @property
+    def _needs_labels(self) -> bool:
+        """Whether the job scores the model on the right tokens, and not only by what it writes."""
+        return not isinstance(self.job, DatasetJob) or not all(entry.reads_answers for entry in self.job.metric_entries)
+
+    @property
+    def _trainer_counts_the_first_token(self) -> bool:
+        """Whether the Trainer divides the loss by a count that includes first tokens, as it does for GPT-2."""
+        takes_a_count = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
+        is_known_to_shift = LOSS_MAPPING.get(getattr(self._network, "loss_type", "")) is ForCausalLMLoss
+        was_plain_trainer = self._training.evaluation_batch_size is not None and not self._training.tuning
+        return (
+            was_plain_trainer and getattr(self._network, "accepts_loss_kwargs", takes_a_count) and not is_known_to_shift
         )
 
     def _padding_matters(self, padding: int, side: str) -> bool:
@@ -141,7 +181,7 @@ class TransformersModel(TorchModel):
         padding = getattr(self._config, "pad_token_id", None)
         # XLNet reads its answer at the last position. For any other, padding on the left would move the text.
         side = "left" if self._config.model_type == "xlnet" else "right"
-        if self._task == "causal" or (padding is None and self._task == "sequence"):
+        if self._task in ("causal", "pair") or (padding is None and self._task == "sequence"):
             return padding, side, 1
         padding = padding or 0
         if saved.padded_to and self._padding_matters(padding, saved.tokeniser.padding_side):
@@ -154,21 +194,21 @@ class TransformersModel(TorchModel):
         self.is_examined = True
 
     def stage(self, x: Any) -> list[Any]:
-        """Returns no positional arguments, the keyword arguments, and a mask of the text if we padded it."""
+        """Returns no positional arguments, the keyword arguments, a mask of the text if we padded it, and a mark."""
         given = x if isinstance(x, dict) else {self._network.main_input_name: x}
         # A tokeniser may give what its model has no use for.
         options = {name: self.as_tensor(dense(each)) for name, each in given.items() if name in self._parameters}
-        options = {name: each.long() if name in TOKENISED else each for name, each in options.items()}
+        options = {name: each.long() if name in (*TOKENISED, "labels") else each for name, each in options.items()}
         text_in_our_padding = None
         if np.all(given.get(PADDED_BY_US, False)):
             text_in_our_padding = torch.tensor(given["attention_mask"]).bool()
-        return [(), options, text_in_our_padding]
+        return [(), options, text_in_our_padding, given.get(FIRST_IS_LABELLED, False)]
 
     def call(self, staged: list[Any], **more: Any) -> Any:
         """Calls the model on a staged batch. With `is_plain`, each text that we padded is run again on its own."""
         no_cache = {"use_cache": False} if "use_cache" in self._parameters else {}
-        _, options, text_in_our_padding = staged
-        returned = self.module(**options, **no_cache, **more, return_dict=True)
+        options, text_in_our_padding = staged[1:3]
+        returned = self.module(**(options | no_cache | more), return_dict=True)
         if self.is_plain and text_in_our_padding is not None:
             for row, is_text in enumerate(text_in_our_padding):
                 if is_text.any() and not is_text.all():
@@ -188,6 +228,10 @@ class TransformersModel(TorchModel):
         labelling = self.labelling(self._logits)
         if self._task == "causal":
             labels = np.pad(labels[:, :-1], [(0, 0), (1, 0)], constant_values=PADDING_LABEL)  # It shifts them itself.
+            if self._trainer_counts_the_first_token:
+                labels[:, 0] = np.where(staged[3], 0, PADDING_LABEL)
+        elif self._is_language:
+            labels = labels.astype(int)
         elif self.loss_hint(self._logits).family == "categorical":
             counted = ~labelling.is_ignored(labels)
             labels = np.where(counted, labelling.class_numbers(labels, counted, self._config.num_labels), PADDING_LABEL)
@@ -195,7 +239,35 @@ class TransformersModel(TorchModel):
             labels = labels.astype(float)
         return self.labels_for_own_loss(labels, weights)
 
+    def run(self, staged: list[Any]) -> Prediction:
+        return super().run(staged) if self.gives_outputs else Prediction()
+
+    def answers(self, questions: Sequence[Question], room: int) -> Iterator[dict[int, Answer]]:
+        assert isinstance(self.preparer, TextPreparer) and isinstance(self.job, DatasetJob)
+        writer = Writer(self.module, self._network, self.preparer.tokeniser, self.job.generate, self.job.batch_size)
+        return writer.answers(questions, room)
+
+    def _by_example(self, logits: Any, targets: Any, loss: float) -> tuple[np.ndarray, TokenCounts]:
+        """Shares a batch's loss out among its examples, and returns their means over their tokens, with the counts."""
+        counts = (targets != PADDING_LABEL).sum(1).numpy()
+        if self._task == "causal":
+            logits, targets = logits[:, :-1], targets[:, 1:]
+        counted = targets != PADDING_LABEL
+        entropies = torch.zeros(targets.shape, dtype=torch.float64)
+        of_tokens = torch.nn.functional.cross_entropy(
+            logits[counted], targets[counted], reduction="none", label_smoothing=self._training.label_smoothing
+        ).double()
+        # Whatever else the model's own loss has, such as a router's term, is spread evenly.
+        entropies[counted] = of_tokens + (loss - of_tokens.mean())
+        tuning = self._training.tuning
+        batch_size = getattr(self.job, "batch_size", None) or self._training.evaluation_batch_size or _BATCH_SIZE
+        drops_empty = bool(tuning and tuning.max_length)
+        tokens = TokenCounts(counts, batch_size, drops_empty, self._training.weighs_batches_alike)
+        return entropies.sum(1).numpy() / np.maximum(counts, 1), tokens
+
     def run_with_loss(self, staged: list[Any], targets: Any) -> Prediction:
+        if self._training.tuning and self._training.tuning.loss_type == "dft":
+            raise JobError("the trainer's `loss_type` is dft, which we do not compute; use `perplexity` in `metrics`")
         with torch.no_grad():
             returned = dict(self.call(staged, labels=targets))
         loss = float(returned.pop("loss"))
@@ -204,7 +276,11 @@ class TransformersModel(TorchModel):
 
             smoother = LabelSmoother(self._training.label_smoothing)
             loss = float(smoother(returned, targets, shift_labels=self._task == "causal"))
-        return replace(self.prediction(returned), losses={"": loss})
+        prediction = self.prediction(returned) if self.gives_outputs else Prediction()
+        prediction.losses[""] = loss
+        if self._is_language:
+            prediction.example_losses, prediction.tokens = self._by_example(returned["logits"], targets, loss)
+        return prediction
 
     def ending(self, key: str) -> Ending:
         return "linear" if self.scored(key) == self._logits else None
@@ -213,7 +289,9 @@ class TransformersModel(TorchModel):
         problem = getattr(self._config, "problem_type", None)
         if output != self._logits or not (self._task or self._reads_images):
             return LossHint()
-        if self._task != "causal" and (problem == "regression" or (problem is None and self._config.num_labels == 1)):
+        if self._is_language:
+            return LossHint("categorical", from_logits=True, class_axis=-1)
+        if problem == "regression" or (problem is None and self._config.num_labels == 1):
             return LossHint("regression")
         if problem == "multi_label_classification":
             return LossHint("binary", from_logits=True, class_axis=-1)

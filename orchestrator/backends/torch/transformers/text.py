@@ -13,10 +13,12 @@ import xxhash
 
 from orchestrator.backends.shared.preparing import Piece, Preparer
 from orchestrator.core.errors import EvaluationError, JobError, describe, short_list
-from orchestrator.runtime.arrays import Ragged, dense, is_text, sliced
+from orchestrator.runtime.arrays import Ragged, Structured, dense, is_text, leaves, sliced
 from orchestrator.runtime.labels import PADDING_LABEL, as_word
 
-Task = Literal["sequence", "token", "causal"]
+Task = Literal["sequence", "token", "causal", "masked", "pair"]
+# The tasks whose outputs score every word of the vocabulary.
+LANGUAGE_TASKS = ("causal", "masked", "pair")
 TOKENISED = ("input_ids", "attention_mask", "token_type_ids")
 _USUAL_COLUMNS = (
     *(("sentence1", "sentence2"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
@@ -26,10 +28,12 @@ _SETTINGS = "tokenizer_config.json"
 _RULES = "tokenizer.json"
 # Marks the rows that we have padded only to batch them, and that must score as they would alone.
 PADDED_BY_US = "was_padded"
+# Marks the rows whose first token has a label, though nothing predicts that token.
+FIRST_IS_LABELLED = "first_is_labelled"
 # TRL marks with these the tokens that count.
 COUNTED = ("completion_mask", "assistant_masks")
 # A language model gives a score for its whole vocabulary at every position.
-_MOST_OUTPUT_VALUES = 16_000_000
+MOST_OUTPUT_VALUES = 16_000_000
 
 
 class SavedTokeniser(NamedTuple):
@@ -62,7 +66,7 @@ def _digest_of(place: Path | str) -> str:
     if not isinstance(place, Path):
         return xxhash.xxh3_128(place.encode()).hexdigest()
     digest = xxhash.xxh3_128()
-    for pattern in ("*token*", "vocab*", "merges*", "*.model"):
+    for pattern in ("*token*", "vocab*", "merges*", "*.model", "chat_template*", "additional_chat_templates/*"):
         for path in sorted(place.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -91,14 +95,14 @@ class Tokenisers:
         return self._last
 
 
-def _rows(array: Any) -> list[list[Any]]:
+def rows_of(array: Any) -> list[list[Any]]:
     """Returns each example's words, tags or ids as a list. Those in one text are separated by spaces."""
     if isinstance(array, Ragged):
         return [part.tolist() for part in np.split(array.values, array.starts[1:-1])]
     return array.tolist() if array.ndim > 1 else [as_word(text).split() for text in array.tolist()]
 
 
-def _pad(rows: list[list[Any]], filler: Any, side: str = "right", least: int = 1) -> np.ndarray:
+def padded(rows: list[list[Any]], filler: Any, side: str = "right", least: int = 1) -> np.ndarray:
     """Pads the rows on one side to the same length, which is at least `least`, and returns them as an array."""
     width = max(least, *map(len, rows))
     fill = [[filler] * (width - len(row)) for row in rows]
@@ -143,7 +147,7 @@ class TextPreparer(Preparer):
             "name one in `features`, or two for a pair, and the labels' in `label`"
         )
 
-    def _text_columns(self, x: Any) -> list[Any]:
+    def text_columns(self, x: Any) -> list[Any]:
         """Returns the column of texts in the inputs, or the two columns of a pair."""
         if isinstance(x, dict):
             names = [name for name in x if is_text(x[name])]
@@ -153,32 +157,47 @@ class TextPreparer(Preparer):
         is_table = self.task != "token" and x.ndim == 2 and x.shape[1] in (1, 2)
         return list(x.T) if is_table else [x]
 
-    def _tokenise(self, x: Any, y: Any) -> tuple[dict[str, list[list[int]]], Any]:
-        """Returns the tokens of the texts, not yet padded, and the labels. Those of words are moved to their tokens."""
+    @staticmethod
+    def is_untokenised(x: Any) -> bool:
+        return not (isinstance(x, dict) and "input_ids" in x) and any(map(is_text, leaves(x)))
+
+    def require_tokeniser(self) -> None:
         if self.tokeniser is None:
             raise EvaluationError(
-                f"the data is text, but the checkpoint has no {_SETTINGS}; give the Trainer the tokeniser as "
+                f"the job deals in text, but the checkpoint has no {_SETTINGS}; give the Trainer the tokeniser as "
                 "`processing_class`, or tokenise in a function in `data`"
             )
+
+    def note_cut(self) -> None:
+        """Notes that a text reaches the limit. Raises EvaluationError if the trainer cannot have cut it there."""
+        if self.is_cut_in_doubt:
+            raise EvaluationError(
+                f"the saved tokeniser cuts texts at {self.longest} tokens, but the Trainer saw longer ones; "
+                "set `max_length` to where the trainer cut them"
+            )
+        self.warnings["cut"] = f"some texts reach the limit of {self.longest} tokens, and are cut there"
+
+    def _tokenise(self, x: Any, y: Any) -> tuple[dict[str, list[list[int]]], Any]:
+        """Returns the tokens of the texts, not yet padded, and the labels. Those of words are moved to their tokens."""
+        self.require_tokeniser()
+        if any(
+            isinstance(column.flat[0], Structured) for column in self.text_columns(x) if isinstance(column, np.ndarray)
+        ):
+            raise JobError("the model reads text, and its column holds objects; name one of text in `features`")
         is_split = self.task == "token"
         texts: list[Any] = []
-        for column in self._text_columns(x):
+        for column in self.text_columns(x):
             if is_split:
-                texts.append([list(map(as_word, row)) for row in _rows(column)])
+                texts.append([list(map(as_word, row)) for row in rows_of(column)])
             else:
                 texts.append(list(map(as_word, column)))
         encoded = self.tokeniser(
             *texts, is_split_into_words=is_split, truncation=bool(self.longest), max_length=self.longest
         )
         if any(len(ids) == self.longest for ids in encoded["input_ids"]):
-            if self.is_cut_in_doubt:
-                raise EvaluationError(
-                    f"the saved tokeniser cuts texts at {self.longest} tokens, but the Trainer saw longer ones; "
-                    "set `max_length` to where the trainer cut them"
-                )
-            self.warnings["cut"] = f"some texts reach the limit of {self.longest} tokens, and are cut there"
+            self.note_cut()
         if is_split and y is not None:
-            y = [self._align(encoded.word_ids(at), texts[0][at], tags) for at, tags in enumerate(_rows(y))]
+            y = [self._align(encoded.word_ids(at), texts[0][at], tags) for at, tags in enumerate(rows_of(y))]
         return {name: encoded[name] for name in TOKENISED if name in encoded}, y
 
     @staticmethod
@@ -204,29 +223,33 @@ class TextPreparer(Preparer):
             given = {name: x[name] for name in self.input_names if name in x}
             if not isinstance(x["input_ids"], Ragged):
                 return given, y
-            rows = {name: _rows(array) for name, array in given.items()}
+            rows = {name: rows_of(array) for name, array in given.items()}
             if self.task != "sequence" and y is not None and y.ndim > 1:
-                y = _rows(y)
+                y = rows_of(y)
         elif isinstance(x, tuple) and not is_text(x[0]):
             return dict(zip(TOKENISED, x, strict=False)), y
         else:
             if self.task == "causal" and self.label is not None:
                 raise JobError(
-                    "a language model is scored on whole texts, so `label` would go unused; remove it, or tokenise "
-                    "in a function in `data` and give the prompt's tokens the label -100"
+                    "a language model's `label` must be the text of each completion; remove it to score whole texts"
+                )
+            if self.task == "masked":
+                raise JobError(
+                    "a masked model's loss depends on which tokens are masked; give it data that is masked already, "
+                    "with `input_ids` and `labels`, as the trainer's collator makes them"
                 )
             rows, y = self._tokenise(x, None if self.task == "causal" else y)
         rows.setdefault("attention_mask", [[1] * len(ids) for ids in rows["input_ids"]])
         fillers = {"input_ids": self.padding or 0}
-        tokens = {name: _pad(each, fillers.get(name, 0), self.side, self.padded_to) for name, each in rows.items()}
+        tokens = {name: padded(each, fillers.get(name, 0), self.side, self.padded_to) for name, each in rows.items()}
         tokens[PADDED_BY_US] = np.full(len(rows["input_ids"]), self.padded_to == 1)
         if isinstance(y, list):
-            y = _pad(y, PADDING_LABEL, self.side, self.padded_to)
+            y = padded(y, PADDING_LABEL, self.side, self.padded_to)
         return tokens, y
 
     @staticmethod
-    def _next_tokens(x: dict[str, Any], y: Any) -> np.ndarray:
-        """Returns a language model's labels, where each position's is the token after it.
+    def _next_tokens(x: dict[str, Any], y: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Returns a language model's labels, where each position's is the token after it, and the first token's.
 
         The given labels usually come unshifted, but may not.
         """
@@ -234,11 +257,11 @@ class TextPreparer(Preparer):
         if y is None or y.shape != ids.shape:
             y = np.where(x.get("attention_mask", 1), ids, PADDING_LABEL)
         elif _are_shifted(y, ids):
-            return y
+            return y, np.full(len(y), PADDING_LABEL)
         for name in x.keys() & COUNTED:
             y = np.where(x[name], y, PADDING_LABEL)
         shifted = np.pad(y[:, 1:], [(0, 0), (0, 1)], constant_values=PADDING_LABEL)
-        return np.where(x.get("attention_mask", 1), shifted, PADDING_LABEL)
+        return np.where(x.get("attention_mask", 1), shifted, PADDING_LABEL), y[:, 0]
 
     def _trim_padding(self, x: dict[str, Any], y: Any, length: int) -> tuple[dict[str, Any], Any]:
         """Drops the positions that are padding in every one of these rows. At least one position stays."""
@@ -257,10 +280,11 @@ class TextPreparer(Preparer):
             y = next(iter(y.values()))
         x, y = self._as_tokens(x, y)
         if self.task == "causal":
-            y = self._next_tokens(x, None if y is None else dense(y))
+            y, first_labels = self._next_tokens(x, None if y is None else dense(y))
+            x = x | {FIRST_IS_LABELLED: first_labels != PADDING_LABEL}
         count, length = x["input_ids"].shape
         runs_one_by_one = self.padding is None and self.task != "causal" and "attention_mask" in x
-        step = 1 if runs_one_by_one else max(1, _MOST_OUTPUT_VALUES // (length * self.outputs_per_token))
+        step = 1 if runs_one_by_one else max(1, MOST_OUTPUT_VALUES // (length * self.outputs_per_token))
         for start in range(0, count, step):
             rows = slice(start, start + step)
             piece_x, piece_y = sliced((x, y), rows)

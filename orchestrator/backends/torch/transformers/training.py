@@ -1,16 +1,28 @@
 """What the Trainer's own files say of how it fed and judged the model."""
 
 import json
-import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checkpoints.parsers.pickles import read_inert
+from orchestrator.checkpoints import sources
+from orchestrator.checkpoints.trainer_settings import read_arguments
 
 # The Trainer reckons this many operations for each token and each weight.
 _OPERATIONS_PER_TOKEN_AND_WEIGHT = 6
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How TRL's SFTTrainer turned examples into tokens, and which of those it counted."""
+
+    text_column: str
+    max_length: int | None
+    keeps_the_end: bool
+    counts_the_prompt: bool
+    counts_only_the_assistant: bool
+    loss_type: str
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,9 @@ class Training:
     # The floating-point operations that it counted for each example.
     operations: float = 0.0
     evaluation_batch_size: int | None = None
+    # Seq2SeqTrainer counts a short last batch as much as any other.
+    weighs_batches_alike: bool = False
+    tuning: Tuning | None = None
 
     def mean_length(self, model: Any) -> float:
         """Returns the mean number of tokens in the examples as the Trainer padded them, or 0 if it is unknown.
@@ -30,15 +45,6 @@ class Training:
         if not self.operations:
             return 0.0
         return self.operations / _OPERATIONS_PER_TOKEN_AND_WEIGHT / model.num_parameters(exclude_embeddings=True)
-
-
-def _read_arguments(folder: Path) -> dict[str, Any]:
-    """Returns the stored TrainingArguments as a dict, without running their pickle. It is empty if that fails."""
-    unreadable = OSError, ValueError, StopIteration, AttributeError, zipfile.BadZipFile
-    with suppress(*unreadable), zipfile.ZipFile(folder / "training_args.bin") as archive:
-        name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
-        return read_inert(archive.read(name)).attributes
-    return {}
 
 
 def _operations_per_example(folder: Path, arguments: dict[str, Any]) -> float:
@@ -51,8 +57,29 @@ def _operations_per_example(folder: Path, arguments: dict[str, Any]) -> float:
     return 0.0
 
 
+def _tuning_of(arguments: dict[str, Any]) -> Tuning | None:
+    """Returns the settings of TRL's SFTTrainer, or None if another trainer wrote the arguments."""
+    if "dataset_text_field" not in arguments:
+        return None
+    return Tuning(
+        text_column=arguments["dataset_text_field"],
+        max_length=arguments.get("max_length", arguments.get("max_seq_length")),
+        keeps_the_end=arguments.get("truncation_mode") == "keep_end",
+        counts_the_prompt=arguments.get("completion_only_loss") is False,
+        counts_only_the_assistant=bool(arguments.get("assistant_only_loss")),
+        loss_type=arguments.get("loss_type") or "nll",
+    )
+
+
 def read_training(folder: Path) -> Training:
     """Returns the Trainer's settings, as far as the checkpoint's folder has them."""
-    arguments = _read_arguments(folder)
-    smoothing = arguments.get("label_smoothing_factor") or 0.0
-    return Training(smoothing, _operations_per_example(folder, arguments), arguments.get("per_device_eval_batch_size"))
+    arguments = {}
+    with suppress(OSError, ValueError):
+        arguments = read_arguments(sources.locate(folder)).attributes
+    return Training(
+        label_smoothing=arguments.get("label_smoothing_factor") or 0.0,
+        operations=_operations_per_example(folder, arguments),
+        evaluation_batch_size=arguments.get("per_device_eval_batch_size"),
+        weighs_batches_alike="predict_with_generate" in arguments,
+        tuning=_tuning_of(arguments),
+    )

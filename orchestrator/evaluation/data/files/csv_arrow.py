@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from orchestrator.core.files.textfiles import open_bytes
 from orchestrator.evaluation.data.files.csv_layout import Layout, NotPlain
 
 _BLOCK_BYTES = 4_000_000
@@ -33,7 +34,7 @@ def blocks(path: Path, layout: Layout, encoding: str, types: Mapping[int, str]) 
         ),
     }
     try:
-        with path.open("rb") as file, pyarrow.csv.open_csv(file, **options) as reader:
+        with open_bytes(path) as file, pyarrow.csv.open_csv(file, **options) as reader:
             for block in reader:
                 if block.num_rows:
                     yield {index: block[name].to_numpy(zero_copy_only=False) for index, name in names.items()}

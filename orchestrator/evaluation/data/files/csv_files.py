@@ -1,7 +1,6 @@
 """Reads CSV files as tables."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from orchestrator.config.jobs import DatasetJob
 from orchestrator.config.metric_names import TEXT
 from orchestrator.core.errors import JobError
-from orchestrator.core.files.textfiles import ENCODING_ADVICE, unicode_encoding
+from orchestrator.core.files.textfiles import ENCODING_ADVICE, is_gzipped, unicode_encoding
 from orchestrator.core.usercode import is_reference
 from orchestrator.evaluation.data.columns import from_cells, may_be_wanted
 from orchestrator.evaluation.data.files.csv_layout import (
@@ -24,7 +23,7 @@ from orchestrator.evaluation.data.files.csv_layout import (
     is_numeric,
     read_rows,
 )
-from orchestrator.evaluation.data.files.tables import Column, Table, in_batches, table_source
+from orchestrator.evaluation.data.files.tables import Column, Table, TableOpener, in_batches
 from orchestrator.evaluation.data.source import DependsOnModel, Opener
 from orchestrator.runtime.arrays import leaves
 
@@ -132,7 +131,7 @@ class CsvTable(Table):
     def _count_plain_rows(self, columns: frozenset[Column]) -> int | None:
         """Returns the number of rows if PyArrow can read all of these columns, and otherwise None."""
         if columns not in self._plain_rows:
-            may_be_kept = self._path.stat().st_size <= self._job.cache
+            may_be_kept = self._path.stat().st_size <= self._job.cache and not is_gzipped(self._path)
             blocks = []
             count = 0
             try:
@@ -240,6 +239,6 @@ def _encoding_error() -> JobError:
 
 def opener(path: Path, job: DatasetJob) -> Opener:
     try:
-        return partial(table_source, CsvTable(path, job), job)
+        return TableOpener(CsvTable(path, job), job)
     except UnicodeError:
         raise _encoding_error() from None

@@ -200,6 +200,8 @@ class _Inputs:
             raise JobError("it has no column besides the label")
         if len(indices) == 1 and table.holds_lists(indices[0]):
             return self._column(indices[0], port)
+        if not self._needs.is_known and any(map(table.holds_lists, indices)):
+            raise DependsOnModel("it has several columns of lists, among which only a model can choose")
         takes_text = port.dtype == "string" if port and port.shape is not None else len(indices) == 1
         texts = [] if takes_text else [index for index in indices if table.is_text(index)]
         if texts:
@@ -309,6 +311,17 @@ def table_source(table: Table, job: DatasetJob, needs: ModelNeeds) -> DataSource
         first_gap=lambda: table.first_gap,
         shape_advice=f"the input is made of {len(stacked)} columns{used}, so {advice}" if stacked else None,
     )
+
+
+@dataclass(frozen=True)
+class TableOpener:
+    """Opens one table for each model's needs."""
+
+    table: Table
+    job: DatasetJob
+
+    def __call__(self, needs: ModelNeeds) -> DataSource:
+        return table_source(self.table, self.job, needs)
 
 
 def require_same_order(columns: list[str], earlier: list[str], whose: str) -> None:
