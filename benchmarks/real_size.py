@@ -9,15 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.rig import ROOT, Row, at_most, deliver, faster, run_module, start_peer, warm_daemon
+from benchmarks.rig import ROOT, Row, answer_of, at_most, deliver, faster, run_module, start_peer, warm_daemon
 from orchestrator.core.processes import ONEDNN_ON
-
-
-def _answer(peer: subprocess.Popen) -> str:
-    assert peer.stdout is not None
-    if not (line := peer.stdout.readline()):
-        raise RuntimeError(f"this peer failed; run it by hand to see why: {peer.args!r}")
-    return line
 
 
 def _in_turns(parent: Path, model: str, data: str, *names: str) -> list[list[float]]:
@@ -33,7 +26,7 @@ def _in_turns(parent: Path, model: str, data: str, *names: str) -> list[list[flo
         for name in names:
             peer = start_peer(name, folder, model, 0, subprocess.DEVNULL, "real_peers", **ONEDNN_ON)
             peers.append(running.enter_context(peer))
-            _answer(peers[-1])
+            answer_of(peers[-1])
         seconds: list[list[float]] = [[] for _ in range(1 + len(peers))]
         for file in files:
             saved, _, finished = deliver(project, [file])
@@ -41,7 +34,7 @@ def _in_turns(parent: Path, model: str, data: str, *names: str) -> list[list[flo
             ours = project.column("SELECT value FROM results ORDER BY step, metric DESC")[-2:]
             for name, peer, own in zip(names, peers, seconds[1:], strict=True):
                 print(file, file=peer.stdin, flush=True)
-                taken, scores = json.loads(_answer(peer))
+                taken, scores = json.loads(answer_of(peer))
                 np.testing.assert_allclose(ours[0], scores[0], rtol=1e-4, err_msg=f"the loss of {name} differs")
                 np.testing.assert_allclose(ours[1], scores[1], atol=1e-3, err_msg=f"the accuracy of {name} differs")
                 own.append(taken)

@@ -78,6 +78,13 @@ def start_peer(
     )
 
 
+def answer_of(peer: subprocess.Popen) -> str:
+    assert peer.stdout is not None
+    if not (line := peer.stdout.readline()):
+        raise RuntimeError(f"this peer failed; run it by hand to see why: {peer.args!r}")
+    return line
+
+
 def run_peer(peer: str, folder: Path, model: str, count: int = REPEATS, **environment: str) -> dict[str, Any]:
     return json.loads(run_module("peers", peer, folder, model, count, **environment).splitlines()[-1])
 
@@ -102,7 +109,8 @@ def deliver(project: Project, files: Iterable[Path], run: str = "run") -> tuple[
     (project.root / run).mkdir(exist_ok=True)
     for index, file in enumerate(files, start=before):
         name = f"ckpt-{index}{''.join(file.suffixes)}"
-        moves.append((shutil.copy(file, project.root / f".{name}"), project.root / run / name))
+        copy = shutil.copytree if file.is_dir() else shutil.copy
+        moves.append((copy(file, project.root / f".{name}"), project.root / run / name))
     began = time.time()
     for draft, target in moves:
         os.rename(draft, target)

@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import alarms, backlogs, cliffs, evaluating, long_logs, real_size, scaling, sweep, tables
+from benchmarks import alarms, backlogs, cliffs, evaluating, long_logs, real_size, scaling, sweep, tables, writing
 from benchmarks.rig import run_module
 from orchestrator.core.processes import usable_cores
 
@@ -15,6 +15,7 @@ MEASUREMENTS = {
         *(real_size.resnet, real_size.mobilenet, real_size.transformer, real_size.photos),
         *(cliffs.architectures, cliffs.many_jobs, cliffs.many_checkpoints),
         *(evaluating.cnn, evaluating.mlp, evaluating.lstm, evaluating.torch_cnn, evaluating.episodes),
+        *(writing.t5, writing.gpt2, writing.sizes),
         *(evaluating.recurrent, evaluating.delay, evaluating.starting),
         *(evaluating.beside_training, scaling.idle, scaling.history, scaling.large, scaling.cluster),
         *(sweep.sweep, backlogs.order, backlogs.freshness, tables.tables, alarms.alarms, long_logs.long_log),
