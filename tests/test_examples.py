@@ -50,6 +50,18 @@ rewards = [evaluate_policy(agent, make_vec_env("CartPole-v1", seed=seed), 1)[0] 
 with open("rewards.json", "w") as file:
     json.dump(rewards, file)
 """
+FETCH_DISTILGPT2 = "import transformers; transformers.pipeline('text-generation', 'distilbert/distilgpt2')"
+OWN_MATCHES = """
+import json, peft, transformers
+model = peft.AutoPeftModelForCausalLM.from_pretrained("ship/checkpoint-60")
+tokeniser = transformers.AutoTokenizer.from_pretrained("ship/checkpoint-60")
+matches = []
+for row in map(json.loads, open("data/test.jsonl")):
+    written = model.generate(**tokeniser(row["prompt"], return_tensors="pt"), max_new_tokens=7, do_sample=False)
+    matches.append(tokeniser.decode(written[0], skip_special_tokens=True) == row["prompt"] + row["completion"])
+with open("matches.json", "w") as file:
+    json.dump(matches, file)
+"""
 
 
 def code_in(page, language):
@@ -259,3 +271,22 @@ def test_the_slurm_script_lets_its_trainer_end_and_passes_on_its_status(project,
         job.terminate()
     project.write("go on", "")
     assert (job.wait(90), project.processes()) == (3, [])
+
+
+@pytest.mark.slow
+def test_the_fine_tune_can_be_followed_and_its_adapter_loads(project):
+    guide = ROOT / "docs/guides/text.md"
+    project.environment["PATH"] = f"{Path(sys.executable).parent}:{project.environment['PATH']}"
+    project.environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    options = {"cwd": project.root, "env": project.environment, "capture_output": True, "text": True}
+    if subprocess.run([sys.executable, "-c", FETCH_DISTILGPT2], **options).returncode:
+        pytest.skip("distilgpt2 cannot be downloaded here")
+    project.write("tune.py", code_in(guide, "python")[0])
+    done = subprocess.run(["sh", "-ec", "".join(code_in(guide, "sh"))], **options)
+    assert done.returncode == 0, done.stderr
+    assert "wrote ship/checkpoint-60 " in done.stderr
+    python(project, "-c", OWN_MATCHES)
+    card = json.loads((project.root / "ship/card.json").read_text())
+    own = json.loads((project.root / "matches.json").read_text())
+    assert card["test"]["scores"]["exact_match"]["value"] == pytest.approx(np.mean(own))
+    assert np.mean(own) > 0.2
