@@ -50,13 +50,13 @@ def sizes(parent: Path) -> Iterator[Row]:
         keys = f'data = "{folder}/data.json"\nmetrics = ["loss", "chrf"]\ngenerate = {{ max_new_tokens = 32 }}'
         with warm_daemon(folder, keys, [folder / "adapter"]) as project:
             saved, _, finished = deliver(project, [folder / "adapter"])
-            (peak,) = project.column("SELECT max(peak_bytes) FROM phases")
+            (peak,) = project.column("SELECT max(peak_rss_mb) FROM phases")
         shutil.rmtree(folder)
         yield Row(
             f"64 answers from an adapter on {size} weights",
             f"{finished - saved:.0f} s",
             "",
-            f"{peak / 1e9:.1f} GB",
+            f"{peak / 1000:.1f} GB",
             "",
             None,
         )

@@ -53,8 +53,8 @@ with open("rewards.json", "w") as file:
 FETCH_DISTILGPT2 = "import transformers; transformers.pipeline('text-generation', 'distilbert/distilgpt2')"
 OWN_MATCHES = """
 import json, peft, transformers
-model = peft.AutoPeftModelForCausalLM.from_pretrained("ship/checkpoint-60")
-tokeniser = transformers.AutoTokenizer.from_pretrained("ship/checkpoint-60")
+model = peft.AutoPeftModelForCausalLM.from_pretrained("ship/checkpoint-30")
+tokeniser = transformers.AutoTokenizer.from_pretrained("ship/checkpoint-30")
 matches = []
 for row in map(json.loads, open("data/test.jsonl")):
     written = model.generate(**tokeniser(row["prompt"], return_tensors="pt"), max_new_tokens=7, do_sample=False)
@@ -284,7 +284,7 @@ def test_the_fine_tune_can_be_followed_and_its_adapter_loads(project):
     project.write("tune.py", code_in(guide, "python")[0])
     done = subprocess.run(["sh", "-ec", "".join(code_in(guide, "sh"))], **options)
     assert done.returncode == 0, done.stderr
-    assert "wrote ship/checkpoint-60 " in done.stderr
+    assert "wrote ship/checkpoint-30 " in done.stderr
     python(project, "-c", OWN_MATCHES)
     card = json.loads((project.root / "ship/card.json").read_text())
     own = json.loads((project.root / "matches.json").read_text())

@@ -85,6 +85,8 @@ class Changes:
     # These two are rows of A, with the largest changes first.
     fixed: np.ndarray
     broken: np.ndarray
+    # These are written answers that have come nearer to their references or left them, and are wrong in both.
+    changed: np.ndarray
     by_class: list[Flips]
     by_slice: list[Flips]
 
@@ -141,4 +143,6 @@ def changes(a: Examples, b: Examples, columns: list[str]) -> Changes | None:
     by_slice = _rows_by_slices(a, columns)
     fixed = worst_first(np.where(is_fixed, np.abs(gain), -np.inf))
     broken = worst_first(np.where(is_broken, np.abs(gain), -np.inf))
-    return Changes(fixed, broken, count_flips(by_class), count_flips(by_slice))
+    is_changed = a.are_written & (gain != 0) & ~is_fixed & ~is_broken
+    changed = worst_first(np.where(is_changed, np.abs(gain), -np.inf))
+    return Changes(fixed, broken, changed, count_flips(by_class), count_flips(by_slice))

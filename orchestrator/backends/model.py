@@ -160,6 +160,8 @@ class Model(ABC):
     is_plain = False
     # Whether `run` returns its outputs. One that writes answers is spared that where no metric reads them.
     gives_outputs = True
+    # Whether its text comes only from `answers`. Its outputs predict each token from the right ones before it.
+    writes_text = False
     # Whether its loss comes from `loss_of_set`, and not with each batch.
     has_loss_of_set = False
     # Whether its trainer's own code decides how it is evaluated, as a `test_step` or a `validation_step` does.

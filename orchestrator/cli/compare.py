@@ -64,6 +64,7 @@ def _print_changes(changes: dict[str, Any], top: int) -> None:
     print_rows("By slice", changes["slices"][:top])
     print_rows("Broken", changes["broken_examples"])
     print_rows("Fixed", changes["fixed_examples"])
+    print_rows("Changed, and wrong in both", changes.get("changed_examples", []))
 
 
 def _compare_checkpoints(

@@ -170,6 +170,9 @@ def errors_of(db: Reader, evaluation: Evaluation, dataset: str, most: int, *, wi
         return errors
 
     columns = columns_of(examples, statistics)
+    if examples.are_written:
+        # An answer that equals its reference is no error.
+        badness = np.where(badness > 0, badness, -np.inf)
     worst_rows = mistakes.worst_first(badness, most)
     errors.worst = _rows_of(columns, worst_rows)
     if with_pictures:
@@ -232,6 +235,7 @@ def changes_between(db: Reader, a: Evaluation, b: Evaluation, dataset: str, most
         ],
         "fixed_examples": _rows_of(columns, changes.fixed[:most]),
         "broken_examples": _rows_of(columns, changes.broken[:most]),
+        "changed_examples": _rows_of(columns, changes.changed[:most]),
     }
 
 

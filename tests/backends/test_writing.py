@@ -112,6 +112,9 @@ def test_init_finds_the_data_and_passes_over_the_base_and_an_export_is_a_folder(
     own = [each["loss"] for name in names for each in expected[name]["scores"].values()]
     assert sorted(losses) == pytest.approx(sorted(own), rel=1e-4)
     (final,) = project.column("SELECT id FROM evaluations WHERE job = 'valid' AND checkpoint LIKE 'adapter%'")
+    changes = json.loads(project.run("compare", "runs/b@6", "runs/b@12", "--examples", "--json").stdout)["examples"]
+    assert changes["changed_examples"]
+    assert all(row["prediction"] != row["prediction in B"] for row in changes["changed_examples"])
     assert "wrote ship and" in project.run("export", final, "-o", "ship").stderr
 
 

@@ -20,6 +20,9 @@ class Question(NamedTuple):
     reference: str
     # The tokens that the reference takes, with its end.
     room: int
+    # The token with which a chat template ends the answer's turn, and the text that it puts before the answer.
+    end: int | None = None
+    lead: str = ""
 
 
 class Answer(NamedTuple):

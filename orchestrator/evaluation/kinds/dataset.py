@@ -221,7 +221,7 @@ class _Scorer:
             if is_answered(self._job, model, dataset):
                 answering = Answering(model, dataset, partial(_batches_of, dataset, attempt))
                 report = partial(_report_answers, attempt, done, total)
-                batches = answering.batches(report, is_broken=attempt.result.has_broken_weights)
+                batches = answering.batches(report, attempt)
             first_of_set = done
             with closing(self._runner.predictions(model, dataset, batches, attempt)) as predictions:
                 for batch, prediction in predictions:

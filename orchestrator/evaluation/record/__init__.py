@@ -68,7 +68,8 @@ class Recorder:
         self._tallies: dict[str, Tally] = {}
         self._sliced = SlicedMetrics(job, metrics)
         self._pictures = WorstPictures(dataset.pictures)
-        self._texts = WrittenTexts(wants_exact_match=any(entry.name == "exact_match" for entry in job.metric_entries))
+        wants_exact_match = any(entry.name == "exact_match" for entry in job.metric_entries)
+        self._texts = WrittenTexts(dataset.size, wants_exact_match=wants_exact_match)
         self._header = RecordHeader(0)
         self._batches = 0
         self._positions = 0

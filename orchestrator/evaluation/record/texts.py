@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 import numpy as np
 
 from orchestrator.core import limits
-from orchestrator.core.formatting import storable
+from orchestrator.core.formatting import shortened, storable
 from orchestrator.evaluation.answering import Written
 from orchestrator.protocol.records import INPUT, LABEL
 
@@ -35,12 +35,14 @@ def _unlikeness(reference: str, answer: str) -> float:
 class WrittenTexts:
     """Turns a set's written answers into the arrays of its record."""
 
-    def __init__(self, *, wants_exact_match: bool) -> None:
+    def __init__(self, count: int | None, *, wants_exact_match: bool) -> None:
+        """`count` is the number of examples, among which the room is shared out if it is known."""
+        self._share = min(limits.EXAMPLE_TEXT_CHARACTERS, limits.RECORDED_TEXT_CHARACTERS // (count or 1)) - len(" … ")
         self._wants_exact_match = wants_exact_match
         self._rooms = {name: TextRoom() for name in (INPUT, LABEL, "prediction")}
 
     def _kept(self, name: str, texts: list[str]) -> np.ndarray:
-        return np.array(list(map(self._rooms[name].kept_part, texts)), object)
+        return np.array([self._rooms[name].kept_part(shortened(text, self._share)) for text in texts], object)
 
     def arrays(self, written: Written) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Returns what every checkpoint shares of these examples, and what this one has answered."""

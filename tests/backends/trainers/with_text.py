@@ -172,16 +172,63 @@ def the_trainer_counts_the_first_token_of_gpt2(run):
     return scores(of_checkpoints(run, trainer, None, None), data="texts.jsonl", metrics=["loss"])
 
 
-@case
-def messages_for_all_of_gpt2(run):
+def tuned_whole(run, model, rows, prompts=None, **settings):
     import datasets
     import trl
 
-    data = datasets.Dataset.from_list(CHATS)
-    settings = trl.SFTConfig(str(run), **USUAL)
-    trainer = trl.SFTTrainer(gpt2(), settings, train_dataset=data, eval_dataset=data, processing_class=tokeniser())
-    expected = of_checkpoints(run, trainer, hf.AutoModelForCausalLM.from_pretrained, chat_prompts(ASKED))
-    return scores(expected, data="chats.jsonl.gz")
+    data = datasets.Dataset.from_list(rows)
+    settings = trl.SFTConfig(str(run), **USUAL, **settings)
+    trainer = trl.SFTTrainer(model, settings, train_dataset=data, eval_dataset=data, processing_class=tokeniser())
+    return of_checkpoints(run, trainer, hf.AutoModelForCausalLM.from_pretrained, prompts)
+
+
+@case
+def messages_for_all_of_gpt2(run):
+    return scores(tuned_whole(run, gpt2(), CHATS, chat_prompts(ASKED)), data="chats.jsonl.gz")
+
+
+@case
+def a_mixture_of_experts(run):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = hf.MixtralForCausalLM(hf.MixtralConfig(vocab_size=len(PIECES), num_hidden_layers=1, **sizes))
+    expected = tuned_whole(run, model, COMPLETIONS, router_aux_loss_coef=0.1)
+    return scores(expected, data="completions.jsonl", metrics=["loss"])
+
+
+@case
+def tokens_that_trl_cuts(run):
+    rows = [{"input_ids": ids, "completion_mask": [0] * (len(ids) - 1) + [1]} for ids in PROMPTS]
+    expected = tuned_whole(run, llama(), rows, max_length=5, completion_only_loss=False)
+    return scores(expected, data=write_lines("marked.jsonl", rows), metrics=["loss"])
+
+
+@case
+def a_chat_ends_with_its_turn_and_loses_what_the_template_adds(run):
+    """The model writes a fixed chain of tokens. Its config knows nothing of the token that ends a turn."""
+    model = llama()
+    chain = [PIECES.index(piece) for piece in ("<assistant>", "=", "fox", "<mask>", "owl", "owl")]
+    for weight in model.parameters():
+        weight.data.fill_(float(weight.ndim == 1))
+    model.model.embed_tokens.weight.data = torch.eye(len(PIECES))
+    model.lm_head.weight.data[chain[1:], chain[:-1]] = 1
+    saved(run, model)
+    template = TEMPLATE.replace("{{ m.content }} </s>", "= {{ m.content }} <mask>")
+    (run / "m/chat_template.jinja").write_text(template)
+    rows = [{"messages": [turn("user", "red"), turn("assistant", answer)]} for answer in ("fox", "cat dog elk")]
+    return scores({"m": {"exact_match": 0.5}}, data=write_lines("turns.jsonl", rows), metrics=["exact_match"])
+
+
+@case
+def a_text_metric_needs_something_to_answer(run):
+    saved(run, llama())
+    return fails("chrf needs answers", data="texts.jsonl")
+
+
+@case
+def no_part_of_a_source_is_dropped(run):
+    saved(run, t5(), True)
+    rows = [{"context": "red fox", "question": "red", "answer": "fox"}]
+    return fails("name the source in `features`", data=write_lines("three.jsonl", rows))
 
 
 @case
@@ -195,7 +242,7 @@ def translator(run):
     prompts = [row["input_ids"] for row in rows]
     expected = of_checkpoints(run, trainer, hf.AutoModelForSeq2SeqLM.from_pretrained, prompts, num_beams=2)
     Path("pairs.json").write_text(
-        json.dumps([{"summary": target, "text": source} for source, target in PAIRS], indent=1)
+        json.dumps([{"id": "a", "summary": target, "text": source} for source, target in PAIRS], indent=1)
     )
     return scores(expected, data="pairs.json", generate={"num_beams": 2})
 

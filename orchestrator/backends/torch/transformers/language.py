@@ -1,6 +1,7 @@
 """Prepares what models that write text are trained on: prompts with completions, chats, and sources with targets."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
@@ -19,6 +20,7 @@ from orchestrator.runtime.labels import PADDING_LABEL, as_word
 Example = dict[str, Any]
 Messages = list[dict[str, Any]]
 _TEMPLATE_OPTIONS = "chat_template_kwargs"
+_ID_COLUMN = re.compile(r"(.*[_ -])?id", re.IGNORECASE)
 _SOURCES = (
     "source",
     "src",
@@ -185,6 +187,12 @@ class CausalPreparer(TextPreparer):
             )
         return rendered["input_ids"], marks
 
+    @property
+    def _kept(self) -> slice:
+        """The tokens of an example that the trainer has kept."""
+        keeps_the_end = self.tuning and self.tuning.keeps_the_end
+        return slice(-self.longest, None) if keeps_the_end and self.longest else slice(self.longest)
+
     def _labelled(self, example: Example) -> tuple[list[int], list[int]]:
         """Returns an example's tokens and its labels, cut as the trainer cut them."""
         ids, marks = self._whole_tokens(example)
@@ -197,16 +205,36 @@ class CausalPreparer(TextPreparer):
             return ids, labels
         if self.needs_labels:
             self.note_cut()
-        kept = slice(-self.longest, None) if self.tuning and self.tuning.keeps_the_end else slice(self.longest)
-        return ids[kept], labels[kept]
+        return ids[self._kept], labels[self._kept]
+
+    def _as_trl_feeds(self, x: Any, y: Any) -> tuple[Any, Any]:
+        """Returns tokenised rows of unequal lengths as TRL cuts them, and without a mask that it has ignored."""
+        x, y = self.split(x, y)
+        if not (self.tuning and isinstance(x, dict) and "input_ids" in x):
+            return x, y
+        if self.tuning.counts_the_prompt:
+            x = {name: column for name, column in x.items() if name != "completion_mask"}
+
+        def cut(column: Any) -> Any:
+            if isinstance(column, dict):
+                return {name: cut(each) for name, each in column.items()}
+            return Ragged.of([row[self._kept] for row in rows_of(column)]) if isinstance(column, Ragged) else column
+
+        return cut(x), cut(y)
 
     def __call__(self, x: Any, y: Any) -> Iterator[Piece]:
         examples = self._examples(x, y)
         if examples is None:
-            return super().__call__(x, y)
+            return super().__call__(*self._as_trl_feeds(x, y))
         self.require_tokeniser()
         ids, labels = zip(*map(self._labelled, examples), strict=True)
         return super().__call__({"input_ids": Ragged.of(ids)}, Ragged.of(labels))
+
+    def _end_of_turn(self, turn: list[int]) -> int | None:
+        """Returns the last token of a turn that is not white space, if it is a special one."""
+        last = next((token for token in reversed(turn) if self.tokeniser.decode([token]).strip()), None)
+        is_hidden = last is not None and not self.tokeniser.decode([last], skip_special_tokens=True)
+        return last if is_hidden else None
 
     def _question(self, example: Example) -> Question:
         if chat := self._chat_of(example):
@@ -225,7 +253,13 @@ class CausalPreparer(TextPreparer):
         prompt = self._prompt_tokens(example)
         if not prompt:
             raise JobError(f"the answer {reference!r:.60} has an empty prompt; correct or remove that example")
-        return Question(prompt, shown, reference.strip(), len(whole) - _shared_start(prompt, whole))
+        turn = whole[_shared_start(prompt, whole) :]
+        question = Question(prompt, shown, reference.strip(), len(turn))
+        if not chat:
+            return question
+        as_written = self.tokeniser.decode(turn, skip_special_tokens=True).strip()
+        lead = as_written.removesuffix(question.reference) if as_written.endswith(question.reference) else ""
+        return question._replace(end=self._end_of_turn(turn), lead=lead.strip())
 
     def questions(self, x: Any, y: Any) -> list[Question] | None:
         examples = self._examples(x, y)
@@ -246,14 +280,12 @@ class PairPreparer(TextPreparer):
     def columns(self, texts: list[str], others: list[str], *, are_listed: bool) -> list[str]:
         if "input_ids" in others:
             return [name for name in ("input_ids", "attention_mask") if name in others]
+        if not are_listed:
+            texts = [name for name in texts if not _ID_COLUMN.fullmatch(name)]
         if len(texts) == 1:
             return texts
         sources = [name for name in texts if name.lower() in _SOURCES]
         targets = [name for name in texts if name.lower() in _TARGETS]
-        if len(sources) == 1 and self.label is not None:
-            return sources
-        if len(sources) == len(targets) == 1:
-            return sources + targets
         # The fields of one object, such as a translation's, are in the order of the alphabet.
         if len(texts) == 2 and self.label is None and not any("." in name for name in texts):
             is_reversed = targets == texts[:1] or sources == texts[1:]

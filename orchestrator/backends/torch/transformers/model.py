@@ -70,6 +70,7 @@ class TransformersModel(TorchModel):
         tasks = (task_of(kind.__name__, has_encoder=has_encoder) for kind in type(self._network).__mro__)
         self._task = next(filter(None, tasks), None)
         self._is_language = self._task in LANGUAGE_TASKS
+        self.writes_text = self._task in ("causal", "pair")
         self._reads_images = self._network.main_input_name == "pixel_values"
         self._training = training or Training()
         self._parameters = inspect.signature(self._network.forward).parameters
@@ -244,7 +245,10 @@ class TransformersModel(TorchModel):
 
     def answers(self, questions: Sequence[Question], room: int) -> Iterator[dict[int, Answer]]:
         assert isinstance(self.preparer, TextPreparer) and isinstance(self.job, DatasetJob)
-        writer = Writer(self.module, self._network, self.preparer.tokeniser, self.job.generate, self.job.batch_size)
+        turn_ends = sorted({question.end for question in questions if question.end is not None})
+        writer = Writer(
+            self.module, self._network, self.preparer.tokeniser, self.job.generate, self.job.batch_size, turn_ends
+        )
         return writer.answers(questions, room)
 
     def _by_example(self, logits: Any, targets: Any, loss: float) -> tuple[np.ndarray, TokenCounts]:
@@ -268,9 +272,16 @@ class TransformersModel(TorchModel):
     def run_with_loss(self, staged: list[Any], targets: Any) -> Prediction:
         if self._training.tuning and self._training.tuning.loss_type == "dft":
             raise JobError("the trainer's `loss_type` is dft, which we do not compute; use `perplexity` in `metrics`")
+        # TRL adds the term that balances a mixture of experts, whatever the model's config says.
+        tuning = self._training.tuning
+        config = self._config.get_text_config()
+        routers = {"output_router_logits": True} if tuning and hasattr(config, "output_router_logits") else {}
         with torch.no_grad():
-            returned = dict(self.call(staged, labels=targets))
+            returned = dict(self.call(staged, labels=targets, **routers))
         loss = float(returned.pop("loss"))
+        balance = float(returned.pop("aux_loss", 0))
+        if tuning and tuning.weight_of_balance is not None:
+            loss += (tuning.weight_of_balance - getattr(config, "router_aux_loss_coef", 0)) * balance
         if self._training.label_smoothing and self.loss_hint(self._logits).family == "categorical":
             from transformers.trainer_pt_utils import LabelSmoother
 

@@ -23,6 +23,7 @@ class Tuning:
     counts_the_prompt: bool
     counts_only_the_assistant: bool
     loss_type: str
+    weight_of_balance: float | None
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def _tuning_of(arguments: dict[str, Any]) -> Tuning | None:
         counts_the_prompt=arguments.get("completion_only_loss") is False,
         counts_only_the_assistant=bool(arguments.get("assistant_only_loss")),
         loss_type=arguments.get("loss_type") or "nll",
+        weight_of_balance=arguments.get("router_aux_loss_coef"),
     )
 
 

@@ -36,7 +36,13 @@ class Writer:
     """Answers questions with one checkpoint. Each answer is the one that its prompt would get alone."""
 
     def __init__(
-        self, module: Any, network: Any, tokeniser: Any, options: dict[str, Any], most_rows: int | None
+        self,
+        module: Any,
+        network: Any,
+        tokeniser: Any,
+        options: dict[str, Any],
+        most_rows: int | None,
+        turn_ends: list[int],
     ) -> None:
         """`network` is the model inside an adapter, and `options` is the job's `generate`."""
         self._module = module
@@ -49,8 +55,8 @@ class Writer:
         for name in options:
             if not hasattr(self._own, name) or name.startswith("_"):
                 raise JobError(f"`generate` has no argument {name!r}{did_you_mean(name, vars(self._own))}")
-        # An adapter lacks the end token that the Trainer gave its base, but its tokeniser has that.
-        ends = list(dict.fromkeys(_as_list(self._own.eos_token_id) + _as_list(tokeniser.eos_token_id)))
+        # An adapter lacks the end tokens that the trainer gave its base, but its tokeniser and its template have them.
+        ends = list(dict.fromkeys(_as_list(self._own.eos_token_id) + _as_list(tokeniser.eos_token_id) + turn_ends))
         self._options: dict[str, Any] = {"do_sample": False, "use_cache": True, "eos_token_id": ends or None} | options
         self._ends = _as_list(self._options["eos_token_id"])
         self._padding = next(iter(_as_list(tokeniser.pad_token_id) + self._ends), 0)
@@ -136,15 +142,16 @@ class Writer:
         if batch:
             yield batch
 
-    def _answer(self, tokens: list[int], limit: int) -> Answer:
-        """Decodes a row's new tokens, up to its end."""
+    def _answer(self, tokens: list[int], limit: int, lead: str) -> Answer:
+        """Decodes a row's new tokens, up to its end. `lead` is the template's text, and no part of the answer."""
         ends = [place for place, token in enumerate(tokens) if token in self._ends]
         if ends:
             tokens = tokens[: ends[0] + 1]
         has_stopped = bool(ends) or (bool(self._setting("stop_strings")) and tokens[-1] == self._padding)
         is_end_forced = self._setting("forced_eos_token_id") is not None
         is_cut = len(tokens) >= limit and (is_end_forced or not has_stopped)
-        return Answer(self._tokeniser.decode(tokens, skip_special_tokens=True).strip(), is_cut)
+        text = self._tokeniser.decode(tokens, skip_special_tokens=True).strip()
+        return Answer(text.removeprefix(lead).strip(), is_cut)
 
     def answers(self, questions: Sequence[Question], room: int) -> Iterator[dict[int, Answer]]:
         """Yields the answers of each batch, by the index of their question."""
@@ -160,4 +167,7 @@ class Writer:
                 sequences = self._generate([prompts[index] for index in batch], limit, **options).sequences
             before = 1 if self._has_encoder else len(prompts[batch[0]])
             rows = sequences[:, before:].tolist()
-            yield {index: self._answer(tokens, limit) for index, tokens in zip(batch, rows, strict=True)}
+            yield {
+                index: self._answer(tokens, limit, questions[index].lead)
+                for index, tokens in zip(batch, rows, strict=True)
+            }

@@ -81,7 +81,7 @@ def _without_dates(kind: Any) -> Any:
 
 
 def _parse(lines: dict[int, str], unit: str) -> Any:
-    content = "\n".join(lines.values()).encode()
+    content = b"\n".join(map(str.encode, lines.values()))
     # In one block, the types are taken from all the rows, and an error counts the rows from the start.
     reading = pyarrow.json.ReadOptions(block_size=len(content) + 1, use_threads=False)
     try:
@@ -106,6 +106,7 @@ def opener(path: Path, job: DatasetJob) -> Opener:
     else:
         unit = "line"
         lines = {number: line for number, line in enumerate(text.split("\n"), start=1) if line.strip()}
+    del text  # It may be large.
     if not lines:
         raise JobError("it holds no examples")
     table = _parse(lines, unit)
