@@ -166,10 +166,24 @@ def plain_texts_get_their_end(run):
 
 @case
 def the_trainer_counts_the_first_token_of_gpt2(run):
-    rows = [tokeniser()(source) for source in SOURCES]
-    collator = hf.DataCollatorForLanguageModeling(tokeniser(), mlm=False)
-    trainer = hf.Trainer(gpt2(), hf.TrainingArguments(str(run), **USUAL), collator, rows, rows, tokeniser())
-    return scores(of_checkpoints(run, trainer, None, None), data="texts.jsonl", metrics=["loss"])
+    """It does not count the end token, which also pads."""
+    own = tokeniser()
+    own.pad_token = own.eos_token
+    texts = [{"text": f"{source} </s>"} for source in SOURCES]
+    rows = [own(row["text"]) for row in texts]
+    collator = hf.DataCollatorForLanguageModeling(own, mlm=False)
+    trainer = hf.Trainer(gpt2(), hf.TrainingArguments(str(run), **USUAL), collator, rows, rows, own)
+    return scores(of_checkpoints(run, trainer, None, None), data=write_lines("ended.jsonl", texts), metrics=["loss"])
+
+
+@case
+def an_adapter_with_the_tokens_of_a_new_template(run):
+    new = tokeniser()
+    new.add_special_tokens({"additional_special_tokens": ["<turn>"]})
+    new.chat_template = TEMPLATE.replace("<{{", "<turn> <{{")
+    new.save_pretrained("template")
+    expected = tuned(run, CHATS, None, chat_template_path="template")
+    return scores(expected, data="chats.jsonl.gz", metrics=["loss"])
 
 
 def tuned_whole(run, model, rows, prompts=None, **settings):

@@ -40,6 +40,7 @@ def test_each_form_of_a_table_gives_the_same_score(tmp_path, name):
     ("line", "problem"),
     [
         ('{"a": 1, "b": ', "line 4 is not valid JSON"),
+        ('{"a": NaN}', "line 4 has NaN"),
         ("[1, 2]", "line 4 is not an object"),
         ('{"a": "one", "b": 1, "c": 1, "d": 1, "price": 1}', r"line 4: Column\(/a\) changed from number to string"),
         ('{"a": 1, "b": 1, "c": 1, "d": 1}', "line 4"),

@@ -96,6 +96,25 @@ def _make_room_for_added_tokens(network: Any, stored: dict[str, Any]) -> None:
                 network.resize_token_embeddings(len(stored[key]), mean_resizing=False)
 
 
+def _make_room_for_trained_tokens(network: Any, settings: Any, stored: dict[str, Any]) -> None:
+    """Grows the embeddings for new tokens of which the adapter stores only the rows, as TRL's new templates have."""
+    trained = getattr(settings, "trainable_token_indices", None)
+    if not trained:
+        return
+    lists = list(trained.values()) if isinstance(trained, dict) else [trained]
+    new = set(range(network.get_input_embeddings().weight.shape[0], max(map(max, lists)) + 1))
+    if not new:
+        return
+    head = network.get_output_embeddings()
+    has_own_head = head is not None and head.weight is not network.get_input_embeddings().weight
+    is_head_stored = len(lists) > 1 or any(name.endswith("lm_head.weight") for name in stored)
+    if not all(new <= set(each) for each in lists) or (has_own_head and not is_head_stored):
+        raise EvaluationError(
+            "the adapter has new tokens, but not all their weights; save it with save_embedding_layers=True"
+        )
+    network.resize_token_embeddings(max(new) + 1, mean_resizing=False)
+
+
 def _class_of_base(settings: Any, config: Any) -> Any:
     """Returns the class that has the head which the adapter was trained with."""
     name = _CLASSES.get(settings.task_type)
@@ -206,6 +225,8 @@ class Adapters:
         is_wrapped = isinstance(network, peft.PeftModel)
         has_tokens = _embeddings_of(network) is not None or is_wrapped
         _make_room_for_added_tokens(network, stored)
+        if not is_wrapped:
+            _make_room_for_trained_tokens(network, settings, stored)
         try:
             model = network if is_wrapped else peft.get_peft_model(network, settings)
         except (ValueError, TypeError, RuntimeError) as error:

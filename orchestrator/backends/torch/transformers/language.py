@@ -97,6 +97,13 @@ class CausalPreparer(TextPreparer):
     tuning: Tuning | None
     # Whether a metric needs to know which tokens count.
     needs_labels: bool
+    # The plain Trainer's collator counts no token with the padding's id, even where that is the end token's too.
+    ignores_padding_token: bool
+
+    def own_labels(self, x: dict[str, Any]) -> np.ndarray:
+        labels = super().own_labels(x)
+        padding = getattr(self.tokeniser, "pad_token_id", None) if self.ignores_padding_token else None
+        return np.where(labels == padding, PADDING_LABEL, labels)
 
     def columns(self, texts: list[str], others: list[str], *, are_listed: bool) -> list[str]:
         if "input_ids" not in others:
@@ -107,6 +114,11 @@ class CausalPreparer(TextPreparer):
                 return ["messages", *for_template]
             if self.tuning and self.tuning.text_column in texts:
                 return [self.tuning.text_column]
+            if len(texts) > 1 and not are_listed and "text" not in texts:
+                raise JobError(
+                    f"the table's columns of text are {short_list(texts, 12)}; name the prompt's in `features` and "
+                    "the completion's in `label`, or write the texts that the trainer saw as `prompt` and `completion`"
+                )
         return super().columns(texts, others, are_listed=are_listed)
 
     def _examples(self, x: Any, y: Any) -> list[Example] | None:

@@ -116,8 +116,10 @@ class TransformersModel(TorchModel):
         if max_length:
             longest = max_length
         elif tuning:
-            # TRL cuts by its own setting, whatever the tokeniser's limit.
+            # TRL cuts by its own setting, whatever the tokeniser's limit. Learnt positions have an end, though.
             longest = tuning.max_length or possible
+            if not getattr(self._config, "rope_parameters", None):
+                longest = min(longest, self._longest_possible(None))
         else:
             longest = saved.cut if uses_saved_cut and saved.cut and task != "pair" else possible
         padding, side, padded_to = self._choose_padding(saved)
@@ -127,7 +129,12 @@ class TransformersModel(TorchModel):
         kind: Any = TextPreparer
         is_cut_in_doubt = uses_saved_cut and task != "pair" and self._training.mean_length(self._network) > longest + 1
         if task == "causal":
-            kind = partial(CausalPreparer, tuning=tuning, needs_labels=self._needs_labels)
+            kind = partial(
+                CausalPreparer,
+                tuning=tuning,
+                needs_labels=self._needs_labels,
+                ignores_padding_token=self._training.is_plain_trainer,
+            )
         elif task == "pair":
             kind = partial(PairPreparer, saved_cut=saved.cut, are_sources_in_doubt=uses_saved_cut)
         return kind(
@@ -154,9 +161,10 @@ class TransformersModel(TorchModel):
         """Whether the Trainer divides the loss by a count that includes first tokens, as it does for GPT-2."""
         takes_a_count = any(each.kind is each.VAR_KEYWORD for each in self._parameters.values())
         is_known_to_shift = LOSS_MAPPING.get(getattr(self._network, "loss_type", "")) is ForCausalLMLoss
-        was_plain_trainer = self._training.evaluation_batch_size is not None and not self._training.tuning
         return (
-            was_plain_trainer and getattr(self._network, "accepts_loss_kwargs", takes_a_count) and not is_known_to_shift
+            self._training.is_plain_trainer
+            and getattr(self._network, "accepts_loss_kwargs", takes_a_count)
+            and not is_known_to_shift
         )
 
     def _padding_matters(self, padding: int, side: str) -> bool:

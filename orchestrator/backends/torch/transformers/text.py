@@ -247,15 +247,18 @@ class TextPreparer(Preparer):
             y = padded(y, PADDING_LABEL, self.side, self.padded_to)
         return tokens, y
 
-    @staticmethod
-    def _next_tokens(x: dict[str, Any], y: Any) -> tuple[np.ndarray, np.ndarray]:
+    def own_labels(self, x: dict[str, Any]) -> np.ndarray:
+        """Returns the labels of a language model whose data has none, which are its tokens."""
+        return np.where(x.get("attention_mask", 1), x["input_ids"], PADDING_LABEL)
+
+    def _next_tokens(self, x: dict[str, Any], y: Any) -> tuple[np.ndarray, np.ndarray]:
         """Returns a language model's labels, where each position's is the token after it, and the first token's.
 
         The given labels usually come unshifted, but may not.
         """
         ids = x["input_ids"]
         if y is None or y.shape != ids.shape:
-            y = np.where(x.get("attention_mask", 1), ids, PADDING_LABEL)
+            y = self.own_labels(x)
         elif _are_shifted(y, ids):
             return y, np.full(len(y), PADDING_LABEL)
         for name in x.keys() & COUNTED:

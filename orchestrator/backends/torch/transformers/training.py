@@ -38,6 +38,11 @@ class Training:
     weighs_batches_alike: bool = False
     tuning: Tuning | None = None
 
+    @property
+    def is_plain_trainer(self) -> bool:
+        """Whether the checkpoint is known to come from the Trainer of Transformers, and not from TRL's."""
+        return self.evaluation_batch_size is not None and not self.tuning
+
     def mean_length(self, model: Any) -> float:
         """Returns the mean number of tokens in the examples as the Trainer padded them, or 0 if it is unknown.
 

@@ -60,9 +60,12 @@ def _bad_line_error(lines: dict[int, str], unit: str, error: Exception) -> JobEr
     """Returns an error that names the first line which is no object, or else the one that Arrow names."""
     for number, line in lines.items():
         try:
-            is_object = isinstance(json.loads(line), dict)
+            constants: list[str] = []
+            is_object = isinstance(json.loads(line, parse_constant=constants.append), dict)
         except json.JSONDecodeError as problem:
             return JobError(f"{unit} {number} is not valid JSON: {problem.msg}; correct it, or {_HOW_TO_SAVE}")
+        if constants:
+            return JobError(f"{unit} {number} has {constants[0]}, which is not JSON; write null for a missing value")
         if not is_object:
             return JobError(f"{unit} {number} is not an object; {_HOW_TO_SAVE}")
     cause, _, row = str(error).removeprefix("JSON parse error: ").rpartition(" in row ")
