@@ -432,7 +432,7 @@ tests = Table(
     Column("scores", Text, nullable=False),
     Column("tested_at", Text, nullable=False),
     # For an average, this names its checkpoints, and `identity` ends with it. The evaluation is one of theirs.
-    Column("average", Text, nullable=False, server_default=""),
+    Column("average", Text, nullable=False, server_default=text("''")),
 )
 
 trainer_logs = Table(

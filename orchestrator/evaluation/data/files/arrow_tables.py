@@ -70,7 +70,7 @@ def _as_array(cells: Any, as_text: bool) -> Any:
 def _as_it_is(cells: Any) -> np.ndarray:
     """Converts an Arrow column to an array of numbers if all cells are numbers, and otherwise to one of objects."""
     if not cells.null_count and (pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type)):
-        return cells.to_numpy()
+        return cells.to_numpy(zero_copy_only=False)
     values = cells.to_pylist()
     if all(isinstance(value, int | float) for value in values):
         return np.array(values)
