@@ -15,8 +15,10 @@ _MOST_ROWS = 128
 # A batch's keys and values may take this much memory.
 _CACHE_BYTES = 512_000_000
 # A batch takes no prompt that would be padded by more than this share, and by more than these tokens.
-_MOST_PADDING = 0.5
-_HARMLESS_PADDING = 16
+_MOST_PADDING = 0.3
+_HARMLESS_PADDING = 12
+# Padding costs less before an encoder, whose keys and values are not copied for each new token.
+_MOST_PADDING_OF_A_SOURCE = 0.5
 _TRIAL_TOKENS = 8
 # With these, an answer depends on the tokens or the length of a padded prompt. The first apply only without an encoder.
 _READ_THE_PROMPT = ("repetition_penalty", "no_repeat_ngram_size", "min_length", "bad_words_ids", "sequence_bias")
@@ -126,15 +128,14 @@ class Writer:
 
     def _batches(self, prompts: list[list[int]], limits: list[int]) -> Iterator[list[int]]:
         """Yields the indices of each batch's prompts, the longest first."""
+        share = _MOST_PADDING_OF_A_SOURCE if self._has_encoder else _MOST_PADDING
         batch: list[int] = []
         for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index])):
             if batch:
                 width = len(prompts[batch[0]])
                 padding = width - len(prompts[index])
                 has_room = len(batch) < self._rows_that_fit(width + max(0, limits[batch[0]]))
-                is_alike = limits[index] == limits[batch[0]] and padding <= max(
-                    _HARMLESS_PADDING, _MOST_PADDING * width
-                )
+                is_alike = limits[index] == limits[batch[0]] and padding <= max(_HARMLESS_PADDING, share * width)
                 if not (has_room and is_alike and (not padding or self._may_pad)):
                     yield batch
                     batch = []
