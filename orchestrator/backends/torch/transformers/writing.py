@@ -9,6 +9,7 @@ import torch
 
 from orchestrator.backends.shared.preparing import Answer, Question
 from orchestrator.backends.torch.transformers.finished_rows import dropping_finished_rows
+from orchestrator.backends.torch.transformers.text import padded
 from orchestrator.core.errors import JobError, describe, did_you_mean
 
 _MOST_ROWS = 128
@@ -82,15 +83,11 @@ class Writer:
         positions = getattr(self._config, "max_position_embeddings", None)
         return min(limit, positions - before) if positions else limit
 
-    def _generate(self, prompts: Sequence[list[int]], limit: int, **more: Any) -> Any:
-        width = max(map(len, prompts))
-        ids = torch.full((len(prompts), width), self._padding)
-        mask = torch.zeros_like(ids)
-        for row, prompt in enumerate(prompts):
-            # Without an encoder the answer follows the prompt, so the padding goes before that.
-            places = slice(len(prompt)) if self._has_encoder else slice(width - len(prompt), None)
-            ids[row, places] = torch.tensor(prompt)
-            mask[row, places] = 1
+    def _generate(self, prompts: list[list[int]], limit: int, **more: Any) -> Any:
+        # Without an encoder the answer follows the prompt, so the padding goes before that.
+        side = "right" if self._has_encoder else "left"
+        ids = torch.tensor(padded(prompts, self._padding, side))
+        mask = torch.tensor(padded([[1] * len(prompt) for prompt in prompts], 0, side))
         options = self._options | {"max_new_tokens": limit, "return_dict_in_generate": True} | more
         if self._setting("stop_strings"):
             options["tokenizer"] = self._tokeniser
